@@ -1,0 +1,5 @@
+//! Change capture from PostgreSQL's physical WAL. `docs/architecture.md` maps the modules.
+
+pub mod error;
+
+pub mod wal;

@@ -1,0 +1,96 @@
+//! The numbers that name things in a cluster.
+
+use std::fmt;
+use std::num::ParseIntError;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident($int:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+        #[repr(transparent)]
+        pub struct $name(pub $int);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ParseIntError;
+
+            fn from_str(text: &str) -> Result<Self, ParseIntError> {
+                text.parse().map(Self)
+            }
+        }
+    };
+}
+
+id! {
+    /// A transaction id. These wrap, so they have no `Ord`: use [`Xid::precedes`].
+    Xid(u32)
+}
+id! {
+    /// An object id, or the number of a relation's file.
+    #[derive(PartialOrd, Ord)]
+    Oid(u32)
+}
+id! {
+    #[derive(PartialOrd, Ord)]
+    Timeline(u32)
+}
+id! {
+    /// The identifier that `initdb` gives a cluster.
+    SystemId(u64)
+}
+
+impl Xid {
+    pub const NONE: Self = Self(0);
+
+    pub fn is_some(self) -> bool {
+        self != Self::NONE
+    }
+
+    pub fn precedes(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() < 0
+    }
+}
+
+impl Oid {
+    pub const NONE: Self = Self(0);
+    pub const FIRST_USER: Self = Self(16384);
+    const LARGE_OBJECTS: Self = Self(2613);
+    const LARGE_OBJECT_INDEX: Self = Self(2683);
+
+    pub fn is_some(self) -> bool {
+        self != Self::NONE
+    }
+
+    /// Whether this OID, or a file that still has this number, is a catalog that the shadow needs.
+    /// `pg_largeobject` is left out: it holds user data.
+    #[inline(always)]
+    pub fn is_shadow_catalog(self) -> bool {
+        self < Self::FIRST_USER && self != Self::LARGE_OBJECTS && self != Self::LARGE_OBJECT_INDEX
+    }
+}
+
+/// A relation's file. Shared catalogs have no database.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Serialize, Deserialize, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Locator {
+    pub tablespace: Oid,
+    pub database: Oid,
+    pub file: Oid,
+}
+
+impl fmt::Display for Locator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.tablespace, self.database, self.file)
+    }
+}

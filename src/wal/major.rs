@@ -1,0 +1,57 @@
+//! What differs between PostgreSQL's major versions.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Major {
+    V15,
+    V16,
+    V17,
+    V18,
+}
+
+impl Major {
+    pub const ALL: [Self; 4] = [Self::V15, Self::V16, Self::V17, Self::V18];
+
+    pub fn from_number(number: u32) -> Option<Self> {
+        Self::ALL.into_iter().find(|major| major.number() == number)
+    }
+
+    pub fn from_page_magic(magic: u16) -> Option<Self> {
+        Self::ALL.into_iter().find(|major| major.page_magic() == magic)
+    }
+
+    pub fn number(self) -> u32 {
+        match self {
+            Self::V15 => 15,
+            Self::V16 => 16,
+            Self::V17 => 17,
+            Self::V18 => 18,
+        }
+    }
+
+    pub fn page_magic(self) -> u16 {
+        match self {
+            Self::V15 => 0xD110,
+            Self::V16 => 0xD113,
+            Self::V17 => 0xD116,
+            Self::V18 => 0xD118,
+        }
+    }
+
+    /// The size of one dropped-statistics item in a commit or abort record.
+    pub fn stats_item_bytes(self) -> usize {
+        match self {
+            Self::V15 | Self::V16 | Self::V17 => 12,
+            Self::V18 => 16,
+        }
+    }
+}
+
+impl fmt::Display for Major {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.number().fmt(f)
+    }
+}
