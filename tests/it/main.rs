@@ -1,0 +1,5 @@
+//! Tests against real PostgreSQL servers and the built binary. `tests/run` installs what they need.
+
+pub mod support;
+
+mod harness;

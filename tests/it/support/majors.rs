@@ -1,0 +1,59 @@
+//! Finds the PostgreSQL installations to test against.
+
+use std::env;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use walpump::wal::Major;
+
+use super::system;
+
+/// The majors that `WALPUMP_TEST_MAJORS` names, or else all that are installed. Oldest first.
+pub fn majors() -> Vec<Major> {
+    let named = env::var("WALPUMP_TEST_MAJORS").unwrap_or_default();
+    let mut majors: Vec<Major> =
+        named.split([',', ' ']).filter(|word| !word.is_empty()).map(named_major).collect();
+    if majors.is_empty() {
+        majors.extend(Major::ALL.into_iter().filter(|&major| find_bin(major).is_some()));
+    }
+    assert!(!majors.is_empty(), "PostgreSQL 15 to 18 is not installed: run tests/run");
+    majors.sort();
+    majors
+}
+
+pub fn newest() -> Major {
+    *majors().last().unwrap()
+}
+
+/// Runs `test` on one major after another, and names the one on which it fails.
+pub fn each_major(mut test: impl FnMut(Major)) {
+    for major in majors() {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| test(major)));
+        assert!(outcome.is_ok(), "failed on PostgreSQL {major}");
+    }
+}
+
+/// The directory of this major's programs.
+pub fn pg_bin(major: Major) -> PathBuf {
+    find_bin(major).unwrap_or_else(|| panic!("PostgreSQL {major} is not installed: run tests/run"))
+}
+
+/// One of this major's programs that needs no server, such as `pg_waldump`.
+pub fn pg_tool(major: Major, name: &str) -> Command {
+    system::command(pg_bin(major).join(name))
+}
+
+fn named_major(word: &str) -> Major {
+    let major = word.parse().ok().and_then(Major::from_number);
+    let major = major.unwrap_or_else(|| panic!("WALPUMP_TEST_MAJORS: {word:?} is not 15 to 18"));
+    pg_bin(major);
+    major
+}
+
+fn find_bin(major: Major) -> Option<PathBuf> {
+    let tools = env::var_os("WALPUMP_TOOLS").unwrap_or_else(|| "/var/tmp/walpump-tools".into());
+    let debian = PathBuf::from(format!("/usr/lib/postgresql/{major}/bin"));
+    let conda = Path::new(&tools).join(format!("pg{major}/bin"));
+    [debian, conda].into_iter().find(|bin| bin.join("postgres").exists())
+}

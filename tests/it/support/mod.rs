@@ -1,0 +1,14 @@
+//! What the tests share: installed majors, throwaway clusters and the binary under test.
+
+mod majors;
+mod session;
+mod source;
+mod system;
+mod template;
+mod walpump;
+
+pub use self::walpump::{Outcome, Running, Walpump};
+pub use majors::{each_major, majors, newest, pg_bin, pg_tool};
+pub use session::Session;
+pub use source::{Source, SourceBuilder, Stop};
+pub use system::{Scratch, stdout_of, wait_until};

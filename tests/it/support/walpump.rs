@@ -1,0 +1,155 @@
+//! Runs the built binary as a user would.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::process::{Child, Command, ExitStatus};
+use std::thread;
+
+use nix::sys::signal::Signal;
+
+use super::system::{self, DEADLINE, Scratch};
+
+/// A command line. It can be run more than once, and has an empty home directory.
+pub struct Walpump {
+    command: Command,
+    _home: Scratch,
+}
+
+impl Walpump {
+    pub fn new(subcommand: &str) -> Self {
+        let home = Scratch::new();
+        let mut command = system::command(env!("CARGO_BIN_EXE_walpump"));
+        command.arg(subcommand).env("HOME", home.path());
+        Self { command, _home: home }
+    }
+
+    pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.command.arg(argument);
+        self
+    }
+
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(arguments);
+        self
+    }
+
+    pub fn option(self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.arg(name).arg(value)
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Runs to the end, whatever the exit status.
+    #[track_caller]
+    pub fn run(&mut self) -> Outcome {
+        self.spawn().wait()
+    }
+
+    /// Starts in the background.
+    pub fn spawn(&mut self) -> Running {
+        let output = Scratch::new();
+        let file = |name| File::create(output.join(name)).unwrap();
+        let child = self.command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
+        Running { child, output }
+    }
+}
+
+/// A walpump in the background. Terminated on drop, so that it stops its shadow.
+pub struct Running {
+    child: Child,
+    output: Scratch,
+}
+
+impl Running {
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        !system::has_exited(&mut self.child)
+    }
+
+    /// What it has printed so far.
+    pub fn stdout(&self) -> String {
+        system::read_text(&self.output.join("stdout"))
+    }
+
+    pub fn stderr(&self) -> String {
+        system::read_text(&self.output.join("stderr"))
+    }
+
+    /// Polls until `condition` holds, and fails at once if walpump exits before that.
+    #[track_caller]
+    pub fn wait_until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
+        system::wait_until(what, || {
+            let was_running = self.is_running();
+            let holds = condition(self);
+            assert!(holds || was_running, "walpump exited before {what}");
+            holds
+        });
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        system::signal(&mut self.child, signal);
+    }
+
+    #[track_caller]
+    pub fn wait(mut self) -> Outcome {
+        system::wait_until("walpump exits", || !self.is_running());
+        Outcome { status: self.child.wait().unwrap(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+
+    #[track_caller]
+    pub fn terminate(mut self) -> Outcome {
+        self.signal(Signal::SIGTERM);
+        self.wait()
+    }
+
+    /// `kill -9`.
+    pub fn kill(mut self) -> Outcome {
+        self.signal(Signal::SIGKILL);
+        self.wait()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGTERM);
+        system::holds_within(DEADLINE / 10, || !self.is_running());
+        self.signal(Signal::SIGKILL);
+        self.child.wait().unwrap();
+        if thread::panicking() {
+            eprintln!("--- walpump's standard error ---\n{}", system::tail(&self.stderr()));
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        self.exits_with(0)
+    }
+
+    #[track_caller]
+    pub fn exits_with(self, code: i32) -> Self {
+        assert_eq!(self.status.code(), Some(code), "{}:\n{}", self.status, self.stderr);
+        self
+    }
+
+    /// Asserts that standard error holds `text`.
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "{text:?} is not in:\n{}", self.stderr);
+        self
+    }
+}

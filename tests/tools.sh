@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Finds and installs the programs that tests and fixtures need. Meant to be sourced.
+
+export WALPUMP_TOOLS=${WALPUMP_TOOLS:-/var/tmp/walpump-tools}
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+install_debian() {
+    if ! command -v apt-get >/dev/null; then
+        echo "Install the equivalent of these Debian packages: $*" >&2
+        return 1
+    fi
+    echo "Installing $*" >&2
+    as_root apt-get update -qq &&
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
+}
+
+# Prints the directory of a major's programs. tests/it/support/majors.rs looks in the same places.
+pg_bin() {
+    local bin
+    for bin in "/usr/lib/postgresql/$1/bin" "$WALPUMP_TOOLS/pg$1/bin"; do
+        if [[ -x $bin/postgres ]]; then
+            echo "$bin"
+            return
+        fi
+    done
+    return 1
+}
+
+# Debian's package would create and start a cluster of its own, so that is turned off meanwhile.
+install_debian_postgres() {
+    local override=/etc/postgresql-common/createcluster.d/walpump-tests.conf status=0
+    install_debian postgresql-common &&
+        as_root mkdir -p "${override%/*}" &&
+        as_root tee "$override" <<<"create_main_cluster = false" >/dev/null &&
+        install_debian "postgresql-$1" "postgresql-server-dev-$1" || status=$?
+    as_root rm -f "$override"
+    return "$status"
+}
+
+# Installs a major with its server headers, unless it is there.
+install_postgres() {
+    local major=$1
+    if [[ $(pg_bin "$major") == /usr/lib/postgresql/* ]]; then
+        [[ -e /usr/include/postgresql/$major/server/postgres.h ]] ||
+            install_debian "postgresql-server-dev-$major"
+    elif pg_bin "$major" >/dev/null; then
+        return
+    elif [[ $major == 15 ]] && command -v apt-get >/dev/null && install_debian_postgres 15; then
+        return
+    else
+        command -v micromamba >/dev/null &&
+            micromamba create --yes --quiet --prefix "$WALPUMP_TOOLS/pg$major" \
+                --override-channels --channel conda-forge "postgresql=$major"
+    fi
+}
