@@ -2,4 +2,6 @@
 
 pub mod error;
 
+pub mod pgwire;
+
 pub mod wal;

@@ -1,0 +1,215 @@
+//! Where and how to connect: a connection string, completed from service files, the environment and
+//! defaults, in libpq's order.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::fmt::{self, Debug, Display};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{Uid, User};
+
+use super::keywords::{self, Options};
+use super::{service, syntax};
+use crate::error::{Error, Result};
+
+const DEFAULT_PORT: u16 = 5432;
+
+#[derive(Clone)]
+pub struct ConnInfo {
+    options: Options,
+    pub(super) hosts: Vec<Host>,
+    pub(super) settings: BTreeMap<String, String>,
+    home: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Host {
+    /// A host name, an address or a socket directory.
+    pub name: String,
+    /// From `hostaddr`: where to connect instead of looking `name` up.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Host {
+    pub fn socket_path(&self) -> Option<PathBuf> {
+        (self.address.is_none() && self.name.starts_with('/'))
+            .then(|| Path::new(&self.name).join(format!(".s.PGSQL.{}", self.port)))
+    }
+
+    pub fn name_in_passfile(&self) -> &str {
+        if self.name == default_socket_dir() { "localhost" } else { &self.name }
+    }
+}
+
+impl Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.socket_path() {
+            Some(path) => write!(f, "socket {}", path.display()),
+            None => write!(f, "{} port {}", self.name, self.port),
+        }
+    }
+}
+
+impl ConnInfo {
+    /// Takes a URL, `key=value` pairs or a database name.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::resolve(text, &|name| env::var_os(name).map(|value| value.to_string_lossy().into()))
+    }
+
+    /// A server on a Unix socket. Reads no environment and no file.
+    pub fn local(socket_dir: &Path, port: u16, user: &str, database: &str) -> Self {
+        let socket_dir = std::path::absolute(socket_dir).unwrap_or_else(|_| socket_dir.into());
+        let name = socket_dir.to_string_lossy().into_owned();
+        Self {
+            options: Options::from([
+                ("host", name.clone()),
+                ("port", port.to_string()),
+                ("user", user.into()),
+                ("dbname", database.into()),
+            ]),
+            hosts: vec![Host { name, address: None, port }],
+            settings: BTreeMap::new(),
+            home: None,
+        }
+    }
+
+    pub fn user(&self) -> &str {
+        self.option("user").unwrap_or_default()
+    }
+
+    pub fn database(&self) -> &str {
+        self.option("dbname").unwrap_or(self.user())
+    }
+
+    pub fn with_database(&self, name: &str) -> Self {
+        let mut info = self.clone();
+        info.options.insert("dbname", name.into());
+        info
+    }
+
+    /// Adds a start-up parameter, which wins over the user's `options`.
+    pub fn with_setting(mut self, name: &str, value: &str) -> Self {
+        self.settings.insert(name.to_ascii_lowercase(), value.into());
+        self
+    }
+
+    /// Text that [`Self::parse`] reads back. It leaves out what [`Self::with_setting`] added.
+    pub fn without_password(&self) -> String {
+        let public = self.options.iter().filter(|&(&keyword, _)| keyword != "password");
+        let pairs: Vec<_> = public.map(|(keyword, value)| syntax::pair(keyword, value)).collect();
+        pairs.join(" ")
+    }
+
+    /// An empty value counts as none.
+    pub(super) fn option(&self, keyword: &str) -> Option<&str> {
+        self.options.get(keyword).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// Zero and below count as none.
+    pub(super) fn positive(&self, keyword: &str) -> Option<u32> {
+        self.option(keyword)?.trim().parse().ok().filter(|&number| number > 0)
+    }
+
+    /// The file that `keyword` names, or else its default under the home directory.
+    pub(super) fn file(&self, keyword: &str, in_home: &str) -> Option<PathBuf> {
+        self.option(keyword).map(PathBuf::from).or_else(|| Some(self.home.as_ref()?.join(in_home)))
+    }
+
+    fn resolve(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let account = || User::from_uid(Uid::effective()).ok().flatten();
+        let home = variable("HOME").map(PathBuf::from).or_else(|| Some(account()?.dir));
+
+        let mut options: Options = keywords::variables()
+            .filter_map(|(keyword, name)| Some((keyword, variable(name)?)))
+            .collect();
+        let given = syntax::parse(text)?;
+        if let Some(name) =
+            given.get("service").or(options.get("service")).filter(|name| !name.is_empty())
+        {
+            let own = variable("PGSERVICEFILE")
+                .map(PathBuf::from)
+                .or_else(|| Some(home.as_ref()?.join(".pg_service.conf")));
+            let system_dir = variable("PGSYSCONFDIR").unwrap_or("/etc/postgresql-common".into());
+            let files: Vec<_> =
+                own.into_iter().chain([Path::new(&system_dir).join("pg_service.conf")]).collect();
+            options.extend(service::find(name, &files)?);
+        }
+        options.extend(given);
+        keywords::check(&mut options)?;
+
+        let mut info = Self { options, hosts: Vec::new(), settings: BTreeMap::new(), home };
+        if info.option("user").is_none() {
+            let account = account().ok_or_else(|| {
+                Error::usage("this process's user has no name; name a role with user= or PGUSER")
+            })?;
+            info.options.insert("user", account.name);
+        }
+        info.options.insert("dbname", info.database().into());
+        info.hosts = info.list_hosts()?;
+        if info.option("sslrootcert") == Some("system")
+            && info.options.entry("sslmode").or_insert("verify-full".into()) != "verify-full"
+        {
+            return Err(Error::usage(
+                "sslrootcert=system trusts every public authority, so it needs sslmode=verify-full",
+            ));
+        }
+        Ok(info)
+    }
+
+    fn list_hosts(&self) -> Result<Vec<Host>> {
+        let list = |keyword| -> Vec<&str> {
+            self.option(keyword).into_iter().flat_map(|text| text.split(',')).collect()
+        };
+        let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+        let count = names.len().max(addresses.len()).max(1);
+        if ![0, count].contains(&names.len()) || ![0, count].contains(&addresses.len()) {
+            return Err(Error::usage("host and hostaddr must list equally many entries"));
+        }
+        if ![0, 1, count].contains(&ports.len()) {
+            return Err(Error::usage("give one port, or one for each host"));
+        }
+        let host = |index: usize| {
+            let [name, address, port] =
+                [names.get(index), addresses.get(index), ports.get(index).or(ports.first())]
+                    .map(|entry| entry.map(|text| text.trim()).filter(|text| !text.is_empty()));
+            Ok(Host {
+                name: name.or(address).unwrap_or_else(|| default_socket_dir()).into(),
+                address: address
+                    .map(str::parse)
+                    .transpose()
+                    .map_err(|_| Error::usage("hostaddr must be a numeric IP address"))?,
+                port: port.map_or(Ok(DEFAULT_PORT), parse_port)?,
+            })
+        };
+        (0..count).map(host).collect()
+    }
+}
+
+fn parse_port(text: &str) -> Result<u16> {
+    text.parse()
+        .ok()
+        .filter(|&port| port > 0)
+        .ok_or_else(|| Error::usage("the port must be a number from 1 to 65535"))
+}
+
+/// libpq fixes this when it is built: distributions choose the first, and PostgreSQL the second.
+fn default_socket_dir() -> &'static str {
+    const PACKAGED: &str = "/var/run/postgresql";
+    if Path::new(PACKAGED).is_dir() { PACKAGED } else { "/tmp" }
+}
+
+impl Display for ConnInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hosts: Vec<_> = self.hosts.iter().map(Host::to_string).collect();
+        write!(f, "database {} at {} as {}", self.database(), hosts.join(" or "), self.user())
+    }
+}
+
+impl Debug for ConnInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ConnInfo").field(&self.without_password()).finish()
+    }
+}

@@ -1,0 +1,100 @@
+//! What can go wrong on a connection, and what the operator can do about it.
+
+use std::fmt::{self, Display};
+use std::io;
+
+use crate::error::Error;
+
+#[derive(Debug)]
+pub enum PgError {
+    Io(io::Error),
+    Server {
+        sqlstate: String,
+        message: String,
+        detail: Option<String>,
+        hint: Option<String>,
+    },
+    Protocol(String),
+    /// This side cannot or will not log in, or does not trust the server.
+    Auth(String),
+}
+
+impl PgError {
+    pub fn sqlstate(&self) -> Option<&str> {
+        match self {
+            Self::Server { sqlstate, .. } => Some(sqlstate),
+            Self::Io(_) | Self::Protocol(_) | Self::Auth(_) => None,
+        }
+    }
+
+    /// Reads the body of an ErrorResponse, which need not be UTF-8 before the login ends.
+    pub(super) fn from_response(body: &[u8]) -> Self {
+        let field = |code: u8| {
+            let mut fields = body.split(|&byte| byte == 0);
+            let text = fields.find_map(|field| field.strip_prefix(&[code]))?;
+            Some(String::from_utf8_lossy(text).into_owned())
+        };
+        Self::Server {
+            sqlstate: field(b'C').unwrap_or_default(),
+            message: field(b'M').unwrap_or_default(),
+            detail: field(b'D'),
+            hint: field(b'H'),
+        }
+    }
+
+    pub(super) fn unexpected(tag: u8) -> Self {
+        Self::Protocol(format!(
+            "unexpected message '{}' from the server; check that it is PostgreSQL and not a pooler",
+            tag.escape_ascii()
+        ))
+    }
+
+    fn remedy(&self) -> Option<&'static str> {
+        Some(match self.sqlstate()? {
+            "28P01" => "Correct the password in the connection string, PGPASSWORD or ~/.pgpass",
+            "28000" => {
+                "Check that the role exists and has LOGIN, and that pg_hba.conf admits it from \
+                 this host, both to the database and to `replication`; then run SELECT pg_reload_conf()"
+            }
+            "3D000" => "Name an existing database in the connection string; `psql -l` lists them",
+            "42501" => {
+                "Grant the role this privilege (to stream WAL: ALTER ROLE ... REPLICATION), or \
+                 connect as a role that has it"
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Display for PgError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Io(error) => error.fmt(f),
+            Self::Protocol(message) | Self::Auth(message) => f.write_str(message),
+            Self::Server { sqlstate, message, detail, hint } => {
+                write!(f, "{message} (SQLSTATE {sqlstate})")?;
+                [detail, hint]
+                    .into_iter()
+                    .flatten()
+                    .try_for_each(|more| write!(f, ". {}", more.trim_end_matches('.')))
+            }
+        }
+    }
+}
+
+impl std::error::Error for PgError {}
+
+impl From<io::Error> for PgError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl From<PgError> for Error {
+    fn from(error: PgError) -> Self {
+        match error.remedy() {
+            Some(remedy) => Self::retry(format_args!("{error}. {remedy}")),
+            None => Self::retry(error),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! A blocking PostgreSQL client, for SQL and physical replication, that connects as libpq does.
+
+mod auth;
+mod connection;
+mod conninfo;
+mod error;
+pub mod frame;
+mod keywords;
+mod passfile;
+mod quote;
+mod row;
+mod service;
+mod startup;
+mod syntax;
+mod wire;
+
+pub use connection::{Connection, Reply};
+pub use conninfo::ConnInfo;
+pub use error::PgError;
+pub use quote::{quote_ident, quote_literal};
+pub use row::Row;
+pub use wire::Interrupter;

@@ -1,0 +1,167 @@
+//! Moves bytes over a non-blocking socket, and buffers them until a message is whole.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use socket2::Socket;
+
+use super::frame::{self, HEADER_BYTES};
+
+const BUFFER_BYTES: usize = 1 << 20;
+const MIN_READ_BYTES: usize = 256 << 10;
+/// The most that the server can allocate for one message.
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
+/// Ends a connection from another thread: a call blocked on it fails.
+pub struct Interrupter(Socket);
+
+impl Interrupter {
+    pub fn interrupt(&self) {
+        // This fails only if the connection has already ended.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+pub struct Wire {
+    socket: Socket,
+    /// `buffer[start..end]` has been received and not yet taken.
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// When blocking calls give up.
+    deadline: Option<Instant>,
+    limit_bytes: usize,
+}
+
+impl Wire {
+    /// Until [`Self::logged_in`], calls end at `deadline` and messages must be small.
+    pub fn new(socket: Socket, deadline: Option<Instant>) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        let buffer = vec![0; BUFFER_BYTES];
+        Ok(Self { socket, buffer, start: 0, end: 0, deadline, limit_bytes: BUFFER_BYTES })
+    }
+
+    pub fn logged_in(&mut self) {
+        self.deadline = None;
+        self.limit_bytes = MAX_MESSAGE_BYTES;
+    }
+
+    pub fn interrupter(&self) -> io::Result<Interrupter> {
+        self.socket.try_clone().map(Interrupter)
+    }
+
+    /// Sends `farewell` if that does not block, and hangs up even if an interrupter lives on.
+    pub fn close(&mut self, farewell: &[u8]) {
+        self.deadline = Some(Instant::now());
+        let _ = self.send(farewell);
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    /// Receives whenever it cannot send, as the server stops reading while its answers are unread.
+    pub fn send(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match self.socket.write(bytes) {
+                Ok(sent) => bytes = &bytes[sent..],
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    if !self.wait(PollFlags::POLLIN | PollFlags::POLLOUT, self.deadline)? {
+                        return Err(timed_out());
+                    }
+                    self.fill()?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// The tag of the next message once all of it is buffered, or `None` at `deadline`.
+    pub fn peek(&mut self, deadline: Option<Instant>) -> io::Result<Option<u8>> {
+        Ok(self.buffer_message(deadline)?.map(|(tag, _)| tag))
+    }
+
+    /// Waits for the next message, and returns its tag and body.
+    pub fn receive(&mut self) -> io::Result<(u8, &[u8])> {
+        let (tag, body_bytes) = self.buffer_message(self.deadline)?.ok_or_else(timed_out)?;
+        let body_start = self.start + HEADER_BYTES;
+        self.start = body_start + body_bytes;
+        Ok((tag, &self.buffer[body_start..self.start]))
+    }
+
+    fn buffer_message(&mut self, deadline: Option<Instant>) -> io::Result<Option<(u8, usize)>> {
+        loop {
+            let received = &self.buffer[self.start..self.end];
+            if let Some((&[tag, length @ ..], rest)) = received.split_first_chunk::<HEADER_BYTES>()
+            {
+                let body_bytes = frame::body_bytes(length, self.limit_bytes)?;
+                if rest.len() >= body_bytes {
+                    return Ok(Some((tag, body_bytes)));
+                }
+            }
+            if !self.fill()? && !self.wait(PollFlags::POLLIN, deadline)? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Takes in what has arrived, without blocking. False if nothing had.
+    fn fill(&mut self) -> io::Result<bool> {
+        self.make_room();
+        match self.socket.read(&mut self.buffer[self.end..]) {
+            Ok(0) => Err(closed()),
+            Ok(received) => {
+                self.end += received;
+                Ok(true)
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The buffer grows with the bytes that arrive, never from an announced length.
+    fn make_room(&mut self) {
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+            self.buffer.truncate(BUFFER_BYTES);
+            self.buffer.shrink_to_fit();
+        }
+        if self.start > 0 && self.buffer.len() - self.end < MIN_READ_BYTES {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        if self.buffer.len() - self.end < MIN_READ_BYTES {
+            self.buffer.resize(self.end + BUFFER_BYTES, 0);
+        }
+    }
+
+    /// False if `deadline` came first.
+    fn wait(&self, events: PollFlags, deadline: Option<Instant>) -> io::Result<bool> {
+        loop {
+            let timeout = match deadline.map(|at| at.saturating_duration_since(Instant::now())) {
+                None => PollTimeout::NONE,
+                Some(left) if left.is_zero() => return Ok(false),
+                Some(left) => PollTimeout::try_from(left.as_nanos().div_ceil(1_000_000))
+                    .unwrap_or(PollTimeout::MAX),
+            };
+            match poll(&mut [PollFd::new(self.socket.as_fd(), events)], timeout) {
+                Ok(0) | Err(Errno::EINTR) => {}
+                Ok(_) => return Ok(true),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+    }
+}
+
+fn timed_out() -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, "no answer within connect_timeout")
+}
+
+fn closed() -> io::Error {
+    io::Error::new(
+        ErrorKind::UnexpectedEof,
+        "the server closed the connection; its log may say why",
+    )
+}
