@@ -1,5 +1,6 @@
 //! What the tests share: installed majors, throwaway clusters and the binary under test.
 
+mod fixtures;
 mod majors;
 mod session;
 mod source;
@@ -8,6 +9,7 @@ mod template;
 mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump};
+pub use fixtures::{files_in, fixture_dir, unpack_fixture};
 pub use majors::{each_major, majors, newest, pg_bin, pg_tool};
 pub use session::Session;
 pub use source::{Source, SourceBuilder, Stop};
