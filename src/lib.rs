@@ -4,4 +4,6 @@ pub mod error;
 
 pub mod pgwire;
 
+pub mod source;
+
 pub mod wal;

@@ -4,3 +4,4 @@ pub mod support;
 
 mod fixtures;
 mod harness;
+mod segments;

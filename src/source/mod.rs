@@ -1,0 +1,3 @@
+//! Where WAL comes from: segment files, or a running server.
+
+pub mod segments;

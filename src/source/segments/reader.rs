@@ -1,0 +1,80 @@
+//! Reads a directory's WAL as one run of bytes.
+
+use std::io::{self, Read};
+
+use super::WalDir;
+use super::file::{Contents, WalFile, read_error};
+use crate::error::{Error, Result};
+use crate::wal::Lsn;
+
+pub struct WalReader<'a> {
+    dir: &'a WalDir,
+    position: Lsn,
+    open: Option<OpenSegment<'a>>,
+}
+
+struct OpenSegment<'a> {
+    file: &'a WalFile,
+    contents: Contents,
+    end: Lsn,
+}
+
+impl<'a> WalReader<'a> {
+    pub(super) fn new(dir: &'a WalDir, position: Lsn) -> Self {
+        Self { dir, position, open: None }
+    }
+
+    /// The position of the next byte.
+    pub fn position(&self) -> Lsn {
+        self.position
+    }
+
+    /// Reads the next bytes, never past a segment's end. Returns 0 where no file holds the next.
+    pub fn fill(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        if let Some(finished) = self.open.take_if(|segment| segment.end == self.position) {
+            self.check_end(finished)?;
+        }
+        if self.open.is_none() {
+            self.open = self.dir.file_at(self.position).map(|file| self.enter(file)).transpose()?;
+        }
+        let Some(segment) = &mut self.open else { return Ok(0) };
+        let (file, room) = (segment.file, buffer.len().min(segment.end - self.position));
+        let read = segment.contents.read(&mut buffer[..room]);
+        let read = read.map_err(|error| self.unreadable(file, &error))?;
+        self.position += read;
+        Ok(read)
+    }
+
+    fn enter(&self, file: &'a WalFile) -> Result<OpenSegment<'a>> {
+        let size = self.dir.cluster.segment_size;
+        let contents = file.open_at(size.offset(self.position));
+        let contents = contents.map_err(|error| self.unreadable(file, &error))?;
+        let end = size.floor(self.position) + size.bytes();
+        if contents.plain_bytes.is_some_and(|length| length > size.bytes() as u64) {
+            return Err(self.too_long(file, end));
+        }
+        Ok(OpenSegment { file, contents, end })
+    }
+
+    /// Reading on to the end of a compressed stream also checks its checksum.
+    fn check_end(&self, mut segment: OpenSegment<'_>) -> Result<()> {
+        match segment.contents.read(&mut [0]) {
+            Ok(0) => Ok(()),
+            Ok(_) => Err(self.too_long(segment.file, segment.end)),
+            Err(error) => Err(self.unreadable(segment.file, &error)),
+        }
+    }
+
+    fn unreadable(&self, file: &WalFile, error: &io::Error) -> Error {
+        read_error(&file.path, &format!(" at {}", self.position), error)
+    }
+
+    fn too_long(&self, file: &WalFile, end: Lsn) -> Error {
+        Error::permanent(format!(
+            "{} is longer than a segment of {} MiB: it should end at {end}. \
+             Replace it with a good copy",
+            file.path.display(),
+            self.dir.cluster.segment_size.bytes() >> 20
+        ))
+    }
+}
