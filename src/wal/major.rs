@@ -12,6 +12,13 @@ pub enum Major {
     V18,
 }
 
+/// Ids of the catalog caches that are keyed by an object's OID.
+pub struct Caches {
+    pub labels: i8,
+    pub schemas: i8,
+    pub types: i8,
+}
+
 impl Major {
     pub const ALL: [Self; 4] = [Self::V15, Self::V16, Self::V17, Self::V18];
 
@@ -38,6 +45,13 @@ impl Major {
             Self::V16 => 0xD113,
             Self::V17 => 0xD116,
             Self::V18 => 0xD118,
+        }
+    }
+
+    pub fn caches(self) -> Caches {
+        match self {
+            Self::V15 | Self::V16 | Self::V17 => Caches { labels: 23, schemas: 36, types: 80 },
+            Self::V18 => Caches { labels: 23, schemas: 38, types: 82 },
         }
     }
 

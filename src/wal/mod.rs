@@ -1,12 +1,21 @@
 //! The WAL format of PostgreSQL 15 to 18, on 64-bit little-endian hosts. No I/O.
 
+pub mod cluster_records;
+pub mod crc;
+pub mod frame;
+pub mod heap;
 mod ids;
 mod limits;
 mod lsn;
 mod major;
+pub mod noop;
 pub mod page;
+pub mod record;
+mod rmgr;
+pub mod xact;
 
 pub use ids::{Locator, Oid, SystemId, Timeline, Xid};
 pub use limits::Limits;
 pub use lsn::{Lsn, SegmentName, SegmentSize};
 pub use major::Major;
+pub use rmgr::{Kind, Rmgr};

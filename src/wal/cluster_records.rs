@@ -1,0 +1,77 @@
+//! The main data of records about files, databases, locks and running transactions.
+
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use super::record::{Fields, Malformed, items};
+use super::{Locator, Oid, Xid};
+
+pub const MAIN_FORK: u32 = 0;
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct CreateFile {
+    pub locator: Locator,
+    pub fork: u32,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct TruncateFile {
+    pub blocks: u32,
+    pub locator: Locator,
+}
+
+/// One database's directory in one tablespace.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Directory {
+    pub database: Oid,
+    pub tablespace: Oid,
+}
+
+impl Directory {
+    pub fn of(locator: Locator) -> Self {
+        Self { database: locator.database, tablespace: locator.tablespace }
+    }
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct CopyDatabase {
+    pub target: Directory,
+    pub source: Directory,
+}
+
+pub fn dropped_directories(main: &[u8]) -> Result<impl Iterator<Item = Directory>, Malformed> {
+    let mut fields = Fields(main);
+    let database = fields.take()?;
+    let tablespaces = items(fields.counted(size_of::<Oid>())?);
+    Ok(tablespaces.map(move |tablespace| Directory { database, tablespace }))
+}
+
+/// An AccessExclusiveLock, the only kind that is logged.
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Lock {
+    pub xid: Xid,
+    pub database: Oid,
+    pub relation: Oid,
+}
+
+pub fn locks(main: &[u8]) -> Result<impl Iterator<Item = Lock>, Malformed> {
+    Fields(main).counted(size_of::<Lock>()).map(items)
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct RunningXacts {
+    _counts_and_overflow: [u32; 3],
+    pub next: Xid,
+    /// Every transaction before this one has ended.
+    pub oldest: Xid,
+}
+
+/// The path in a tablespace's creation record.
+pub fn tablespace_path(main: &mut [u8]) -> &mut [u8] {
+    main.get_mut(size_of::<Oid>()..).unwrap_or_default()
+}

@@ -1,0 +1,112 @@
+//! CRC-32C of records, with the instruction set chosen at run time.
+
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+#[cfg(target_arch = "aarch64")]
+use aarch64::Hardware;
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+use x86_64::Hardware;
+
+use super::record::HEADER_BYTES;
+
+/// The header bytes that the CRC covers: all but the CRC itself.
+const COVERED_HEADER_BYTES: usize = HEADER_BYTES - 4;
+/// From here on, folding with carry-less multiplies repays its set-up.
+const FOLD_FROM_BYTES: usize = 512;
+
+/// One CRC step, on a CPU known to support it.
+pub trait Crc: Copy {
+    fn word(self, state: u32, word: u64) -> u32;
+    fn half_word(self, state: u32, half_word: u32) -> u32;
+
+    /// A hint to fetch the cache line of `address`, which is never read.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// The state after a record's body, which the CRC covers first.
+    #[inline(always)]
+    fn body(self, record: &[u8]) -> u32 {
+        if record.len() >= FOLD_FROM_BYTES {
+            return !crc_fast::crc32_iscsi(&record[HEADER_BYTES..]);
+        }
+        // Whole words only: start early, inside the header, and mask the extra bytes to zero.
+        // `LEAD_STATES` undoes their effect. A tail loop would be one more mispredicted branch.
+        let extra = record.len().wrapping_neg() % 8;
+        let (words, _) = record[HEADER_BYTES - extra..].as_chunks::<8>();
+        let Some((first, words)) = words.split_first() else { return !0 };
+        let first = u64::from_le_bytes(*first) & u64::MAX << (8 * extra);
+        let state = self.word(portable::LEAD_STATES[extra], first);
+        words.iter().fold(state, |state, word| self.word(state, u64::from_le_bytes(*word)))
+    }
+
+    /// The CRC of a record, given the state after its body.
+    #[inline(always)]
+    fn finish(self, body: u32, record: &[u8]) -> u32 {
+        let (words, rest) = record[..COVERED_HEADER_BYTES].as_chunks::<8>();
+        let state = self.word(body, u64::from_le_bytes(words[0]));
+        let state = self.word(state, u64::from_le_bytes(words[1]));
+        !self.half_word(state, u32::from_le_bytes(rest.as_chunks().0[0]))
+    }
+
+    #[inline(always)]
+    fn record(self, record: &[u8]) -> u32 {
+        self.finish(self.body(record), record)
+    }
+
+    /// Stores the CRC of a record that was changed, given the state after its body.
+    #[inline(always)]
+    fn seal(self, body: u32, record: &mut [u8]) {
+        let crc = self.finish(body, record);
+        record[COVERED_HEADER_BYTES..HEADER_BYTES].copy_from_slice(&crc.to_le_bytes());
+    }
+}
+
+/// Work that is compiled once for each instruction set. Mark `run` `#[inline(always)]`, so that
+/// the CRC instructions are inlined into it.
+pub trait WithCrc {
+    type Output;
+    fn run(self, crc: impl Crc) -> Self::Output;
+}
+
+/// Runs `work` with the fastest CRC that this CPU has.
+pub fn with_fastest<W: WithCrc>(work: W) -> W::Output {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    if let Some(hardware) = Hardware::detect() {
+        return hardware.run(work);
+    }
+    work.run(Portable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Of<'a>(&'a [u8]);
+
+    impl WithCrc for Of<'_> {
+        type Output = u32;
+
+        fn run(self, crc: impl Crc) -> u32 {
+            crc.record(self.0)
+        }
+    }
+
+    #[test]
+    fn hardware_and_portable_match_the_standard_at_every_length_and_alignment() {
+        let bytes: Vec<u8> =
+            (0..700u32).map(|n| (n.wrapping_mul(2654435761) >> 24) as u8).collect();
+        for start in 0..8 {
+            for end in start + HEADER_BYTES..bytes.len() {
+                let record = &bytes[start..end];
+                let expected = crc_fast::crc32_iscsi(&[&record[24..], &record[..20]].concat());
+                assert_eq!(Portable.record(record), expected, "portable, {start}..{end}");
+                assert_eq!(with_fastest(Of(record)), expected, "hardware, {start}..{end}");
+            }
+        }
+    }
+}

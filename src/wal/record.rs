@@ -1,0 +1,251 @@
+//! A record's header area: the walker, and the parser that slices payloads by what it found.
+
+use std::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::page::PAGE_BYTES;
+use super::{Kind, Locator, Lsn, Rmgr, Xid};
+
+pub const HEADER_BYTES: usize = 24;
+/// PostgreSQL cannot read back a record larger than its largest allocation.
+pub const MAX_RECORD_BYTES: usize = 1 << 30;
+
+pub(super) const MAIN_SHORT: u8 = 255;
+pub(super) const MAIN_LONG: u8 = 254;
+const ORIGIN: u8 = 253;
+const TOP_XID: u8 = 252;
+const MAX_BLOCK_ID: u8 = 32;
+
+const FORK_MASK: u8 = 0x0F;
+const HAS_IMAGE: u8 = 0x10;
+const HAS_DATA: u8 = 0x20;
+const SAME_RELATION: u8 = 0x80;
+
+const IMAGE_HAS_HOLE: u8 = 0x01;
+const IMAGE_COMPRESSED: u8 = 0x04 | 0x08 | 0x10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct RecordHeader {
+    pub length: u32,
+    pub xid: Xid,
+    pub previous: Lsn,
+    pub info: u8,
+    pub rmgr: Rmgr,
+    _padding: u16,
+    pub crc: u32,
+}
+
+const _: () = assert!(size_of::<RecordHeader>() == HEADER_BYTES);
+
+impl RecordHeader {
+    #[inline(always)]
+    pub fn read(record: &[u8]) -> Result<Self, Malformed> {
+        Fields(record).take()
+    }
+
+    #[inline(always)]
+    pub fn kind(&self) -> Kind {
+        Kind::new(self.rmgr, self.info)
+    }
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct BlockHeader {
+    id: u8,
+    flags: u8,
+    data_bytes: u16,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+struct ImageHeader {
+    bytes: u16,
+    hole_offset: u16,
+    info: u8,
+}
+
+/// Why bytes are not what their header says they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);
+
+impl fmt::Display for Malformed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+/// Reads fixed-size fields off the front of a slice.
+#[derive(Clone, Copy)]
+pub struct Fields<'a>(pub &'a [u8]);
+
+impl<'a> Fields<'a> {
+    const SHORT: Malformed = Malformed("it is shorter than its fields");
+
+    #[inline(always)]
+    pub fn take<T: FromBytes>(&mut self) -> Result<T, Malformed> {
+        let (value, rest) = T::read_from_prefix(self.0).map_err(|_| Self::SHORT)?;
+        self.0 = rest;
+        Ok(value)
+    }
+
+    #[inline(always)]
+    pub fn bytes(&mut self, count: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..count).ok_or(Self::SHORT)
+    }
+
+    /// A 32-bit count, then that many items of `item_bytes` each.
+    #[inline]
+    pub fn counted(&mut self, item_bytes: usize) -> Result<&'a [u8], Malformed> {
+        let count = self.take::<u32>()? as usize;
+        self.bytes(count * item_bytes)
+    }
+}
+
+/// The whole `T`s in `bytes`, which need not be aligned.
+pub fn items<T: FromBytes>(bytes: &[u8]) -> impl Iterator<Item = T> + use<'_, T> {
+    let mut fields = Fields(bytes);
+    std::iter::from_fn(move || fields.take().ok())
+}
+
+/// A reference to a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub id: u8,
+    pub fork: u8,
+    pub locator: Locator,
+    pub number: u32,
+    /// Where this block's image, then its data, start among the record's payloads.
+    payload_offset: u32,
+    image_bytes: u16,
+    data_bytes: u16,
+}
+
+/// What the header area says besides its block references.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// Set on a subtransaction's first record.
+    pub top_xid: Xid,
+    pub origin: u16,
+    pub main_bytes: u32,
+    /// Where the payloads start in the record.
+    payloads: u32,
+}
+
+/// Checks the header area of one whole, contiguous record and reports each block reference.
+/// It reads no payload.
+#[inline(always)]
+pub fn walk(record: &[u8], mut visit: impl FnMut(Block)) -> Result<Layout, Malformed> {
+    let mut fields = Fields(record);
+    fields.bytes(HEADER_BYTES)?;
+    let mut layout = Layout::default();
+    let mut payload_bytes = 0;
+    let mut lowest_id = 0;
+    let mut locator = Locator::default();
+    while fields.0.len() > payload_bytes {
+        let id = fields.0[0];
+        if id <= MAX_BLOCK_ID {
+            let header: BlockHeader = fields.take()?;
+            if header.id < lowest_id {
+                return Err(Malformed("its block references are out of order"));
+            }
+            if (header.flags & HAS_DATA != 0) != (header.data_bytes != 0) {
+                return Err(Malformed("a block's data length contradicts its flags"));
+            }
+            let image_bytes = if header.flags & HAS_IMAGE != 0 { image(&mut fields)? } else { 0 };
+            if header.flags & SAME_RELATION == 0 {
+                locator = fields.take()?;
+            } else if lowest_id == 0 {
+                return Err(Malformed("its first block names no relation"));
+            }
+            visit(Block {
+                id,
+                fork: header.flags & FORK_MASK,
+                locator,
+                number: fields.take()?,
+                payload_offset: payload_bytes as u32,
+                image_bytes,
+                data_bytes: header.data_bytes,
+            });
+            payload_bytes += usize::from(image_bytes) + usize::from(header.data_bytes);
+            lowest_id = id + 1;
+            continue;
+        }
+        fields.bytes(1)?;
+        // The main data's length is always the last header.
+        match id {
+            MAIN_SHORT => {
+                layout.main_bytes = fields.take::<u8>()?.into();
+                break;
+            }
+            MAIN_LONG => {
+                layout.main_bytes = fields.take()?;
+                break;
+            }
+            ORIGIN => layout.origin = fields.take()?,
+            TOP_XID => layout.top_xid = fields.take()?,
+            _ => return Err(Malformed("it has an invalid block id")),
+        }
+    }
+    if fields.0.len() != payload_bytes + layout.main_bytes as usize {
+        return Err(Malformed("its parts do not add up to its length"));
+    }
+    layout.payloads = (record.len() - fields.0.len()) as u32;
+    Ok(layout)
+}
+
+/// Checks a page image's header, and returns the stored length.
+#[inline(always)]
+fn image(fields: &mut Fields) -> Result<u16, Malformed> {
+    let ImageHeader { bytes, hole_offset, info } = fields.take()?;
+    let whole = usize::from(bytes) == PAGE_BYTES;
+    let sound = match (info & IMAGE_HAS_HOLE != 0, info & IMAGE_COMPRESSED != 0) {
+        (true, true) => fields.take::<u16>()? != 0 && hole_offset != 0 && !whole,
+        (true, false) => hole_offset != 0 && !whole,
+        (false, compressed) => hole_offset == 0 && whole != compressed,
+    };
+    if sound { Ok(bytes) } else { Err(Malformed("a page image's header contradicts itself")) }
+}
+
+/// Payload slices. Each takes the record that was walked, whose lengths the walk has checked.
+impl Layout {
+    #[inline(always)]
+    pub fn main<'a>(&self, record: &'a [u8]) -> &'a [u8] {
+        &record[record.len() - self.main_bytes as usize..]
+    }
+
+    #[inline(always)]
+    pub fn image<'a>(&self, record: &'a [u8], block: &Block) -> &'a [u8] {
+        &record[(self.payloads + block.payload_offset) as usize..][..block.image_bytes.into()]
+    }
+
+    #[inline(always)]
+    pub fn data<'a>(&self, record: &'a [u8], block: &Block) -> &'a [u8] {
+        let start = self.payloads + block.payload_offset + u32::from(block.image_bytes);
+        &record[start as usize..][..block.data_bytes.into()]
+    }
+}
+
+/// A record with every payload resolved, for tools that want all of it.
+#[derive(Debug)]
+pub struct Parsed<'a> {
+    pub header: RecordHeader,
+    pub layout: Layout,
+    /// Each reference with its image and its data.
+    pub blocks: Vec<(Block, &'a [u8], &'a [u8])>,
+    pub main: &'a [u8],
+}
+
+pub fn parse(record: &[u8]) -> Result<Parsed<'_>, Malformed> {
+    let mut blocks = Vec::new();
+    let layout = walk(record, |block| blocks.push(block))?;
+    let resolve = |block| (block, layout.image(record, &block), layout.data(record, &block));
+    Ok(Parsed {
+        header: RecordHeader::read(record)?,
+        layout,
+        blocks: blocks.into_iter().map(resolve).collect(),
+        main: layout.main(record),
+    })
+}

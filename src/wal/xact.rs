@@ -1,0 +1,129 @@
+//! Transaction records: commits, aborts and cache invalidations.
+
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use super::record::{Fields, Malformed, items};
+use super::{Locator, Major, Oid, Xid};
+
+const HAS_FLAGS: u8 = 0x80;
+
+const DATABASE: u32 = 0x001;
+const SUBXIDS: u32 = 0x002;
+const DROPPED_FILES: u32 = 0x004;
+const INVALIDATIONS: u32 = 0x008;
+const PREPARED: u32 = 0x010;
+const DROPPED_STATS: u32 = 0x100;
+
+/// A commit or an abort.
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome<'a> {
+    /// The transaction that ends, which for a prepared one is not the record's own.
+    pub xid: Xid,
+    /// Microseconds since 2000-01-01 UTC.
+    pub time: i64,
+    pub database: Oid,
+    subxids: &'a [u8],
+    dropped_files: &'a [u8],
+    pub invalidations: Invalidations<'a>,
+}
+
+impl<'a> Outcome<'a> {
+    #[inline]
+    pub fn parse(major: Major, xid: Xid, info: u8, main: &'a [u8]) -> Result<Self, Malformed> {
+        let mut fields = Fields(main);
+        let time = fields.take()?;
+        let flags: u32 = if info & HAS_FLAGS != 0 { fields.take()? } else { 0 };
+        let [database, _tablespace] =
+            if flags & DATABASE != 0 { fields.take()? } else { [Oid::NONE; 2] };
+        let mut list = |flag, item_bytes| match flags & flag {
+            0 => Ok(&[][..]),
+            _ => fields.counted(item_bytes),
+        };
+        let subxids = list(SUBXIDS, size_of::<Xid>())?;
+        let dropped_files = list(DROPPED_FILES, size_of::<Locator>())?;
+        list(DROPPED_STATS, major.stats_item_bytes())?;
+        let invalidations = Invalidations(list(INVALIDATIONS, size_of::<Message>())?);
+        let xid = if flags & PREPARED != 0 { fields.take()? } else { xid };
+        Ok(Self { xid, time, database, subxids, dropped_files, invalidations })
+    }
+
+    pub fn subxids(&self) -> impl Iterator<Item = Xid> + use<'a> {
+        items(self.subxids)
+    }
+
+    pub fn dropped_files(&self) -> impl Iterator<Item = Locator> + use<'a> {
+        items(self.dropped_files)
+    }
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Message {
+    cache: i8,
+    _padding: [u8; 3],
+    database: Oid,
+    key: u32,
+    _rest: u32,
+}
+
+/// A catalog object whose cached copies a transaction invalidated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Invalidated {
+    Relation(Oid),
+    Type(Oid),
+    Schema(Oid),
+    EnumLabel(Oid),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Invalidations<'a>(&'a [u8]);
+
+impl<'a> Invalidations<'a> {
+    pub fn parse(main: &'a [u8]) -> Result<Self, Malformed> {
+        Fields(main).counted(size_of::<Message>()).map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The objects that a descriptor can depend on, each with its database.
+    pub fn objects(&self, major: Major) -> impl Iterator<Item = (Oid, Invalidated)> + use<'a> {
+        const RELATION_CACHE: i8 = -2;
+        let caches = major.caches();
+        items::<Message>(self.0).filter_map(move |message| {
+            let object = match message.cache {
+                RELATION_CACHE => Invalidated::Relation(Oid(message.key)),
+                cache if cache == caches.types => Invalidated::Type(unhash(message.key)),
+                cache if cache == caches.schemas => Invalidated::Schema(unhash(message.key)),
+                cache if cache == caches.labels => Invalidated::EnumLabel(unhash(message.key)),
+                _ => return None,
+            };
+            message.database.is_some().then_some((message.database, object))
+        })
+    }
+}
+
+/// A cache keyed by one OID hashes it with the MurmurHash3 finalizer, which is a bijection.
+fn unhash(mut hash: u32) -> Oid {
+    hash ^= hash >> 16;
+    hash = hash.wrapping_mul(0x7ED1_B41D);
+    hash ^= hash >> 13 ^ hash >> 26;
+    hash = hash.wrapping_mul(0xA5CB_9243);
+    Oid(hash ^ hash >> 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cache_hash_gives_back_its_oid() {
+        for oid in [1u32, 16384, 0x8000_0001, u32::MAX] {
+            // murmurhash32 of PostgreSQL's hashfn.h.
+            let hash = (oid ^ oid >> 16).wrapping_mul(0x85EB_CA6B);
+            let hash = (hash ^ hash >> 13).wrapping_mul(0xC2B2_AE35);
+            assert_eq!(unhash(hash ^ hash >> 16), Oid(oid));
+        }
+    }
+}
