@@ -7,3 +7,7 @@ pub mod pgwire;
 pub mod source;
 
 pub mod wal;
+
+pub mod pump;
+pub mod runtime;
+pub mod telemetry;

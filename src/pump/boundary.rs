@@ -1,0 +1,67 @@
+//! Candidate boundaries: places in WAL where a descriptor may have changed.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::wal::{Lsn, Oid, Xid};
+
+/// The catalog objects that a transaction may have changed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Changes {
+    pub relations: BTreeSet<Oid>,
+    pub types: BTreeSet<Oid>,
+    pub schemas: BTreeSet<Oid>,
+    pub labels: BTreeSet<Oid>,
+    /// Some of the relations may be new and logged. Temporary tables never set this.
+    pub created_file: bool,
+}
+
+impl Changes {
+    pub fn count(&self) -> usize {
+        self.relations.len() + self.types.len() + self.schemas.len() + self.labels.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count() == 0
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.relations.extend(&other.relations);
+        self.types.extend(&other.types);
+        self.schemas.extend(&other.schemas);
+        self.labels.extend(&other.labels);
+        self.created_file |= other.created_file;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BoundaryKind {
+    /// A row of `xid` follows catalog changes of its own tree.
+    Command {
+        xid: Xid,
+        /// The members of the tree that wrote to catalogs.
+        writers: Vec<Xid>,
+        /// The tree has moved a catalog to a file that the shadow will not read before commit.
+        rewrote_catalog: bool,
+    },
+    /// `xid` and its subtransactions abort, after a command boundary of theirs.
+    Abort { xid: Xid },
+    /// `earlier` is what the tree's command boundaries have already named.
+    Commit { earlier: Changes },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Boundary {
+    pub kind: BoundaryKind,
+    /// The end of a record: the one before a command boundary's row, or the commit or abort.
+    pub at: Lsn,
+    pub top: Xid,
+    pub database: Oid,
+    /// What changed since the tree's last boundary.
+    pub changes: Changes,
+    /// The tree's first write to a catalog.
+    pub first_touch: Lsn,
+    /// New files that were filled with page images, not rows, since the last boundary.
+    pub copied_files: BTreeSet<Oid>,
+}

@@ -1,0 +1,187 @@
+//! The hot loop: checks each record, decides where it goes, and rewrites it in place.
+//!
+//! It decides from WAL and its own saved state alone, so a restart gives the same bytes.
+
+mod boundary;
+mod chunk;
+mod files;
+mod hold;
+mod ledger;
+mod queue;
+mod sink;
+mod step;
+mod tracker;
+mod trees;
+
+use serde::{Deserialize, Serialize};
+
+pub use boundary::{Boundary, BoundaryKind, Changes};
+pub use chunk::Chunk;
+pub use files::Keep;
+pub use hold::Hold;
+pub use ledger::{Skip, SkipLedger};
+pub use queue::{Batch, Queue};
+pub use sink::{Head, Reason, Record, RecordSink, Verdict};
+pub use tracker::Tracker;
+
+use crate::runtime::thread_cpu_time;
+use crate::telemetry::PumpStats;
+use crate::wal::Lsn;
+use crate::wal::crc::{self, Crc, WithCrc};
+use crate::wal::frame::{Cursor, Framer, Invalid};
+use crate::wal::noop::Rewriter;
+use crate::wal::page::{self, Cluster, LONG_HEADER_BYTES, PAGE_BYTES};
+use step::{Routes, Step};
+
+/// A place to start reading from, with the pump's state there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    /// `None`: at the first record that starts after `serves_from`.
+    pub cursor: Option<Cursor>,
+    /// Starting here reproduces the filtered WAL from this segment start on.
+    pub serves_from: Lsn,
+    pub tracker: Tracker,
+}
+
+impl Mark {
+    /// Where records start to be seen.
+    pub fn position(&self) -> Lsn {
+        self.cursor.map_or(self.serves_from, |cursor| cursor.next)
+    }
+
+    /// Where the intake starts.
+    pub fn read_from(&self) -> Lsn {
+        page::floor(self.position()).min(self.serves_from)
+    }
+}
+
+pub struct Pump<S> {
+    framer: Framer,
+    core: Core<S>,
+    /// The raw bytes of a record that the last chunk cut off.
+    carry: Vec<u8>,
+    wanted: Lsn,
+}
+
+/// All of the pump that a record can change.
+struct Core<S> {
+    cluster: Cluster,
+    tracker: Tracker,
+    rewriter: Rewriter,
+    routes: Routes,
+    sink: S,
+    marks: Vec<Mark>,
+    last_mark: Lsn,
+}
+
+impl<S: RecordSink> Pump<S> {
+    pub fn new(cluster: Cluster, start: Mark, sink: S) -> Self {
+        Self {
+            framer: Framer::new(cluster, start.read_from(), start.cursor),
+            core: Core {
+                cluster,
+                last_mark: start.position(),
+                tracker: start.tracker,
+                rewriter: Rewriter::default(),
+                routes: Routes::new(&sink),
+                sink,
+                marks: Vec::new(),
+            },
+            carry: Vec::new(),
+            wanted: Lsn::NONE,
+        }
+    }
+
+    pub fn sink(&mut self) -> &mut S {
+        &mut self.core.sink
+    }
+
+    pub fn tracker(&self) -> &Tracker {
+        &self.core.tracker
+    }
+
+    /// The end of the filtered bytes so far.
+    pub fn walked(&self) -> Lsn {
+        self.framer.done()
+    }
+
+    /// The marks made since the last call, about one per segment.
+    pub fn marks(&mut self) -> impl Iterator<Item = Mark> {
+        self.core.marks.drain(..)
+    }
+
+    /// Filters the next bytes of WAL in place. Afterwards [`Chunk::filtered`] is what became
+    /// final, after an error too.
+    pub fn process(&mut self, chunk: &mut Chunk, stats: &mut PumpStats) -> Result<(), Invalid> {
+        let started = thread_cpu_time();
+        self.core.routes.refresh(&self.core.sink);
+        chunk.start = self.walked();
+        let mut consumed = 0;
+        let result = self.finish_carry(chunk, &mut consumed, stats).and_then(|()| {
+            if !self.carry.is_empty() {
+                return Ok(());
+            }
+            let (walked, result) = self.walk(&mut chunk.input_mut()[consumed..], stats);
+            chunk.body = consumed..consumed + walked;
+            self.carry.extend_from_slice(&chunk.input()[consumed + walked..]);
+            result
+        });
+        stats.cpu += thread_cpu_time() - started;
+        result
+    }
+
+    /// Moves input to the carry until that holds whole records, which then lead the chunk.
+    fn finish_carry(
+        &mut self,
+        chunk: &mut Chunk,
+        consumed: &mut usize,
+        stats: &mut PumpStats,
+    ) -> Result<(), Invalid> {
+        while !self.carry.is_empty() && *consumed < chunk.input().len() {
+            let mut carry = std::mem::take(&mut self.carry);
+            let missing = (self.wanted - self.walked()).saturating_sub(carry.len()).max(1);
+            if carry.capacity() < carry.len() + missing {
+                // Room for the page headers too, so that a huge record is not moved as it grows.
+                carry
+                    .reserve_exact(missing + missing / PAGE_BYTES * LONG_HEADER_BYTES + PAGE_BYTES);
+            }
+            let input = &chunk.input()[*consumed..];
+            let taken = missing.min(input.len());
+            carry.extend_from_slice(&input[..taken]);
+            *consumed += taken;
+            let (walked, result) = self.walk(&mut carry, stats);
+            if walked == carry.len() && chunk.lead.is_empty() {
+                std::mem::swap(&mut chunk.lead, &mut carry);
+            } else {
+                chunk.lead.extend(carry.drain(..walked));
+            }
+            self.carry = carry;
+            result?;
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes became final.
+    fn walk(&mut self, bytes: &mut [u8], stats: &mut PumpStats) -> (usize, Result<(), Invalid>) {
+        let before = self.walked();
+        let walk = Walk { framer: &mut self.framer, core: &mut self.core, stats, bytes };
+        let result = crc::with_fastest(walk).map(|wanted| self.wanted = wanted);
+        (self.walked() - before, result)
+    }
+}
+
+struct Walk<'a, S> {
+    framer: &'a mut Framer,
+    core: &'a mut Core<S>,
+    stats: &'a mut PumpStats,
+    bytes: &'a mut [u8],
+}
+
+impl<S: RecordSink> WithCrc for Walk<'_, S> {
+    type Output = Result<Lsn, Invalid>;
+
+    #[inline(always)]
+    fn run(self, crc: impl Crc) -> Self::Output {
+        self.framer.walk(self.bytes, &mut Step { crc, core: self.core, stats: self.stats })
+    }
+}

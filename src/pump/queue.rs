@@ -1,0 +1,93 @@
+//! The queueing sink: copies what an inner sink wants into an arena, for another thread.
+
+use std::sync::Arc;
+
+use super::{Boundary, Head, Record, RecordSink};
+use crate::error::{Error, Result};
+use crate::runtime::{Consumer, Producer, ring};
+use crate::wal::{Kind, Lsn, Xid};
+
+const BATCHES: usize = 32;
+const KEPT_ARENA_BYTES: usize = 1 << 20;
+
+enum Entry {
+    Record { head: Head, top: Xid, block_bytes: u32, main_bytes: u32 },
+    Boundary(Arc<Boundary>),
+}
+
+/// What one chunk held for the inner sink.
+#[derive(Default)]
+pub struct Batch {
+    entries: Vec<Entry>,
+    arena: Vec<u8>,
+    walked: Lsn,
+}
+
+impl Batch {
+    /// Dispatches the batch to the sink that the queue was made for, and empties it.
+    pub fn replay(&mut self, sink: &mut impl RecordSink) -> Result<()> {
+        let mut arena = self.arena.as_slice();
+        for entry in self.entries.drain(..) {
+            match entry {
+                Entry::Record { head, top, block_bytes, main_bytes } => {
+                    let (block, main);
+                    (block, arena) = arena.split_at(block_bytes as usize);
+                    (main, arena) = arena.split_at(main_bytes as usize);
+                    sink.record(&Record { head, top, block, main });
+                }
+                Entry::Boundary(boundary) => sink.boundary(&boundary),
+            }
+        }
+        self.arena.clear();
+        self.arena.shrink_to(KEPT_ARENA_BYTES);
+        sink.flush(self.walked)
+    }
+}
+
+pub struct Queue {
+    ring: Producer<Batch>,
+    /// It grows to hold a whole chunk's records, so that the pump waits only between chunks.
+    batch: Batch,
+    wanted: Box<[bool; Kind::COUNT]>,
+    header_only: bool,
+}
+
+impl Queue {
+    pub fn new(inner: &impl RecordSink) -> (Self, Consumer<Batch>) {
+        let mut wanted = Box::new([false; Kind::COUNT]);
+        Kind::all().for_each(|kind| wanted[kind.index()] = inner.wants(kind));
+        let (ring, batches) = ring((0..BATCHES).map(|_| Batch::default()));
+        (Self { ring, batch: Batch::default(), wanted, header_only: inner.header_only() }, batches)
+    }
+}
+
+impl RecordSink for Queue {
+    #[inline(always)]
+    fn wants(&self, kind: Kind) -> bool {
+        self.wanted[kind.index()]
+    }
+
+    fn header_only(&self) -> bool {
+        self.header_only
+    }
+
+    #[inline(always)]
+    fn record(&mut self, record: &Record<'_>) {
+        let Record { head, top, block, main } = *record;
+        self.batch.arena.extend_from_slice(block);
+        self.batch.arena.extend_from_slice(main);
+        let (block_bytes, main_bytes) = (block.len() as u32, main.len() as u32);
+        self.batch.entries.push(Entry::Record { head, top, block_bytes, main_bytes });
+    }
+
+    fn boundary(&mut self, boundary: &Arc<Boundary>) {
+        self.batch.entries.push(Entry::Boundary(Arc::clone(boundary)));
+    }
+
+    fn flush(&mut self, walked: Lsn) -> Result<()> {
+        let gone = || Error::retry("the decoder has stopped");
+        self.batch.walked = walked;
+        let full = std::mem::replace(&mut self.batch, self.ring.take().ok_or_else(gone)?);
+        self.ring.send(full).then_some(()).ok_or_else(gone)
+    }
+}

@@ -1,0 +1,143 @@
+//! What the pump tells its sinks, and how they opt in.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::Boundary;
+use crate::error::Result;
+use crate::wal::frame::Span;
+use crate::wal::{Kind, Locator, Lsn, Xid};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The shadow replays the record.
+    Shadow,
+    /// The shadow gets a NOOP.
+    Decoder(Reason),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// It changes a user relation's pages or file.
+    UserRelation,
+    /// Replaying a lock could block the catalog reads that replay waits for.
+    Lock,
+    /// It changes no page that the shadow has: a logical message, a conflict horizon, and so on.
+    NoPages,
+}
+
+/// What is known of a record without its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head {
+    pub span: Span,
+    pub length: u32,
+    pub xid: Xid,
+    pub kind: Kind,
+    pub info: u8,
+    pub verdict: Verdict,
+    /// The file that the record is about, or all zeros.
+    pub locator: Locator,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    pub head: Head,
+    /// The top-level transaction.
+    pub top: Xid,
+    /// The data of block 0.
+    pub block: &'a [u8],
+    pub main: &'a [u8],
+}
+
+pub trait RecordSink {
+    /// Whether the sink reads records of this kind. The answer must not change.
+    fn wants(&self, kind: Kind) -> bool;
+
+    /// Whether the sink accepts header-only records. The pump asks before each chunk.
+    fn header_only(&self) -> bool {
+        true
+    }
+
+    /// A record that took the header-only path.
+    #[inline(always)]
+    fn header(&mut self, _head: &Head) {}
+
+    /// A record that the sink wants, before it is rewritten.
+    fn record(&mut self, record: &Record<'_>);
+
+    /// A candidate boundary, before the record that raised it.
+    fn boundary(&mut self, _boundary: &Arc<Boundary>) {}
+
+    /// Every record before `walked` has been dispatched. Only this call may wait or fail.
+    fn flush(&mut self, _walked: Lsn) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<A: RecordSink, B: RecordSink> RecordSink for (A, B) {
+    #[inline(always)]
+    fn wants(&self, kind: Kind) -> bool {
+        self.0.wants(kind) || self.1.wants(kind)
+    }
+
+    fn header_only(&self) -> bool {
+        self.0.header_only() && self.1.header_only()
+    }
+
+    #[inline(always)]
+    fn header(&mut self, head: &Head) {
+        self.0.header(head);
+        self.1.header(head);
+    }
+
+    #[inline(always)]
+    fn record(&mut self, record: &Record<'_>) {
+        if self.0.wants(record.head.kind) {
+            self.0.record(record);
+        }
+        if self.1.wants(record.head.kind) {
+            self.1.record(record);
+        }
+    }
+
+    fn boundary(&mut self, boundary: &Arc<Boundary>) {
+        self.0.boundary(boundary);
+        self.1.boundary(boundary);
+    }
+
+    fn flush(&mut self, walked: Lsn) -> Result<()> {
+        self.0.flush(walked)?;
+        self.1.flush(walked)
+    }
+}
+
+impl<S: RecordSink> RecordSink for Option<S> {
+    #[inline(always)]
+    fn wants(&self, kind: Kind) -> bool {
+        self.as_ref().is_some_and(|sink| sink.wants(kind))
+    }
+
+    fn header_only(&self) -> bool {
+        self.as_ref().is_none_or(S::header_only)
+    }
+
+    #[inline(always)]
+    fn header(&mut self, head: &Head) {
+        self.iter_mut().for_each(|sink| sink.header(head));
+    }
+
+    #[inline(always)]
+    fn record(&mut self, record: &Record<'_>) {
+        self.iter_mut().for_each(|sink| sink.record(record));
+    }
+
+    fn boundary(&mut self, boundary: &Arc<Boundary>) {
+        self.iter_mut().for_each(|sink| sink.boundary(boundary));
+    }
+
+    fn flush(&mut self, walked: Lsn) -> Result<()> {
+        self.iter_mut().try_for_each(|sink| sink.flush(walked))
+    }
+}

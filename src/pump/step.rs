@@ -1,0 +1,168 @@
+//! One record's way through the pump: check, walk, decide, dispatch, rewrite.
+
+use super::{Core, Head, Mark, Reason, Record, RecordSink, Verdict};
+use crate::telemetry::PumpStats;
+use crate::wal::crc::Crc;
+use crate::wal::frame::{Cursor, Records, Span};
+use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
+use crate::wal::{Kind, Locator, Rmgr, cluster_records};
+
+/// Chunks arrive from another core. This is far enough ahead to hide a fetch from its cache.
+const PREFETCH_BYTES: usize = 1024;
+/// A mark copies the open trees, so it waits for this much WAL per entry that it would copy.
+const WAL_BYTES_PER_MARK_ENTRY: usize = 4096;
+const FREE_MARK_ENTRIES: usize = 1024;
+
+/// Which kinds of record may take the header-only path.
+pub(super) struct Routes {
+    open: bool,
+    header_only: Box<[bool; Kind::COUNT]>,
+}
+
+impl Routes {
+    pub fn new(sink: &impl RecordSink) -> Self {
+        let open = sink.header_only();
+        let mut header_only = Box::new([false; Kind::COUNT]);
+        for kind in Kind::all() {
+            header_only[kind.index()] = open && payload_is_unread(kind) && !sink.wants(kind);
+        }
+        Self { open, header_only }
+    }
+
+    pub fn refresh(&mut self, sink: &impl RecordSink) {
+        if self.open != sink.header_only() {
+            *self = Self::new(sink);
+        }
+    }
+}
+
+/// Index, sequence, generic and page-image records, which teach the tracker nothing.
+fn payload_is_unread(kind: Kind) -> bool {
+    let indexes = [Rmgr::BTREE, Rmgr::HASH, Rmgr::GIN, Rmgr::GIST, Rmgr::SPGIST, Rmgr::BRIN];
+    indexes.contains(&kind.rmgr())
+        || matches!(kind.rmgr(), Rmgr::SEQUENCE | Rmgr::GENERIC)
+        || matches!(kind, Kind::IMAGE | Kind::HINT_IMAGE)
+}
+
+#[cold]
+fn bad_crc(stored: u32, computed: u32) -> String {
+    format!("bad CRC: stored {stored:08x}, computed {computed:08x}")
+}
+
+#[cold]
+fn malformed(why: Malformed) -> String {
+    format!("malformed record: {why}")
+}
+
+pub(super) struct Step<'a, C, S> {
+    pub crc: C,
+    pub core: &'a mut Core<S>,
+    pub stats: &'a mut PumpStats,
+}
+
+impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
+    #[inline(always)]
+    fn record(&mut self, bytes: &mut [u8], span: Span) -> Result<(), String> {
+        let header = RecordHeader::read(bytes).map_err(malformed)?;
+        let timer = self.stats.start_sample(header.rmgr);
+        for line in 0..3 {
+            self.crc.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
+        }
+        let computed = self.crc.record(bytes);
+        if computed != header.crc {
+            return Err(bad_crc(header.crc, computed));
+        }
+        let (verdict, header_only) = self.dispatch(&header, bytes, span).map_err(malformed)?;
+        if verdict != Verdict::Shadow {
+            self.core.rewriter.rewrite(self.crc, bytes);
+        }
+        let counters = self.stats.counters(header.rmgr);
+        counters.records += 1;
+        counters.bytes += u64::from(header.length);
+        counters.header_only += u64::from(header_only);
+        counters.to_shadow += u64::from(verdict == Verdict::Shadow);
+        if let Some(started) = timer {
+            self.stats.end_sample(header.rmgr, started);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn segment(&mut self, cursor: Cursor) {
+        let core = &mut *self.core;
+        let copied = core.tracker.trees.weight().saturating_sub(FREE_MARK_ENTRIES);
+        if cursor.next - core.last_mark > copied * WAL_BYTES_PER_MARK_ENTRY {
+            core.last_mark = cursor.next;
+            core.marks.push(Mark {
+                cursor: Some(cursor),
+                serves_from: core.cluster.segment_size.ceil(cursor.next),
+                tracker: core.tracker.clone(),
+            });
+        }
+    }
+}
+
+impl<C: Crc, S: RecordSink> Step<'_, C, S> {
+    /// Returns the verdict, and whether the header was enough.
+    #[inline(always)]
+    fn dispatch(
+        &mut self,
+        header: &RecordHeader,
+        bytes: &mut [u8],
+        span: Span,
+    ) -> Result<(Verdict, bool), Malformed> {
+        let Core { tracker, routes, sink, .. } = &mut *self.core;
+        let (mut first, mut kept) = (None, false);
+        let layout = record::walk(
+            bytes,
+            #[inline(always)]
+            |block| {
+                kept |= tracker.files.keeps(block.locator);
+                first.get_or_insert(block);
+            },
+        )?;
+        let (verdict, locator) = match first {
+            Some(block) if kept => (Verdict::Shadow, block.locator),
+            Some(block) => (Verdict::Decoder(Reason::UserRelation), block.locator),
+            None => (Verdict::Decoder(Reason::NoPages), Locator::default()),
+        };
+        let RecordHeader { length, xid, info, .. } = *header;
+        let head = Head { span, length, xid, kind: header.kind(), info, verdict, locator };
+        tracker.note(head.kind, xid, layout.top_xid, locator);
+        if routes.header_only[head.kind.index()] && !kept {
+            sink.header(&head);
+            return Ok((verdict, true));
+        }
+        Ok((self.full_path(head, &layout, first, bytes)?, false))
+    }
+
+    #[inline(always)]
+    fn full_path(
+        &mut self,
+        head: Head,
+        layout: &Layout,
+        first: Option<Block>,
+        bytes: &mut [u8],
+    ) -> Result<Verdict, Malformed> {
+        let Core { cluster, tracker, sink, .. } = &mut *self.core;
+        let block = first.filter(|block| block.id == 0);
+        let mut record = Record {
+            head,
+            top: tracker.top_of(head.xid),
+            block: block.map_or(&[], |block| layout.data(bytes, &block)),
+            main: layout.main(bytes),
+        };
+        tracker.observe(cluster, &mut record, sink)?;
+        if sink.wants(head.kind) {
+            sink.record(&record);
+        }
+        let verdict = record.head.verdict;
+        if head.kind == Kind::CREATE_TABLESPACE {
+            // With no path the tablespace is made inside the shadow, not in the source's directory.
+            let main = bytes.len() - layout.main_bytes as usize;
+            cluster_records::tablespace_path(&mut bytes[main..]).fill(0);
+            self.crc.seal(self.crc.body(bytes), bytes);
+        }
+        Ok(verdict)
+    }
+}

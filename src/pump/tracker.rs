@@ -1,0 +1,230 @@
+//! The catalog tracker: all that the pump remembers from one record to the next.
+//!
+//! A catalog's new file is written before anything says whose it is. But the exclusive lock on the
+//! catalog is logged first, so the tracker keeps what a tree creates once it holds such a lock.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::files::{Keep, KeptFiles};
+use super::trees::Trees;
+use super::{Boundary, Reason, Record, RecordSink, Verdict};
+use crate::wal::cluster_records::{
+    self, CopyDatabase, CreateFile, Directory, MAIN_FORK, RunningXacts, TruncateFile,
+};
+use crate::wal::page::{self, Cluster};
+use crate::wal::record::{Fields, Malformed};
+use crate::wal::xact::{Invalidations, Outcome};
+use crate::wal::{Kind, Locator, Oid, Rmgr, Xid, heap};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tracker {
+    pub(super) files: KeptFiles,
+    pub(super) trees: Trees,
+    xid_ceiling: Xid,
+}
+
+fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
+    if let Some(boundary) = boundary {
+        sink.boundary(&Arc::new(boundary));
+    }
+}
+
+impl Tracker {
+    pub fn new(kept: impl IntoIterator<Item = (Locator, Keep)>) -> Self {
+        let files = kept.into_iter().collect::<std::collections::BTreeMap<_, _>>().into();
+        Self { files, trees: Trees::default(), xid_ceiling: Xid::NONE }
+    }
+
+    /// The highest xid in any record's header so far.
+    pub fn xid_ceiling(&self) -> Xid {
+        self.xid_ceiling
+    }
+
+    pub fn top_of(&self, xid: Xid) -> Xid {
+        self.trees.top(xid)
+    }
+
+    /// What both paths note of every record.
+    #[inline(always)]
+    pub(super) fn note(&mut self, kind: Kind, xid: Xid, top_xid: Xid, locator: Locator) {
+        let higher = xid.is_some() & (self.xid_ceiling.precedes(xid) | !self.xid_ceiling.is_some());
+        self.xid_ceiling = std::hint::select_unpredictable(higher, xid, self.xid_ceiling);
+        if top_xid.is_some() {
+            self.trees.link(xid, top_xid);
+        }
+        if kind == Kind::IMAGE {
+            self.note_image(xid, locator);
+        }
+    }
+
+    #[inline(never)]
+    fn note_image(&mut self, xid: Xid, locator: Locator) {
+        if let Some(tree) = self.trees.get(xid) {
+            tree.copied_files.insert(locator.file);
+        }
+    }
+
+    /// The full path: learns from the record, and settles a verdict that its blocks did not.
+    #[inline(always)]
+    pub(super) fn observe(
+        &mut self,
+        cluster: &Cluster,
+        record: &mut Record<'_>,
+        sink: &mut impl RecordSink,
+    ) -> Result<(), Malformed> {
+        match record.head.kind {
+            Kind::INSERT | Kind::MULTI_INSERT | Kind::UPDATE | Kind::HOT_UPDATE | Kind::DELETE => {
+                if record.head.verdict == Verdict::Shadow || !self.trees.all_clean() {
+                    self.row(cluster, record, sink);
+                }
+            }
+            Kind::COMMIT | Kind::COMMIT_PREPARED => {
+                let commit = self.outcome(cluster, record)?;
+                record.top = commit.xid;
+                raise(self.trees.commit(cluster.major, &commit, record.head.span.end), sink);
+            }
+            _ if record.head.locator.file.is_some() => {}
+            _ => self.blockless(cluster, record, sink)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn row(&mut self, cluster: &Cluster, record: &mut Record<'_>, sink: &mut impl RecordSink) {
+        let head = &mut record.head;
+        if head.locator.file < Oid::FIRST_USER && head.kind != Kind::TRUNCATE {
+            return;
+        }
+        if head.verdict == Verdict::Shadow && self.files.why(head.locator) == Some(Keep::Catalog) {
+            if !heap::has_tuple(head.kind, record.main) {
+                return;
+            }
+            // A user table, created while its transaction happened to hold a catalog's lock.
+            self.files.remove(head.locator);
+            head.verdict = Verdict::Decoder(Reason::UserRelation);
+        }
+        let (start, page) = (head.span.start, page::floor(head.span.start));
+        let previous_end = if start == page + cluster.header_bytes(page) { page } else { start };
+        raise(self.trees.before_row(head.xid, previous_end), sink);
+    }
+
+    #[inline(always)]
+    fn outcome<'a>(
+        &mut self,
+        cluster: &Cluster,
+        record: &mut Record<'a>,
+    ) -> Result<Outcome<'a>, Malformed> {
+        record.head.verdict = Verdict::Shadow;
+        let outcome =
+            Outcome::parse(cluster.major, record.head.xid, record.head.info, record.main)?;
+        for locator in outcome.dropped_files() {
+            self.files.remove(locator);
+            self.trees.file_dropped(locator.file);
+        }
+        Ok(outcome)
+    }
+
+    #[inline(never)]
+    fn blockless(
+        &mut self,
+        cluster: &Cluster,
+        record: &mut Record<'_>,
+        sink: &mut impl RecordSink,
+    ) -> Result<(), Malformed> {
+        let (head, mut main) = (record.head, Fields(record.main));
+        record.head.verdict = blockless_verdict(head.kind);
+        match head.kind {
+            Kind::TRUNCATE => self.row(cluster, record, sink),
+            Kind::NEW_CID => self.trees.open(head.xid).wrote_catalog(head.xid, head.span.start),
+            Kind::INVALIDATIONS => {
+                self.trees.invalidated(cluster.major, head.xid, Invalidations::parse(record.main)?);
+            }
+            Kind::ABORT | Kind::ABORT_PREPARED => {
+                let abort = self.outcome(cluster, record)?;
+                let boundary;
+                (record.top, boundary) = self.trees.abort(&abort, head.span.end);
+                raise(boundary, sink);
+            }
+            Kind::RUNNING_XACTS => {
+                let oldest = main.take::<RunningXacts>()?.oldest;
+                for boundary in self.trees.expire(oldest, head.span.end) {
+                    raise(Some(boundary), sink);
+                }
+            }
+            Kind::LOCKS => {
+                for lock in cluster_records::locks(record.main)? {
+                    let tree = self.trees.open(lock.xid);
+                    tree.locked_catalog |= lock.relation.is_shadow_catalog();
+                    tree.owned.insert(lock.relation);
+                }
+            }
+            Kind::CREATE_FILE => {
+                let create: CreateFile = main.take()?;
+                self.create_file(head.xid, &create);
+                self.judge_file(record, create.locator);
+            }
+            Kind::TRUNCATE_FILE => self.judge_file(record, main.take::<TruncateFile>()?.locator),
+            Kind::CREATE_DATABASE => self.trees.open(head.xid).new_database = main.take()?,
+            Kind::COPY_DATABASE => {
+                let CopyDatabase { source, target } = main.take()?;
+                self.files.copy_directory(source, target);
+            }
+            Kind::DROP_DATABASE => {
+                for dropped in cluster_records::dropped_directories(record.main)? {
+                    self.files.retain(|locator| Directory::of(locator) != dropped);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn create_file(&mut self, xid: Xid, &CreateFile { locator, fork }: &CreateFile) {
+        if locator.file < Oid::FIRST_USER || fork != MAIN_FORK {
+            return;
+        }
+        match self.trees.get(xid) {
+            // The record does not name the template, whose file numbers the copy keeps.
+            Some(tree) if tree.new_database == locator.database && locator.database.is_some() => {
+                if self.files.is_catalog_anywhere(locator.file) {
+                    self.files.insert(locator, Keep::Catalog);
+                }
+                return;
+            }
+            Some(tree) if tree.locked_catalog => {
+                tree.rewrote_catalog = true;
+                self.files.insert(locator, Keep::Catalog);
+            }
+            _ => {}
+        }
+        self.trees.file_created(xid, locator.file);
+    }
+
+    fn judge_file(&self, record: &mut Record<'_>, locator: Locator) {
+        record.head.locator = locator;
+        if !self.files.keeps(locator) {
+            record.head.verdict = Verdict::Decoder(Reason::UserRelation);
+        }
+    }
+}
+
+/// Cluster bookkeeping goes to the shadow. Nothing else without a block matters to it.
+fn blockless_verdict(kind: Kind) -> Verdict {
+    match kind.rmgr() {
+        _ if kind == Kind::LOCKS => Verdict::Decoder(Reason::Lock),
+        Rmgr::XLOG
+        | Rmgr::TRANSACTION
+        | Rmgr::STORAGE
+        | Rmgr::CLOG
+        | Rmgr::DATABASE
+        | Rmgr::TABLESPACE
+        | Rmgr::MULTIXACT
+        | Rmgr::RELMAP
+        | Rmgr::STANDBY
+        | Rmgr::COMMIT_TS
+        | Rmgr::ORIGIN => Verdict::Shadow,
+        _ => Verdict::Decoder(Reason::NoPages),
+    }
+}

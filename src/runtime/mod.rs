@@ -1,0 +1,7 @@
+//! What stages run on: pinned threads, and rings that carry pooled batches between them.
+
+mod ring;
+mod stage;
+
+pub use ring::{Consumer, Producer, ring};
+pub use stage::{Cores, Stop, thread_cpu_time};

@@ -1,0 +1,68 @@
+//! Starts stages as named, pinned threads, and tells them when to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{Builder, Scope, ScopedJoinHandle};
+use std::time::Duration;
+
+use core_affinity::CoreId;
+use nix::time::ClockId;
+
+/// The CPUs that this process may use.
+pub struct Cores(Vec<CoreId>);
+
+impl Cores {
+    pub fn allowed() -> Self {
+        Self(core_affinity::get_core_ids().unwrap_or_default())
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Starts a thread on the core for `slot`. Slots wrap round where there are few cores. They
+    /// count from the last core, as the first tends to serve the kernel's interrupts.
+    pub fn spawn<'scope, T: Send + 'scope>(
+        &self,
+        scope: &'scope Scope<'scope, '_>,
+        name: &str,
+        slot: usize,
+        work: impl FnOnce() -> T + Send + 'scope,
+    ) -> ScopedJoinHandle<'scope, T> {
+        let core = self.0.iter().rev().cycle().nth(slot).copied();
+        let pinned = move || {
+            core.map(core_affinity::set_for_current);
+            work()
+        };
+        Builder::new().name(name.into()).spawn_scoped(scope, pinned).expect("a thread can start")
+    }
+}
+
+/// A request to wind down, which waits notice between their steps.
+#[derive(Clone, Default)]
+pub struct Stop(Arc<AtomicBool>);
+
+impl Stop {
+    /// Requested by SIGINT or SIGTERM. A second signal ends the process at once.
+    pub fn on_signals() -> std::io::Result<Self> {
+        use signal_hook::consts::{SIGINT, SIGTERM};
+        let stop = Self::default();
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register_conditional_default(signal, Arc::clone(&stop.0))?;
+            signal_hook::flag::register(signal, Arc::clone(&stop.0))?;
+        }
+        Ok(stop)
+    }
+
+    pub fn request(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn requested(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+pub fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("every thread has a CPU clock").into()
+}
