@@ -7,6 +7,7 @@ use postgres_protocol::authentication::sasl::{
 };
 use postgres_protocol::message::frontend;
 
+use super::certificate::end_point_hash;
 use super::wire::Wire;
 use super::{ConnInfo, PgError};
 
@@ -19,19 +20,20 @@ const SASL: u32 = 10;
 const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
-/// Returns once the server has accepted the login. `certificate_hash` identifies the TLS channel.
+/// Returns once the server has accepted the login.
 pub fn authenticate(
     wire: &mut Wire,
     info: &ConnInfo,
-    certificate_hash: Option<Vec<u8>>,
     password: impl FnOnce() -> Result<Vec<u8>, PgError>,
 ) -> Result<(), PgError> {
     let (code, data) = request(wire)?;
     let offers = |mechanism: &str| {
         code == SASL && data.split(|&byte| byte == 0).any(|name| name == mechanism.as_bytes())
     };
-    let certificate_hash =
-        certificate_hash.filter(|_| info.option("channel_binding") != Some("disable"));
+    let certificate_hash = wire
+        .server_certificate()
+        .and_then(end_point_hash)
+        .filter(|_| info.option("channel_binding") != Some("disable"));
     let binds = certificate_hash.is_some() && offers(SCRAM_SHA_256_PLUS);
     if !binds && info.option("channel_binding") == Some("require") {
         return Err(PgError::Auth(

@@ -33,7 +33,10 @@ pub struct Connection {
     /// Texts sent to be prepared, which the server has yet to accept.
     unconfirmed: VecDeque<String>,
     awaiting_ready: bool,
+    /// A COPY is open, and a query would wait for its end.
     copying: bool,
+    /// The server is waiting for our CopyDone.
+    sending: bool,
 }
 
 impl Connection {
@@ -56,6 +59,7 @@ impl Connection {
             unconfirmed: VecDeque::new(),
             awaiting_ready: false,
             copying: false,
+            sending: false,
         })
     }
 
@@ -86,11 +90,15 @@ impl Connection {
         for sql in self.unconfirmed.drain(..) {
             self.statements.remove(&sql);
         }
+        // These say that a statement's result type has changed, or that it was deallocated.
+        if matches!(results.as_ref().map_err(PgError::sqlstate), Err(Some("0A000" | "26000"))) {
+            self.statements.retain(|prepared, _| queries.iter().all(|(sql, _)| sql != prepared));
+        }
         results
     }
 
     /// Starts a simple query, whose answers [`Self::next_reply`] reads. Unread answers to the last
-    /// one are dropped.
+    /// one are dropped, except that an error among them is returned.
     pub fn send(&mut self, sql: &str) -> Result<(), PgError> {
         self.finish_request()?;
         let mut request = BytesMut::new();
@@ -107,11 +115,11 @@ impl Connection {
             b'd' => Ok(Reply::CopyData(body)),
             b'D' => Row::parse(body).map(Reply::Row),
             b'H' | b'W' | b'G' => {
-                self.copying = true;
+                (self.copying, self.sending) = (true, tag != b'H');
                 Ok(Reply::CopyStarted)
             }
             b'c' => {
-                self.copying = false;
+                self.copying = self.sending;
                 Ok(Reply::CopyDone)
             }
             // The second is an empty query's answer.
@@ -142,7 +150,7 @@ impl Connection {
     pub fn send_copy_done(&mut self) -> Result<(), PgError> {
         let mut message = BytesMut::new();
         frontend::copy_done(&mut message);
-        self.copying = false;
+        (self.copying, self.sending) = (false, false);
         Ok(self.wire.send(&message)?)
     }
 

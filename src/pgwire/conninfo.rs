@@ -55,7 +55,9 @@ impl Display for Host {
 impl ConnInfo {
     /// Takes a URL, `key=value` pairs or a database name.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::resolve(text, &|name| env::var_os(name).map(|value| value.to_string_lossy().into()))
+        Self::parse_with(text, &|name| {
+            env::var_os(name).map(|value| value.to_string_lossy().into())
+        })
     }
 
     /// A server on a Unix socket. Reads no environment and no file.
@@ -107,6 +109,10 @@ impl ConnInfo {
         self.options.get(keyword).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    pub(super) fn ssl_mode(&self) -> &str {
+        self.option("sslmode").unwrap_or("prefer")
+    }
+
     /// Zero and below count as none.
     pub(super) fn positive(&self, keyword: &str) -> Option<u32> {
         self.option(keyword)?.trim().parse().ok().filter(|&number| number > 0)
@@ -117,7 +123,8 @@ impl ConnInfo {
         self.option(keyword).map(PathBuf::from).or_else(|| Some(self.home.as_ref()?.join(in_home)))
     }
 
-    fn resolve(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+    /// Like [`Self::parse`], with `variable` in place of the process's environment.
+    pub fn parse_with(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         let account = || User::from_uid(Uid::effective()).ok().flatten();
         let home = variable("HOME").map(PathBuf::from).or_else(|| Some(account()?.dir));
@@ -149,6 +156,7 @@ impl ConnInfo {
         }
         info.options.insert("dbname", info.database().into());
         info.hosts = info.list_hosts()?;
+        info.pin_down()?;
         if info.option("sslrootcert") == Some("system")
             && info.options.entry("sslmode").or_insert("verify-full".into()) != "verify-full"
         {
@@ -157,6 +165,18 @@ impl ConnInfo {
             ));
         }
         Ok(info)
+    }
+
+    /// Makes the stored text mean the same from another directory or under other defaults.
+    fn pin_down(&mut self) -> Result<()> {
+        self.options.entry("host").or_default();
+        self.options.entry("port").or_insert(DEFAULT_PORT.to_string());
+        for keyword in ["passfile", "sslrootcert", "sslcert", "sslkey"] {
+            if let Some(file) = self.option(keyword).filter(|&file| file != "system") {
+                self.options.insert(keyword, std::path::absolute(file)?.to_string_lossy().into());
+            }
+        }
+        Ok(())
     }
 
     fn list_hosts(&self) -> Result<Vec<Host>> {

@@ -96,6 +96,9 @@ pub fn check(options: &mut Options) -> Result<()> {
                 options.remove(keyword);
                 continue;
             }
+            _ if swallowed_password(keyword, value) => {
+                "seems to hold a URL or a password; give each option its own value, with spaces between options".into()
+            }
             Text | Refused if value.is_empty() => continue,
             Refused => "is not supported, and ignoring it would be unsafe: remove it".into(),
             Integer if value.trim().parse::<i32>().is_err() => "must be a whole number".into(),
@@ -110,4 +113,13 @@ pub fn check(options: &mut Options) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+/// Such as `user= password=x`, `host=h;password=x` or `host=u:x@h`. Errors would show these values.
+fn swallowed_password(keyword: &str, value: &str) -> bool {
+    match keyword {
+        "password" => false,
+        "host" if !value.starts_with('/') && value.contains('@') => true,
+        _ => value.contains("://") || value.to_ascii_lowercase().contains("password="),
+    }
 }

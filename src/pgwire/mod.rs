@@ -1,6 +1,7 @@
 //! A blocking PostgreSQL client, for SQL and physical replication, that connects as libpq does.
 
 mod auth;
+mod certificate;
 mod connection;
 mod conninfo;
 mod error;
@@ -12,6 +13,10 @@ mod row;
 mod service;
 mod startup;
 mod syntax;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod verifier;
 mod wire;
 
 pub use connection::{Connection, Reply};

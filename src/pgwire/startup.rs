@@ -7,14 +7,18 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use postgres_protocol::message::frontend;
+use rustls::ClientConnection;
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::conninfo::Host;
 use super::passfile::{self, Login};
 use super::wire::Wire;
-use super::{ConnInfo, PgError, auth};
+use super::{ConnInfo, PgError, auth, tls};
 
 const CANNOT_CONNECT_NOW: &str = "57P03";
+const NOT_ADMITTED: &str = "28000";
+
+type Session = (Wire, Parameters);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -52,7 +56,7 @@ impl Parameters {
 }
 
 /// As in libpq, a host that is down or of the wrong kind is passed over, but a refused login is final.
-pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<(Wire, Parameters), PgError> {
+pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
     let passes = match info.option("target_session_attrs").unwrap_or("any") {
         "prefer-standby" => &["standby", "any"][..],
         kind => &[kind],
@@ -111,6 +115,28 @@ fn addresses(host: &Host) -> io::Result<Vec<SockAddr>> {
     })
 }
 
+fn offers_tls(wire: &mut Wire) -> Result<bool, PgError> {
+    let mut request = BytesMut::new();
+    frontend::ssl_request(&mut request);
+    wire.send(&request)?;
+    match wire.receive_byte()? {
+        b'S' => Ok(true),
+        b'N' => Ok(false),
+        // Its text is not shown, as nothing vouches for the sender yet.
+        b'E' => Err(io::Error::other("it failed before TLS began; its log says why").into()),
+        tag => Err(PgError::unexpected(tag)),
+    }
+}
+
+fn is_refused_login(error: &PgError) -> bool {
+    error.sqlstate().is_some_and(|sqlstate| sqlstate.starts_with("28"))
+}
+
+/// Of the failures with and without TLS, one is often just that pg_hba.conf wants the other way.
+fn more_telling(first: PgError, second: PgError) -> PgError {
+    if second.sqlstate() == Some(NOT_ADMITTED) { first } else { second }
+}
+
 struct Attempt<'a> {
     info: &'a ConnInfo,
     purpose: Purpose,
@@ -119,13 +145,51 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn run(&self) -> Result<(Wire, Parameters), PgError> {
-        if !self.address.is_unix()
-            && matches!(self.info.option("sslmode"), Some("require" | "verify-ca" | "verify-full"))
-        {
-            return Err(PgError::Auth("this sslmode needs TLS, which is not supported".into()));
+    fn run(&self) -> Result<Session, PgError> {
+        let mode = if self.address.is_unix() { "disable" } else { self.info.ssl_mode() };
+        let mut wire = self.dial()?;
+        if mode == "disable" {
+            return self.log_in(wire);
         }
-        self.log_in(self.dial()?, None)
+        if mode == "allow" {
+            return self.log_in(wire).or_else(|refusal| self.retry_encrypted(refusal));
+        }
+        if !offers_tls(&mut wire)? {
+            if mode == "prefer" {
+                return self.log_in(wire);
+            }
+            return Err(io::Error::other(format!("sslmode={mode}, but it has ssl = off")).into());
+        }
+        let session = tls::session(self.info, &self.host.name)?;
+        let failure = match self.encrypt(wire, session).map(|wire| self.log_in(wire)) {
+            Ok(Err(refusal)) if is_refused_login(&refusal) => refusal,
+            Ok(outcome) => return outcome,
+            // libpq knows more algorithms: never go without TLS where it might have encrypted.
+            Err(mismatch @ PgError::Protocol(_)) => return Err(mismatch),
+            Err(failed_handshake) => failed_handshake,
+        };
+        if mode != "prefer" {
+            return Err(failure);
+        }
+        self.log_in(self.dial()?).map_err(|second| more_telling(failure, second))
+    }
+
+    fn retry_encrypted(&self, refusal: PgError) -> Result<Session, PgError> {
+        if !is_refused_login(&refusal) {
+            return Err(refusal);
+        }
+        let mut wire = self.dial()?;
+        if !offers_tls(&mut wire)? {
+            return Err(refusal);
+        }
+        let wire = self.encrypt(wire, tls::session(self.info, &self.host.name)?)?;
+        self.log_in(wire).map_err(|second| more_telling(refusal, second))
+    }
+
+    fn encrypt(&self, mut wire: Wire, session: ClientConnection) -> Result<Wire, PgError> {
+        wire.start_tls(session)
+            .map_err(|error| tls::explain_failed_handshake(error, &self.host.name))?;
+        Ok(wire)
     }
 
     fn dial(&self) -> io::Result<Wire> {
@@ -160,13 +224,9 @@ impl Attempt<'_> {
         Wire::new(socket, deadline)
     }
 
-    fn log_in(
-        &self,
-        mut wire: Wire,
-        certificate_hash: Option<Vec<u8>>,
-    ) -> Result<(Wire, Parameters), PgError> {
+    fn log_in(&self, mut wire: Wire) -> Result<Session, PgError> {
         wire.send(&self.startup_message()?)?;
-        auth::authenticate(&mut wire, self.info, certificate_hash, || self.password())?;
+        auth::authenticate(&mut wire, self.info, || self.password())?;
         let mut parameters = Parameters::default();
         loop {
             match wire.receive()? {

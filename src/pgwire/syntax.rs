@@ -61,12 +61,6 @@ fn parse_pairs(text: &str) -> Result<Options> {
         let keyword = keyword(name.trim_ascii_end(), after_password)?;
         after_password |= keyword.ends_with("password");
         let (value, after) = take_value(after.trim_ascii_start())?;
-        // `user= password=secret`, from an empty shell variable, would show the password as the user.
-        if !keyword.ends_with("password") && value.starts_with("password=") {
-            return Err(malformed(&format!(
-                "{keyword} has no value; give it one, or write {keyword}=''"
-            )));
-        }
         options.insert(keyword, value);
         rest = after.trim_ascii_start();
     }

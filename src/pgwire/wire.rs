@@ -1,12 +1,13 @@
-//! Moves bytes over a non-blocking socket, and buffers them until a message is whole.
+//! Moves bytes over a non-blocking socket, plain or in TLS, and buffers them until a message is whole.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustls::ClientConnection;
 use socket2::Socket;
 
 use super::frame::{self, HEADER_BYTES};
@@ -26,8 +27,30 @@ impl Interrupter {
     }
 }
 
+struct Tls {
+    session: ClientConnection,
+    /// rustls asks for only 4 KiB at a time.
+    incoming: BufReader<Socket>,
+}
+
+impl Tls {
+    /// `WouldBlock` only once neither buffer can yield another byte, so that polling is right.
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.session.reader().read(into) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(0),
+                outcome => return outcome,
+            }
+            self.session.read_tls(&mut self.incoming)?;
+            self.session.process_new_packets().map_err(io::Error::other)?;
+        }
+    }
+}
+
 pub struct Wire {
     socket: Socket,
+    tls: Option<Box<Tls>>,
     /// `buffer[start..end]` has been received and not yet taken.
     buffer: Vec<u8>,
     start: usize,
@@ -42,7 +65,44 @@ impl Wire {
     pub fn new(socket: Socket, deadline: Option<Instant>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let buffer = vec![0; BUFFER_BYTES];
-        Ok(Self { socket, buffer, start: 0, end: 0, deadline, limit_bytes: BUFFER_BYTES })
+        Ok(Self {
+            socket,
+            tls: None,
+            buffer,
+            start: 0,
+            end: 0,
+            deadline,
+            limit_bytes: BUFFER_BYTES,
+        })
+    }
+
+    /// The answer to an SSLRequest. Reading no further keeps plain text from passing as encrypted.
+    pub fn receive_byte(&mut self) -> io::Result<u8> {
+        self.wait_or_fail(PollFlags::POLLIN)?;
+        let mut byte = [0];
+        if self.socket.read(&mut byte)? == 0 {
+            return Err(closed());
+        }
+        Ok(byte[0])
+    }
+
+    /// Shakes hands, and encrypts all that follows.
+    pub fn start_tls(&mut self, mut session: ClientConnection) -> io::Result<()> {
+        while session.is_handshaking() {
+            match session.complete_io(&mut self.socket) {
+                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+                Err(_) if session.wants_write() => self.wait_or_fail(PollFlags::POLLOUT)?,
+                Err(_) => self.wait_or_fail(PollFlags::POLLIN)?,
+                Ok(_) => {}
+            }
+        }
+        let incoming = BufReader::with_capacity(MIN_READ_BYTES, self.socket.try_clone()?);
+        self.tls = Some(Box::new(Tls { session, incoming }));
+        Ok(())
+    }
+
+    pub fn server_certificate(&self) -> Option<&[u8]> {
+        Some(self.tls.as_ref()?.session.peer_certificates()?.first()?)
     }
 
     pub fn logged_in(&mut self) {
@@ -58,24 +118,34 @@ impl Wire {
     pub fn close(&mut self, farewell: &[u8]) {
         self.deadline = Some(Instant::now());
         let _ = self.send(farewell);
+        if let Some(tls) = &mut self.tls {
+            tls.session.send_close_notify();
+            let _ = tls.session.write_tls(&mut self.socket);
+        }
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
     /// Receives whenever it cannot send, as the server stops reading while its answers are unread.
     pub fn send(&mut self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            match self.socket.write(bytes) {
-                Ok(sent) => bytes = &bytes[sent..],
+        loop {
+            let written = match &mut self.tls {
+                Some(tls) if tls.session.wants_write() => {
+                    tls.session.write_tls(&mut self.socket).map(|_| 0)
+                }
+                _ if bytes.is_empty() => return Ok(()),
+                Some(tls) => tls.session.writer().write(bytes),
+                None => self.socket.write(bytes),
+            };
+            match written {
+                Ok(taken) => bytes = &bytes[taken..],
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    if !self.wait(PollFlags::POLLIN | PollFlags::POLLOUT, self.deadline)? {
-                        return Err(timed_out());
-                    }
+                    self.wait_or_fail(PollFlags::POLLIN | PollFlags::POLLOUT)?;
                     self.fill()?;
                 }
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => return Err(closed()),
                 Err(error) => return Err(error),
             }
         }
-        Ok(())
     }
 
     /// The tag of the next message once all of it is buffered, or `None` at `deadline`.
@@ -110,7 +180,12 @@ impl Wire {
     /// Takes in what has arrived, without blocking. False if nothing had.
     fn fill(&mut self) -> io::Result<bool> {
         self.make_room();
-        match self.socket.read(&mut self.buffer[self.end..]) {
+        let room = &mut self.buffer[self.end..];
+        let received = match &mut self.tls {
+            Some(tls) => tls.read(room),
+            None => self.socket.read(room),
+        };
+        match received {
             Ok(0) => Err(closed()),
             Ok(received) => {
                 self.end += received;
@@ -135,6 +210,10 @@ impl Wire {
         if self.buffer.len() - self.end < MIN_READ_BYTES {
             self.buffer.resize(self.end + BUFFER_BYTES, 0);
         }
+    }
+
+    fn wait_or_fail(&self, events: PollFlags) -> io::Result<()> {
+        if self.wait(events, self.deadline)? { Ok(()) } else { Err(timed_out()) }
     }
 
     /// False if `deadline` came first.

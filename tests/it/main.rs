@@ -2,6 +2,7 @@
 
 pub mod support;
 
+mod connect;
 mod fixtures;
 mod harness;
 mod segments;
