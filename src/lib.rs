@@ -11,3 +11,6 @@ pub mod wal;
 pub mod pump;
 pub mod runtime;
 pub mod telemetry;
+
+pub mod cli;
+pub mod pipeline;

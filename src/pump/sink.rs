@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
-
 use super::Boundary;
 use crate::error::Result;
 use crate::wal::frame::Span;
@@ -17,8 +15,7 @@ pub enum Verdict {
     Decoder(Reason),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reason {
     /// It changes a user relation's pages or file.
     UserRelation,
@@ -26,6 +23,16 @@ pub enum Reason {
     Lock,
     /// It changes no page that the shadow has: a logical message, a conflict horizon, and so on.
     NoPages,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::UserRelation => "user_relation",
+            Self::Lock => "lock",
+            Self::NoPages => "no_pages",
+        }
+    }
 }
 
 /// What is known of a record without its payload.

@@ -3,7 +3,7 @@
 use super::{Core, Head, Mark, Reason, Record, RecordSink, Verdict};
 use crate::telemetry::PumpStats;
 use crate::wal::crc::Crc;
-use crate::wal::frame::{Cursor, Records, Span};
+use crate::wal::frame::{Cursor, Records, Rejected, Span};
 use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
 use crate::wal::{Kind, Locator, Rmgr, cluster_records};
 
@@ -44,16 +44,6 @@ fn payload_is_unread(kind: Kind) -> bool {
         || matches!(kind, Kind::IMAGE | Kind::HINT_IMAGE)
 }
 
-#[cold]
-fn bad_crc(stored: u32, computed: u32) -> String {
-    format!("bad CRC: stored {stored:08x}, computed {computed:08x}")
-}
-
-#[cold]
-fn malformed(why: Malformed) -> String {
-    format!("malformed record: {why}")
-}
-
 pub(super) struct Step<'a, C, S> {
     pub crc: C,
     pub core: &'a mut Core<S>,
@@ -62,17 +52,17 @@ pub(super) struct Step<'a, C, S> {
 
 impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
     #[inline(always)]
-    fn record(&mut self, bytes: &mut [u8], span: Span) -> Result<(), String> {
-        let header = RecordHeader::read(bytes).map_err(malformed)?;
+    fn record(&mut self, bytes: &mut [u8], span: Span) -> Result<(), Rejected> {
+        let header = RecordHeader::read(bytes)?;
         let timer = self.stats.start_sample(header.rmgr);
         for line in 0..3 {
             self.crc.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
         }
         let computed = self.crc.record(bytes);
         if computed != header.crc {
-            return Err(bad_crc(header.crc, computed));
+            return Err(Rejected::Crc { stored: header.crc, computed });
         }
-        let (verdict, header_only) = self.dispatch(&header, bytes, span).map_err(malformed)?;
+        let (verdict, header_only) = self.dispatch(&header, bytes, span)?;
         if verdict != Verdict::Shadow {
             self.core.rewriter.rewrite(self.crc, bytes);
         }

@@ -64,9 +64,10 @@ impl<T> Consumer<T> {
         self.full.recv_timeout(timeout)
     }
 
-    /// Hands the batch to the next stage or the pool. False: nobody is there.
-    pub fn pass(&self, batch: T) -> bool {
-        self.next.send(batch).is_ok()
+    /// Hands the batch to the next stage or the pool. If that is gone the batch is dropped, and
+    /// the producer learns of it from the pool.
+    pub fn pass(&self, batch: T) {
+        _ = self.next.send(batch);
     }
 
     pub fn waiting(&self) -> usize {
@@ -94,7 +95,7 @@ mod tests {
                     middle.pass(number * 2);
                 }
             });
-            let seen = std::iter::from_fn(|| last.take().inspect(|&number| _ = last.pass(number)));
+            let seen = std::iter::from_fn(|| last.take().inspect(|&number| last.pass(number)));
             assert!(seen.eq((0..10_000).map(|number| number * 2)));
         });
     }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::page::{self, CONTINUES, Cluster, OVERWRITES, PAGE_BYTES, PageHeader};
-use super::record::{Fields, HEADER_BYTES, MAX_RECORD_BYTES, RecordHeader};
+use super::record::{Fields, HEADER_BYTES, MAX_RECORD_BYTES, Malformed, RecordHeader};
 use super::{Kind, Lsn};
 
 /// A place between two records.
@@ -25,9 +25,22 @@ pub struct Span {
     pub end: Lsn,
 }
 
+/// Why a well-framed record is not valid.
+#[derive(Clone, Copy, Debug)]
+pub enum Rejected {
+    Crc { stored: u32, computed: u32 },
+    Malformed(Malformed),
+}
+
+impl From<Malformed> for Rejected {
+    fn from(why: Malformed) -> Self {
+        Self::Malformed(why)
+    }
+}
+
 pub trait Records {
     /// One whole record, which may be changed in place. Its length and back-link are checked.
-    fn record(&mut self, bytes: &mut [u8], span: Span) -> Result<(), String>;
+    fn record(&mut self, bytes: &mut [u8], span: Span) -> Result<(), Rejected>;
 
     /// Reading from `cursor` would give every byte from the next segment start on.
     fn segment(&mut self, _cursor: Cursor) {}
@@ -41,13 +54,10 @@ pub struct Invalid {
     /// Where it went wrong: the record's start, a page's start, or the record's last byte.
     pub at: Lsn,
     pub reason: String,
-}
-
-impl Invalid {
-    #[cold]
-    fn new(record: Lsn, at: Lsn, reason: impl ToString) -> Self {
-        Self { record, at, reason: reason.to_string() }
-    }
+    /// The last record that was valid.
+    pub previous: Lsn,
+    /// The record's CRC is right, so it was written like this and not cut short.
+    pub intact: bool,
 }
 
 /// How far the page headers of an unfinished record have been checked.
@@ -123,7 +133,7 @@ impl Framer {
                     return Ok(start);
                 }
                 if self.page(&bytes[page - base..], start, page)?.flags & CONTINUES != 0 {
-                    return Err(Invalid::new(start, page, "the page continues no record"));
+                    return Err(self.invalid(start, page, "the page continues no record"));
                 }
             }
             let page_end = page::floor(start) + PAGE_BYTES;
@@ -187,8 +197,10 @@ impl Framer {
         if self.check_header(record, span.start)?.kind() == Kind::SWITCH {
             span.end = self.cluster.segment_size.ceil(span.end);
         }
-        let last_byte = Lsn(done.0 - 1 - record.len().wrapping_neg() as u64 % 8);
-        records.record(record, span).map_err(|why| Invalid::new(span.start, last_byte, why))?;
+        if let Err(why) = records.record(record, span) {
+            let padding = record.len().wrapping_neg() as u64 % 8;
+            return Err(self.rejected(span.start, Lsn(done.0 - padding - 1), why));
+        }
         self.cursor = Cursor { next: span.end, previous: span.start };
         self.done = done;
         Ok(())
@@ -196,7 +208,7 @@ impl Framer {
 
     #[inline(always)]
     fn check_header(&self, record: &[u8], start: Lsn) -> Result<RecordHeader, Invalid> {
-        let header = RecordHeader::read(record).map_err(|why| Invalid::new(start, start, why))?;
+        let header = RecordHeader::read(record).map_err(|why| self.invalid(start, start, why))?;
         if header.previous != self.cursor.previous || !header.rmgr.is_valid() {
             self.check_odd_header(header, start)?;
         }
@@ -215,11 +227,31 @@ impl Framer {
         } else {
             return Ok(());
         };
-        Err(Invalid::new(start, start, reason))
+        Err(self.invalid(start, start, reason))
+    }
+
+    #[cold]
+    fn invalid(&self, record: Lsn, at: Lsn, reason: impl ToString) -> Invalid {
+        let (reason, previous) = (reason.to_string(), self.cursor.previous);
+        Invalid { record, at, reason, previous, intact: false }
+    }
+
+    #[cold]
+    fn rejected(&self, record: Lsn, last_byte: Lsn, why: Rejected) -> Invalid {
+        match why {
+            Rejected::Crc { stored, computed } => {
+                let reason = format!("bad CRC: stored {stored:08x}, computed {computed:08x}");
+                self.invalid(record, last_byte, reason)
+            }
+            Rejected::Malformed(why) => {
+                let reason = format!("malformed record: {why}");
+                Invalid { intact: true, ..self.invalid(record, last_byte, reason) }
+            }
+        }
     }
 
     fn page(&self, bytes: &[u8], record: Lsn, page: Lsn) -> Result<PageHeader, Invalid> {
-        self.cluster.check_page(bytes, page).map_err(|why| Invalid::new(record, page, why))
+        self.cluster.check_page(bytes, page).map_err(|why| self.invalid(record, page, why))
     }
 
     #[inline]
@@ -274,7 +306,7 @@ impl Framer {
         let Ok(length) = Fields(bytes).take::<u32>() else { return Ok(Extent::Wants(start + 8)) };
         let length = length as usize;
         if !(HEADER_BYTES..=MAX_RECORD_BYTES).contains(&length) {
-            return Err(Invalid::new(start, start, format_args!("bad record length {length}")));
+            return Err(self.invalid(start, start, format_args!("bad record length {length}")));
         }
         let first_page = page::floor(start) + PAGE_BYTES;
         let room = first_page - start;
@@ -294,7 +326,7 @@ impl Framer {
                 if header.flags & CONTINUES == 0 || header.remaining as usize != missing {
                     let found = header.remaining;
                     let why = format!("the page continues {found} bytes, expected {missing}");
-                    return Err(Invalid::new(start, page, why));
+                    return Err(self.invalid(start, page, why));
                 }
             }
             if data + here.next_multiple_of(8) > limit {

@@ -1,7 +1,6 @@
 //! A directory of WAL: a live `pg_wal`, pg_receivewal's output or an archive. It is only read.
-//!
-//! Checking pages, and telling the end of WAL from damage, is left to the pump.
 
+mod end;
 mod file;
 mod head;
 mod listing;

@@ -1,0 +1,48 @@
+//! `walpump drain`.
+
+use std::path::PathBuf;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::report::ReportArgs;
+use crate::error::Result;
+use crate::pipeline::drain::Drain;
+
+/// Pump a directory of WAL segments, with no server
+///
+/// The directory may be a live pg_wal, pg_receivewal's output or an archive, plain or compressed
+/// with gzip, lz4 or zstd. It is only read.
+///
+/// Offline, walpump cannot know of catalogs that were rewritten before the first segment. So the
+/// filtered WAL is for measuring and inspecting, not for feeding a standby.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  walpump drain /var/lib/postgresql/17/main/pg_wal
+  walpump drain archive/ --out filtered/ --report report.json")]
+pub struct Args {
+    /// The directory of segments
+    wal_dir: PathBuf,
+    /// Write the filtered segments here, uncompressed, under the same names
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let style =
+            ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+        let bar = ProgressBar::no_length().with_style(style.expect("a valid template"));
+        let progress = |read, expected| {
+            bar.set_length(expected);
+            bar.set_position(read);
+        };
+        let drain = Drain { wal_dir: &self.wal_dir, out: self.out.as_deref(), progress: &progress };
+        self.report.around(|observed| {
+            let result = drain.run(observed);
+            bar.finish_and_clear();
+            result
+        })
+    }
+}

@@ -1,0 +1,37 @@
+//! The command line: one file per command, and what is printed.
+
+mod drain;
+mod report;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Change capture from PostgreSQL's physical WAL.
+#[derive(Parser)]
+#[command(name = "walpump", version, after_help = EXIT_STATUS)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_STATUS: &str =
+    "Exit status: 0 done, 1 failed but a retry may help, 2 bad usage, 3 a retry will not help.";
+
+#[derive(Subcommand)]
+enum Command {
+    Drain(drain::Args),
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Drain(args) => args.run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("walpump: error: {error}");
+            ExitCode::from(error.class() as u8)
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! What a drain or a run did: a table on stderr, and JSON for `--report`.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use indicatif::HumanCount;
+use serde::Serialize;
+
+use crate::error::{Context, Result};
+use crate::pipeline::Observed;
+use crate::pump::SkipLedger;
+
+const SKIPS_SHOWN: usize = 15;
+
+#[derive(clap::Args)]
+pub struct ReportArgs {
+    /// Count what the shadow does not get, by relation, resource manager and reason. Every record
+    /// then takes the full path
+    #[arg(long)]
+    pub skip_attribution: bool,
+    /// Write the statistics here as JSON at exit, after a failure too
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+}
+
+impl ReportArgs {
+    /// Does the job, then reports on it however it ended.
+    pub fn around(&self, job: impl FnOnce(&Observed) -> Result<()>) -> Result<()> {
+        let (observed, started) = (Observed::new(self.skip_attribution), Instant::now());
+        let result = job(&observed);
+        let report = Report::of(&observed, started.elapsed().as_secs_f64());
+        if result.is_ok() {
+            eprint!("{report}");
+        }
+        let written = self.report.as_ref().map(|path| {
+            let json = serde_json::to_string_pretty(&report).expect("the report is plain data");
+            std::fs::write(path, json + "\n").context(|| format!("cannot write {}", path.display()))
+        });
+        result.and(written.unwrap_or(Ok(())))
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    records: u64,
+    bytes: u64,
+    seconds: f64,
+    to_shadow: u64,
+    to_decoder: u64,
+    header_only: u64,
+    rows: u64,
+    holds: u64,
+    pump_ns_per_record: f64,
+    rmgrs: BTreeMap<String, RmgrReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skips: Option<Vec<SkipReport>>,
+}
+
+#[derive(Serialize)]
+struct RmgrReport {
+    records: u64,
+    bytes: u64,
+    header_only: u64,
+    p50_ns: u64,
+    p99_ns: u64,
+    max_ns: u64,
+}
+
+#[derive(Serialize)]
+struct SkipReport {
+    relation: Option<String>,
+    rmgr: String,
+    reason: &'static str,
+    records: u64,
+    bytes: u64,
+}
+
+fn skip_reports(ledger: &SkipLedger) -> Vec<SkipReport> {
+    let reports = ledger.skips().into_iter().map(|skip| SkipReport {
+        relation: skip.relation.map(|locator| locator.to_string()),
+        rmgr: skip.rmgr.to_string(),
+        reason: skip.reason.name(),
+        records: skip.records,
+        bytes: skip.bytes,
+    });
+    reports.collect()
+}
+
+impl Report {
+    fn of(observed: &Observed, seconds: f64) -> Self {
+        let stats = observed.pump();
+        let total = stats.total();
+        let rmgrs = stats.by_rmgr().map(|(rmgr, counters, times)| {
+            let report = RmgrReport {
+                records: counters.records,
+                bytes: counters.bytes,
+                header_only: counters.header_only,
+                p50_ns: times.value_at_quantile(0.5),
+                p99_ns: times.value_at_quantile(0.99),
+                max_ns: times.max(),
+            };
+            (rmgr.to_string(), report)
+        });
+        Self {
+            records: total.records,
+            bytes: total.bytes,
+            seconds,
+            to_shadow: total.to_shadow,
+            to_decoder: total.records - total.to_shadow,
+            header_only: total.header_only,
+            rows: observed.rows.load(Relaxed),
+            holds: observed.holds.load(Relaxed),
+            pump_ns_per_record: stats.cpu.as_nanos() as f64 / total.records.max(1) as f64,
+            rmgrs: rmgrs.collect(),
+            skips: observed.skips().as_ref().map(skip_reports),
+        }
+    }
+
+    fn write_rmgrs(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = |name: &str, [records, bytes, share, p50, p99, max]: [String; 6]| {
+            writeln!(f, "{name:<18}{records:>13}{bytes:>16}{share:>13}{p50:>9}{p99:>9}{max:>11}")
+        };
+        let titles = ["records", "bytes", "header-only", "p50 ns", "p99 ns", "max ns"];
+        line("resource manager", titles.map(String::from))?;
+        let mut rmgrs: Vec<_> = self.rmgrs.iter().collect();
+        rmgrs.sort_by_key(|(_, rmgr)| !rmgr.records);
+        for (name, rmgr) in rmgrs {
+            let share = format!("{:.0}%", 100.0 * rmgr.header_only as f64 / rmgr.records as f64);
+            let [records, bytes, p50, p99, max] =
+                [rmgr.records, rmgr.bytes, rmgr.p50_ns, rmgr.p99_ns, rmgr.max_ns].map(count);
+            line(name, [records, bytes, share, p50, p99, max])?;
+        }
+        Ok(())
+    }
+}
+
+fn count(number: u64) -> String {
+    HumanCount(number).to_string()
+}
+
+fn write_skips(f: &mut fmt::Formatter<'_>, skips: &[SkipReport]) -> fmt::Result {
+    let mut line = |relation: &str, rmgr: &str, reason: &str, records: &str, bytes: &str| {
+        writeln!(f, "{relation:<26}{rmgr:<18}{reason:<16}{records:>13}{bytes:>16}")
+    };
+    line("not sent to the shadow", "resource manager", "reason", "records", "bytes")?;
+    for skip in skips.iter().take(SKIPS_SHOWN) {
+        let relation = skip.relation.as_deref().unwrap_or("-");
+        line(relation, &skip.rmgr, skip.reason, &count(skip.records), &count(skip.bytes))?;
+    }
+    match skips.len().saturating_sub(SKIPS_SHOWN) {
+        0 => writeln!(f),
+        more => writeln!(f, "and {more} more, which --report lists\n"),
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(skips) = &self.skips {
+            write_skips(f, skips)?;
+        }
+        self.write_rmgrs(f)?;
+        let mebibytes = self.bytes as f64 / f64::from(1 << 20);
+        writeln!(
+            f,
+            "\n{} records, {mebibytes:.1} MiB in {:.3} s: {:.0} MiB/s, {} records/s, pump {:.1} ns/record",
+            count(self.records),
+            self.seconds,
+            mebibytes / self.seconds,
+            count((self.records as f64 / self.seconds) as u64),
+            self.pump_ns_per_record,
+        )?;
+        let [shadow, decoder, header_only, rows, holds] =
+            [self.to_shadow, self.to_decoder, self.header_only, self.rows, self.holds].map(count);
+        writeln!(
+            f,
+            "{shadow} to the shadow, {decoder} to the decoder ({header_only} header-only), \
+             {rows} rows, {holds} holds"
+        )
+    }
+}

@@ -1,0 +1,31 @@
+//! What the stages have done so far, for progress, reports and metrics.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Mutex, MutexGuard};
+
+use crate::pump::SkipLedger;
+use crate::telemetry::PumpStats;
+
+#[derive(Default)]
+pub struct Observed {
+    pump: Mutex<PumpStats>,
+    skips: Mutex<Option<SkipLedger>>,
+    pub rows: AtomicU64,
+    pub holds: AtomicU64,
+}
+
+impl Observed {
+    pub fn new(skip_attribution: bool) -> Self {
+        Self { skips: Mutex::new(skip_attribution.then(SkipLedger::default)), ..Self::default() }
+    }
+
+    /// The pump takes this lock once per chunk, so hold it briefly.
+    pub fn pump(&self) -> MutexGuard<'_, PumpStats> {
+        self.pump.lock().expect("no stage has panicked")
+    }
+
+    /// `None` without skip attribution, and while a pump has it.
+    pub fn skips(&self) -> MutexGuard<'_, Option<SkipLedger>> {
+        self.skips.lock().expect("no stage has panicked")
+    }
+}
