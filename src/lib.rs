@@ -4,6 +4,8 @@ pub mod error;
 
 pub mod pgwire;
 
+pub mod shadow;
+
 pub mod source;
 
 pub mod wal;

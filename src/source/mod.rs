@@ -1,3 +1,8 @@
 //! Where WAL comes from: segment files, or a running server.
 
+pub mod backup;
+pub mod checks;
+pub mod seed;
 pub mod segments;
+mod session;
+pub mod slot;

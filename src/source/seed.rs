@@ -1,0 +1,117 @@
+//! Asks the source which files hold catalogs that were rewritten before our WAL begins.
+
+use std::collections::BTreeSet;
+use std::thread::sleep;
+
+use super::session;
+use crate::error::{Context, Result};
+use crate::pgwire::{ConnInfo, Connection, PgError, Row};
+use crate::wal::{Locator, Lsn, Oid};
+
+/// Whoever may be rewriting a catalog, or creating or moving a database. A transaction keeps its
+/// virtual id when it is prepared.
+const WRITERS: &str = "
+    SELECT DISTINCT virtualtransaction,
+           coalesce('process ' || pid, 'a prepared transaction (see pg_prepared_xacts)')
+    FROM pg_locks
+    WHERE locktype = 'relation' AND granted
+      AND (relation < 16384 AND mode = 'AccessExclusiveLock'
+           OR relation = 'pg_database'::regclass AND mode = 'RowExclusiveLock')";
+
+/// A connection limit of -2 marks a database that is half dropped.
+const DATABASES: &str = "
+    SELECT datname, datallowconn, datconnlimit >= 0 FROM pg_database
+    WHERE (datallowconn OR datname <> 'template0') AND datconnlimit <> -2";
+
+const REWRITTEN: &str = "
+    SELECT c.oid, coalesce(nullif(c.reltablespace, 0), d.dattablespace),
+           CASE WHEN c.relisshared THEN 0::oid ELSE d.oid END, file
+    FROM pg_class c, pg_relation_filenode(c.oid) file, pg_database d
+    WHERE c.oid < 16384 AND file >= 16384 AND d.datname = current_database()";
+
+#[derive(Clone, Debug)]
+pub struct Seed {
+    /// The catalog files that cannot be told from a user's by their number.
+    pub files: Vec<Locator>,
+    /// The source's flush position once they were all read.
+    pub as_of: Lsn,
+}
+
+/// Call it once the backup's start is known: rewrites that begin later show in the WAL.
+pub fn catalog_files(source: &ConnInfo, keep_going: &dyn Fn() -> bool) -> Result<Seed> {
+    let mut home = session::open(source)?;
+    wait_out_writers(&mut home, keep_going)?;
+    let mut files = BTreeSet::from_iter(rewritten(&mut home, keep_going)?);
+    let mut unread = Vec::new();
+    for row in ask(&mut home, DATABASES, keep_going)? {
+        let (name, open, limited) = (session::shared_name(&row, 0), row.flag(1)?, row.flag(2)?);
+        if !open {
+            unread.push(format!("{name} (it allows no connections)"));
+        } else if name != source.database() {
+            match session::open(&source.with_database(&name)) {
+                Ok(mut other) => files.extend(rewritten(&mut other, keep_going)?),
+                Err(error) if shuts_us_out(&error, limited) => {
+                    unread.push(format!("{name} ({error})"));
+                }
+                Err(error) => return Err(error).context(|| format!("in database {name}")),
+            }
+        }
+    }
+    if !unread.is_empty() {
+        eprintln!(
+            "walpump: cannot look into these databases, so do not follow them or copies of them \
+             without letting role {} in and starting afresh: {}",
+            source.user(),
+            unread.join(", ")
+        );
+    }
+    let flushed = ask(&mut home, "SELECT pg_current_wal_flush_lsn()", keep_going)?;
+    Ok(Seed { files: files.into_iter().collect(), as_of: session::first(&flushed)?.get(0)? })
+}
+
+/// Their new files may predate the backup's start, and no query sees those until they commit.
+fn wait_out_writers(home: &mut Connection, keep_going: &dyn Fn() -> bool) -> Result<()> {
+    let mut writers = || -> Result<BTreeSet<(String, String)>> {
+        let rows = ask(home, WRITERS, keep_going)?;
+        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+    };
+    let awaited = writers()?;
+    if awaited.is_empty() {
+        return Ok(());
+    }
+    let names: Vec<_> = awaited.iter().map(|(_, name)| name.as_str()).collect();
+    eprintln!(
+        "walpump: waiting for transactions that have locked a catalog on the source to end: {}",
+        names.join(", ")
+    );
+    while writers()?.iter().any(|(id, _)| awaited.iter().any(|(awaited, _)| awaited == id)) {
+        sleep(session::POLL);
+    }
+    Ok(())
+}
+
+fn rewritten(database: &mut Connection, keep_going: &dyn Fn() -> bool) -> Result<Vec<Locator>> {
+    let mut files = Vec::new();
+    for row in ask(database, REWRITTEN, keep_going)? {
+        if row.get::<Oid>(0)?.is_shadow_catalog() {
+            let (tablespace, database, file) = (row.get(1)?, row.get(2)?, row.get(3)?);
+            files.push(Locator { tablespace, database, file });
+        }
+    }
+    Ok(files)
+}
+
+/// Whether a refusal is about this database, rather than a passing state of the server.
+fn shuts_us_out(error: &PgError, has_connection_limit: bool) -> bool {
+    match error.sqlstate() {
+        None => matches!(error, PgError::Auth(_)),
+        Some("53300") => has_connection_limit,
+        // Connection failures, exhausted resources and shutdowns.
+        Some(sqlstate) => !["08", "53", "57"].iter().any(|class| sqlstate.starts_with(class)),
+    }
+}
+
+fn ask(connection: &mut Connection, sql: &str, keep_going: &dyn Fn() -> bool) -> Result<Vec<Row>> {
+    connection.send(sql)?;
+    session::rows(connection, keep_going)
+}

@@ -1,0 +1,56 @@
+//! Opens our own sessions on the source, and waits for their answers without ignoring a stop.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::pgwire::{ConnInfo, Connection, PgError, Reply, Row};
+
+pub(super) const POLL: Duration = Duration::from_millis(50);
+
+/// A SQL session that no `ALTER ROLE` or `ALTER DATABASE ... SET` can mislead or cut short.
+pub(super) fn open(source: &ConnInfo) -> Result<Connection, PgError> {
+    let info = (source.clone().with_setting("search_path", "pg_catalog"))
+        .with_setting("default_transaction_isolation", "read committed")
+        .with_setting("statement_timeout", "0")
+        .with_setting("lock_timeout", "0")
+        .with_setting("idle_session_timeout", "0");
+    Connection::open(&info)
+}
+
+pub(super) fn next_reply<'a>(
+    connection: &'a mut Connection,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<Reply<'a>> {
+    while keep_going() {
+        if connection.wait_readable(POLL)? {
+            return Ok(connection.next_reply()?);
+        }
+    }
+    Err(Error::retry("asked to stop"))
+}
+
+/// The rows that come before the end of the request, or the start of its COPY.
+pub(super) fn rows(connection: &mut Connection, keep_going: &dyn Fn() -> bool) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    loop {
+        match next_reply(connection, keep_going)? {
+            Reply::Row(row) => rows.push(row),
+            Reply::Complete => {}
+            Reply::Ready | Reply::CopyStarted => return Ok(rows),
+            Reply::CopyData(_) | Reply::CopyDone => return Err(unexpected_answer()),
+        }
+    }
+}
+
+pub(super) fn first(rows: &[Row]) -> Result<&Row> {
+    rows.first().ok_or_else(unexpected_answer)
+}
+
+/// A name from a shared catalog, which keeps each in the encoding of whoever created it.
+pub(super) fn shared_name(row: &Row, column: usize) -> String {
+    String::from_utf8_lossy(row.bytes(column).unwrap_or_default()).into_owned()
+}
+
+pub(super) fn unexpected_answer() -> Error {
+    Error::retry("unexpected answer from the source; check that it is PostgreSQL and not a pooler")
+}

@@ -1,0 +1,51 @@
+//! The physical slot that makes the source keep WAL for us. Takes a replication connection.
+
+use super::session;
+use crate::error::{Context, Result};
+use crate::pgwire::{Connection, quote_ident};
+use crate::wal::Lsn;
+
+const UNDEFINED_OBJECT: &str = "42704";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot {
+    Missing,
+    /// It exists but keeps no WAL: the source gave up on it, or it never reserved any.
+    Invalidated,
+    Keeps {
+        restart_lsn: Lsn,
+    },
+}
+
+/// Makes sure that the slot keeps WAL from now on, if not from earlier.
+pub fn create(connection: &mut Connection, name: &str) -> Result<()> {
+    match read(connection, name)? {
+        Slot::Keeps { .. } => return Ok(()),
+        Slot::Invalidated => drop(connection, name)?,
+        Slot::Missing => {}
+    }
+    let command = format!("CREATE_REPLICATION_SLOT {} PHYSICAL (RESERVE_WAL)", quote_ident(name));
+    connection.simple(&command).context(|| format!("cannot create replication slot {name}"))?;
+    Ok(())
+}
+
+/// A missing slot is no error, but one that is in use is.
+pub fn drop(connection: &mut Connection, name: &str) -> Result<()> {
+    match connection.simple(&format!("DROP_REPLICATION_SLOT {}", quote_ident(name))) {
+        Err(error) if error.sqlstate() != Some(UNDEFINED_OBJECT) => {
+            Err(error).context(|| format!("cannot drop replication slot {name}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn read(connection: &mut Connection, name: &str) -> Result<Slot> {
+    let rows = connection.simple(&format!("READ_REPLICATION_SLOT {}", quote_ident(name)));
+    let rows = rows.context(|| format!("cannot read replication slot {name}"))?;
+    let row = session::first(&rows)?;
+    Ok(match (row.bytes(0), row.opt(1)?) {
+        (None, _) => Slot::Missing,
+        (Some(_), None) => Slot::Invalidated,
+        (Some(_), Some(restart_lsn)) => Slot::Keeps { restart_lsn },
+    })
+}
