@@ -3,6 +3,7 @@
 pub mod support;
 
 mod connect;
+mod first_start;
 mod fixtures;
 mod harness;
 mod segments;
