@@ -7,10 +7,11 @@ use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Owner, take_over};
+use super::{Owner, locales, take_over};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::backup::{Archive, BaseBackup};
+use crate::source::checks;
 use crate::source::seed::{self, Seed};
 use crate::wal::{Locator, Lsn, Oid, Timeline};
 
@@ -69,6 +70,7 @@ pub fn create(
         landing.unpack(archive, progress.wrap_read(&mut backup)).context(doing)?;
     }
     let end = backup.finish().context(doing)?;
+    locales::provide(&dir.join(".."), owner, &checks::locales(source).context(doing)?)?;
     let synced = nix::unistd::syncfs(File::open(dir)?).map_err(io::Error::from);
     synced.context(|| format!("cannot sync {}", dir.display()))?;
     Ok(Backup { start, timeline, end, seed })

@@ -3,6 +3,7 @@
 mod binaries;
 mod config;
 pub mod datadir;
+mod locales;
 mod owner;
 mod process;
 

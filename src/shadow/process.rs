@@ -18,7 +18,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
 
-use super::{Binaries, DATA_DIR, LOG_FILE, Owner, PORT, Settings, config, socket_path};
+use super::{
+    Binaries, DATA_DIR, LOG_FILE, Owner, PORT, STATE_DIR_IN_SHADOW, Settings, config, locales,
+    socket_path,
+};
 use crate::error::{Context, Error, Result};
 
 const POLL: Duration = Duration::from_millis(5);
@@ -51,7 +54,11 @@ impl Shadow {
         let mut name = OsString::from("--cluster_name=");
         name.push(std::path::absolute(&data_dir)?);
         let postgres = binaries.postgres();
-        let postmaster = (owner.command(&postgres).args(["-D", "/proc/self/fd/0"]).arg(name))
+        let mut command = owner.command(&postgres);
+        if state_dir.join(locales::DIR).is_dir() {
+            command.env("LOCPATH", Path::new(STATE_DIR_IN_SHADOW).join(locales::DIR));
+        }
+        let postmaster = (command.args(["-D", "/proc/self/fd/0"]).arg(name))
             .stdin(locked_dir)
             .stdout(log_file.try_clone()?)
             .stderr(log_file)

@@ -64,6 +64,13 @@ pub fn inspect(source: &ConnInfo, needs_slot: bool) -> Result<SourceFacts> {
     Ok(SourceFacts { cluster, timeline, flush, limits, superuser, databases })
 }
 
+/// The operating system's locales that the source's databases need.
+pub fn locales(source: &ConnInfo) -> Result<Vec<String>> {
+    let sql = "SELECT DISTINCT unnest(ARRAY[datcollate, datctype]) FROM pg_database";
+    let rows = session::open(source)?.simple(sql)?;
+    Ok(rows.iter().map(|row| session::shared_name(row, 0)).collect())
+}
+
 /// The cluster, timeline and flush position behind a replication connection.
 pub fn identify(replication: &mut Connection) -> Result<(SystemId, Timeline, Lsn)> {
     let rows = replication.simple("IDENTIFY_SYSTEM")?;

@@ -273,6 +273,22 @@ fn a_left_over_shadow_is_taken_over_and_a_stranger_is_left_alone() {
 }
 
 #[test]
+fn a_database_opens_although_this_host_lacks_its_locale() {
+    each_major(|major| {
+        let source = Source::new(major);
+        source.sql(
+            "CREATE DATABASE abroad;
+             UPDATE pg_database SET datcollate = 'xx_XX.UTF-8', datctype = 'yy_YY.utf8'
+             WHERE datname = 'abroad'",
+        );
+        let landed = Landed::new(&source, &|| true);
+        landed.copy_wal(&source);
+        let _shadow = landed.open();
+        assert_eq!(landed.value("abroad", "SELECT current_database()"), "abroad");
+    });
+}
+
+#[test]
 fn a_shadow_that_cannot_start_says_why() {
     let source = Source::builder(newest()).initdb_arg("--wal-segsize=64").start();
     let landed = Landed::new(&source, &|| true);
