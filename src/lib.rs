@@ -1,18 +1,22 @@
 //! Change capture from PostgreSQL's physical WAL. `docs/architecture.md` maps the modules.
+//!
+//! A module imports only from the groups above its own.
 
 pub mod error;
 
-pub mod pgwire;
-
-pub mod shadow;
-
-pub mod source;
-
+pub mod stored;
 pub mod wal;
 
-pub mod pump;
+pub mod pgwire;
 pub mod runtime;
 pub mod telemetry;
 
-pub mod cli;
+pub mod pump;
+
+pub mod source;
+
+pub mod shadow;
+
 pub mod pipeline;
+
+pub mod cli;

@@ -2,6 +2,7 @@
 
 mod drain;
 mod report;
+mod run;
 
 use std::process::ExitCode;
 
@@ -21,11 +22,13 @@ const EXIT_STATUS: &str =
 #[derive(Subcommand)]
 enum Command {
     Drain(drain::Args),
+    Run(run::Args),
 }
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Drain(args) => args.run(),
+        Command::Run(args) => args.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -32,12 +32,16 @@ pub fn read_untagged(
     Ok(())
 }
 
-/// Appends one message whose body is `parts`, end to end. The body must be under 2 GiB.
+/// What precedes a body of this size, which must be under 2 GiB.
+pub fn header(tag: u8, body_bytes: usize) -> [u8; HEADER_BYTES] {
+    let length = i32::try_from(LENGTH_BYTES + body_bytes).expect("a message is under 2 GiB");
+    let [a, b, c, d] = length.to_be_bytes();
+    [tag, a, b, c, d]
+}
+
+/// Appends one message whose body is `parts`, end to end.
 pub fn append(out: &mut Vec<u8>, tag: u8, parts: &[&[u8]]) {
-    let length = LENGTH_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
-    let length = i32::try_from(length).expect("a message is under 2 GiB");
-    out.push(tag);
-    out.extend_from_slice(&length.to_be_bytes());
+    out.extend(header(tag, parts.iter().map(|part| part.len()).sum()));
     for part in parts {
         out.extend_from_slice(part);
     }

@@ -1,6 +1,7 @@
 //! A blocking PostgreSQL client, for SQL and physical replication, that connects as libpq does.
 
 mod auth;
+pub mod backend;
 mod certificate;
 mod connection;
 mod conninfo;
@@ -9,6 +10,7 @@ pub mod frame;
 mod keywords;
 mod passfile;
 mod quote;
+pub mod replication;
 mod row;
 mod service;
 mod startup;

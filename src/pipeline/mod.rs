@@ -3,7 +3,11 @@
 pub mod drain;
 mod observed;
 mod out_dir;
+mod pass;
 mod pumping;
+pub mod run;
+mod setup;
+pub mod state;
 
 use std::thread::ScopedJoinHandle;
 

@@ -4,12 +4,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard};
 
 use crate::pump::SkipLedger;
+use crate::source::stream::StreamPositions;
 use crate::telemetry::PumpStats;
 
 #[derive(Default)]
 pub struct Observed {
     pump: Mutex<PumpStats>,
     skips: Mutex<Option<SkipLedger>>,
+    pub stream: StreamPositions,
     pub rows: AtomicU64,
     pub holds: AtomicU64,
 }

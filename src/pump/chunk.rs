@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::runtime::{Consumer, Producer, ring};
 use crate::wal::Lsn;
+use crate::wal::page::PAGE_BYTES;
 
 /// Small enough to stay in a core's second-level cache while it is walked.
 const ARENA_BYTES: usize = 256 << 10;
@@ -27,6 +28,9 @@ impl Default for Chunk {
 }
 
 impl Chunk {
+    /// The most WAL that a walsender puts in one message.
+    pub const MESSAGE_BYTES: usize = 16 * PAGE_BYTES;
+
     pub fn ring() -> (Producer<Self>, Consumer<Self>) {
         ring((0..CHUNKS).map(|_| Self::default()))
     }

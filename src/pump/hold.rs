@@ -6,7 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crossbeam::queue::SegQueue;
 
 use super::{Boundary, Record, RecordSink};
-use crate::wal::Kind;
+use crate::wal::record::Fields;
+use crate::wal::{Kind, Limits};
+
+pub enum Event {
+    Boundary(Arc<Boundary>),
+    /// The source restarted with these limits.
+    Limits(Limits),
+}
 
 /// Shared by the pump and the publisher.
 #[derive(Clone, Default)]
@@ -14,8 +21,8 @@ pub struct Hold(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    /// A boundary is queued before its chunk is, so the publisher cannot pass one unseen.
-    boundaries: SegQueue<Arc<Boundary>>,
+    /// An event is queued before its chunk is, so the publisher cannot pass one unseen.
+    events: SegQueue<Event>,
     database_pending: AtomicBool,
 }
 
@@ -25,24 +32,29 @@ impl Hold {
         self.0.database_pending.store(pending, Ordering::Relaxed);
     }
 
-    pub fn next_boundary(&self) -> Option<Arc<Boundary>> {
-        self.0.boundaries.pop()
+    pub fn next_event(&self) -> Option<Event> {
+        self.0.events.pop()
     }
 }
 
 impl RecordSink for Hold {
     #[inline(always)]
-    fn wants(&self, _kind: Kind) -> bool {
-        false
+    fn wants(&self, kind: Kind) -> bool {
+        kind == Kind::PARAMETER_CHANGE
     }
 
     fn header_only(&self) -> bool {
         !self.0.database_pending.load(Ordering::Relaxed)
     }
 
-    fn record(&mut self, _record: &Record<'_>) {}
+    #[cold]
+    fn record(&mut self, record: &Record<'_>) {
+        if let Ok(limits) = Fields(record.main).take() {
+            self.0.events.push(Event::Limits(limits));
+        }
+    }
 
     fn boundary(&mut self, boundary: &Arc<Boundary>) {
-        self.0.boundaries.push(Arc::clone(boundary));
+        self.0.events.push(Event::Boundary(Arc::clone(boundary)));
     }
 }

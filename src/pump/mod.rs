@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use boundary::{Boundary, BoundaryKind, Changes};
 pub use chunk::Chunk;
 pub use files::Keep;
-pub use hold::Hold;
+pub use hold::{Event, Hold};
 pub use ledger::{Skip, SkipLedger};
 pub use queue::{Batch, Queue};
 pub use sink::{Head, Reason, Record, RecordSink, Verdict};

@@ -1,7 +1,9 @@
 //! What stages run on: pinned threads, and rings that carry pooled batches between them.
 
+mod position;
 mod ring;
 mod stage;
 
+pub use position::Position;
 pub use ring::{Consumer, Producer, ring};
 pub use stage::{Cores, Stop, thread_cpu_time};

@@ -170,7 +170,7 @@ struct Control {
 #[repr(C)]
 struct ControlFile {
     _recovery_state: [u8; 180],
-    limits: [u32; 5],
+    limits: Limits,
     _commit_timestamps_to_wal_block_size: [u8; 28],
     segment_bytes: u32,
 }
@@ -193,13 +193,6 @@ impl Control {
 
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (file, _) = ControlFile::read_from_prefix(bytes).ok()?;
-        let limits = Limits {
-            max_connections: file.limits[0],
-            max_worker_processes: file.limits[1],
-            max_wal_senders: file.limits[2],
-            max_prepared_transactions: file.limits[3],
-            max_locks_per_transaction: file.limits[4],
-        };
-        Some(Self { limits, segment_size: SegmentSize::new(file.segment_bytes)? })
+        Some(Self { limits: file.limits, segment_size: SegmentSize::new(file.segment_bytes)? })
     }
 }

@@ -6,6 +6,8 @@ pub mod datadir;
 mod locales;
 mod owner;
 mod process;
+mod publisher;
+mod walsender;
 
 use std::path::{Path, PathBuf};
 
@@ -13,6 +15,8 @@ pub use binaries::Binaries;
 pub use config::{Settings, connect};
 pub use owner::Owner;
 pub use process::{Shadow, take_over};
+pub use publisher::{Interrupted, Publisher};
+pub use walsender::{Unsent, Walsender};
 
 /// The shadow's data directory and its log, within the state directory.
 pub const DATA_DIR: &str = "shadow";

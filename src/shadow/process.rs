@@ -27,10 +27,12 @@ use crate::error::{Context, Error, Result};
 const POLL: Duration = Duration::from_millis(5);
 /// How long a fast shutdown may take before it becomes an immediate one.
 const PATIENCE: Duration = Duration::from_secs(30);
+const PID_FILE: &str = "postmaster.pid";
 const LOG_TAIL_BYTES: u64 = 64 << 10;
 
 pub struct Shadow {
     postmaster: Child,
+    pid_file: PathBuf,
     log: PathBuf,
     /// Where this postmaster's part of the log begins.
     log_start: u64,
@@ -66,7 +68,17 @@ impl Shadow {
             .process_group(0)
             .spawn()
             .map_err(|error| cannot_run(&postgres, owner, &error))?;
-        Ok(Self { postmaster, log, log_start })
+        Ok(Self { postmaster, pid_file: data_dir.join(PID_FILE), log, log_start })
+    }
+
+    /// Whether it accepts connections. Trying one would put a FATAL in its log each time.
+    pub fn is_open(&self) -> bool {
+        const STATUS_LINE: usize = 7;
+        let lines = fs::read(&self.pid_file).unwrap_or_default();
+        lines
+            .split(|&byte| byte == b'\n')
+            .nth(STATUS_LINE)
+            .is_some_and(|it| it.starts_with(b"ready"))
     }
 
     /// Why the shadow ended, or `None` while it runs.
@@ -114,7 +126,7 @@ pub fn take_over(data_dir: &Path) -> Result<File> {
     let doing = || format!("cannot take over {}", data_dir.display());
     let dir = File::open(data_dir).context(doing)?;
     let socket = socket_path(data_dir.parent().unwrap_or(data_dir), PORT);
-    let pid_file = data_dir.join("postmaster.pid");
+    let pid_file = data_dir.join(PID_FILE);
     let since = Instant::now();
     loop {
         if let Some(postmaster) = live_postmaster(&pid_file, &socket) {

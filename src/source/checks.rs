@@ -78,6 +78,20 @@ pub fn identify(replication: &mut Connection) -> Result<(SystemId, Timeline, Lsn
     Ok((row.get(0)?, row.get(1)?, row.get(2)?))
 }
 
+pub fn flush_position(source: &ConnInfo) -> Result<Lsn> {
+    Ok(identify(&mut Connection::open_replication(source)?)?.2)
+}
+
+pub fn same_cluster(ours: SystemId, found: SystemId) -> Result<()> {
+    if ours == found {
+        return Ok(());
+    }
+    Err(Error::permanent(format!(
+        "the source is another cluster: its system identifier is {found}, and this state directory \
+         follows {ours}. Correct --source, or give the new cluster a --state of its own"
+    )))
+}
+
 struct Server {
     version: u32,
     wal_level: String,

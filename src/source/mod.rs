@@ -6,3 +6,4 @@ pub mod seed;
 pub mod segments;
 mod session;
 pub mod slot;
+pub mod stream;

@@ -1,8 +1,8 @@
-//! The physical slot that makes the source keep WAL for us. Takes a replication connection.
+//! The physical slot that makes the source keep WAL for us. Connections are for replication.
 
 use super::session;
 use crate::error::{Context, Result};
-use crate::pgwire::{Connection, quote_ident};
+use crate::pgwire::{ConnInfo, Connection, quote_ident};
 use crate::wal::Lsn;
 
 const UNDEFINED_OBJECT: &str = "42704";
@@ -37,6 +37,17 @@ pub fn drop(connection: &mut Connection, name: &str) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Lets the source drop WAL before `to`. Nobody may be streaming from the slot.
+///
+/// The session is brief because an idle one would hold up a smart shutdown.
+pub fn advance(source: &ConnInfo, name: &str, to: Lsn) -> Result<()> {
+    const ADVANCE: &str = "SELECT pg_replication_slot_advance(slot_name, $2) \
+        FROM pg_replication_slots WHERE slot_name = $1 AND restart_lsn < $2";
+    let moved =
+        session::open(source).and_then(|mut sql| sql.query(ADVANCE, &[name, &to.to_string()]));
+    moved.map(|_| ()).context(|| format!("cannot advance replication slot {name}"))
 }
 
 pub fn read(connection: &mut Connection, name: &str) -> Result<Slot> {

@@ -1,9 +1,12 @@
 //! The settings that a standby needs at least as high as its primary.
 
 use serde::{Deserialize, Serialize};
+use zerocopy::FromBytes;
 
-/// They size shared memory, so a standby must restart to raise one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// They size shared memory, so a standby must restart to raise one. The fields are in the order
+/// of `pg_control` and of a parameter change record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromBytes)]
+#[repr(C)]
 pub struct Limits {
     pub max_connections: u32,
     pub max_worker_processes: u32,

@@ -4,6 +4,7 @@ pub mod cluster_records;
 pub mod crc;
 pub mod frame;
 pub mod heap;
+mod history;
 mod ids;
 mod limits;
 mod lsn;
@@ -14,6 +15,7 @@ pub mod record;
 mod rmgr;
 pub mod xact;
 
+pub use history::History;
 pub use ids::{Locator, Oid, SystemId, Timeline, Xid};
 pub use limits::Limits;
 pub use lsn::{Lsn, SegmentName, SegmentSize};

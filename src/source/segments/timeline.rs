@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::file::WalFile;
 use crate::error::{Error, Result};
-use crate::wal::{Lsn, SegmentName, SegmentSize, Timeline};
+use crate::wal::{History, Lsn, SegmentName, SegmentSize, Timeline};
 
 /// Room for thousands of promotions.
 const MAX_HISTORY_BYTES: usize = 1 << 20;
@@ -54,22 +54,11 @@ impl Ancestry {
 /// The ancestors of `timeline`, oldest first, each with the position where the next one left it.
 fn read_history(file: &WalFile, timeline: Timeline) -> Result<Vec<(Timeline, Lsn)>> {
     let bytes = file.prefix(MAX_HISTORY_BYTES)?;
-    let mut parents: Vec<(Timeline, Lsn)> = Vec::new();
-    for (number, line) in (1..).zip(String::from_utf8_lossy(&bytes).lines()) {
-        let mut words = line.split_whitespace();
-        let Some(first) = words.next().filter(|word| !word.starts_with('#')) else { continue };
-        let in_order = |&parent: &Timeline| {
-            parent < timeline && parents.last().is_none_or(|&(older, _)| older < parent)
-        };
-        let entry =
-            first.parse().ok().filter(in_order).zip(words.next().and_then(|w| w.parse().ok()));
-        parents.push(entry.ok_or_else(|| {
-            Error::permanent(format!(
-                "line {number} of {} is not the next parent timeline and its switch LSN. \
-                 Replace the file with a good copy",
-                file.path.display()
-            ))
-        })?);
-    }
-    Ok(parents)
+    History::parse(timeline, &bytes).map(|history| history.parents).map_err(|number| {
+        Error::permanent(format!(
+            "line {number} of {} is not the next parent timeline and its switch LSN. \
+             Replace the file with a good copy",
+            file.path.display()
+        ))
+    })
 }

@@ -1,0 +1,59 @@
+//! `walpump run`.
+
+use std::path::PathBuf;
+
+use super::report::ReportArgs;
+use crate::error::Result;
+use crate::pgwire::ConnInfo;
+use crate::pipeline::run::{Run, Until};
+use crate::runtime::Stop;
+
+/// Follow a live database
+///
+/// The first start checks the source, makes a replication slot and copies the catalogs into the
+/// shadow. Later starts resume where the last one stopped.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  walpump run --source postgres://cdc@db.example/app --state /var/lib/walpump
+  walpump run --source 'host=db.example dbname=app' --state state --until-lsn current")]
+pub struct Args {
+    /// The source, as a libpq URL or key=value string. PG* variables and ~/.pgpass apply
+    #[arg(long, value_name = "URL")]
+    source: String,
+    /// Where the shadow and the resume position are kept
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// Where changes go
+    #[arg(long, value_parser = ["null"])]
+    sink: String,
+    /// Exit once everything up to this position is delivered and replayed
+    #[arg(long, value_name = "LSN|current", value_parser = parse_until)]
+    until_lsn: Option<Until>,
+    /// The PostgreSQL binaries for the shadow, of the source's major version
+    #[arg(long, value_name = "DIR")]
+    pg_bin: Option<PathBuf>,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+fn parse_until(text: &str) -> Result<Until, String> {
+    match text.trim().eq_ignore_ascii_case("current") {
+        true => Ok(Until::Current),
+        false => text.parse().map(Until::Lsn),
+    }
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        self.report.around(|observed| {
+            let run = Run {
+                source: &ConnInfo::parse(&self.source)?,
+                state: &self.state,
+                pg_bin: self.pg_bin.as_deref(),
+                until: self.until_lsn,
+                stop: &Stop::on_signals()?,
+            };
+            run.run(observed)
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! The state directory: its lock, and the files in it that `run` resumes from.
+
+use std::fs::{File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result};
+use crate::pump::Mark;
+use crate::shadow::Owner;
+use crate::stored::Format;
+use crate::wal::page::Cluster;
+use crate::wal::{Limits, Lsn, Timeline};
+
+const ORIGIN: Format = Format { name: "origin", version: 1 };
+const CHECKPOINT: Format = Format { name: "checkpoint", version: 1 };
+
+/// What the state belongs to. It is saved before the slot is made, so no slot is ever nameless.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub cluster: Cluster,
+    pub slot: String,
+    /// How to reach the source, without the password.
+    pub source: String,
+}
+
+impl Origin {
+    pub fn new_slot_name() -> String {
+        format!("walpump_{:012x}", RandomState::new().hash_one(()) >> 16)
+    }
+}
+
+/// The one durable position. Restart, the slot and every clean-up follow it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub mark: Mark,
+    /// The shadow has had WAL at least up to here, on this timeline.
+    pub reached: (Timeline, Lsn),
+    /// The shadow's catalogs are not whole before it has replayed this far.
+    pub whole_from: Lsn,
+    pub limits: Limits,
+}
+
+/// Held by one walpump at a time.
+pub struct StateDir {
+    pub path: PathBuf,
+    pub owner: Owner,
+    _lock: File,
+}
+
+impl StateDir {
+    pub fn lock(path: &Path) -> Result<Self> {
+        let owner = Owner::prepare_state_dir(path)?;
+        let path = std::path::absolute(path)?;
+        let lock = File::open(&path).context(|| format!("cannot open {}", path.display()))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, owner, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::permanent(format!(
+                "another walpump is running on {}. Stop it first, or give this one its own --state",
+                path.display()
+            ))),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
+    }
+
+    pub fn origin(&self) -> Result<Option<Origin>> {
+        ORIGIN.load(&self.path.join(ORIGIN.name))
+    }
+
+    pub fn save_origin(&self, origin: &Origin) -> Result<()> {
+        ORIGIN.save(&self.path.join(ORIGIN.name), origin)
+    }
+
+    pub fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        CHECKPOINT.load(&self.path.join(CHECKPOINT.name))
+    }
+
+    pub fn save_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
+        CHECKPOINT.save(&self.path.join(CHECKPOINT.name), checkpoint)
+    }
+}

@@ -1,0 +1,227 @@
+//! The live intake: streams WAL from the source into chunks, and moves the slot.
+//!
+//! Streaming pauses while the ring stays full, since a source cannot shut down while it has
+//! bytes to send. It also pauses for a moment to move the slot: see [`StandbyStatus::received`].
+
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::RecvTimeoutError;
+use zerocopy::IntoBytes;
+
+use super::session::{self, POLL};
+use super::{checks, slot};
+use crate::error::{Context, Error, Result};
+use crate::pgwire::replication::{FromSender, StandbyStatus};
+use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
+use crate::pump::Chunk;
+use crate::runtime::{Position, Producer, Stop};
+use crate::wal::page::Cluster;
+use crate::wal::{History, Lsn, Timeline};
+
+const STATUS_EVERY: Duration = Duration::from_secs(1);
+const MOVE_SLOT_EVERY: Duration = Duration::from_secs(1);
+const PAUSE_AFTER: Duration = Duration::from_millis(500);
+const PING_AFTER: Duration = Duration::from_secs(10);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
+const UNDEFINED_FILE: &str = "58P01";
+
+/// What the intake shares with the other stages.
+#[derive(Default)]
+pub struct StreamPositions {
+    /// The end of the source's WAL, as it last said.
+    pub source: Position,
+    pub received: Position,
+    /// The source may drop WAL before this.
+    pub released: Position,
+    /// Where the slot is.
+    pub slot: Position,
+}
+
+pub struct Stream<'a> {
+    source: &'a ConnInfo,
+    slot: &'a str,
+    connection: Connection,
+    pub history: History,
+    pub flush: Lsn,
+    positions: &'a StreamPositions,
+    next: Lsn,
+    /// Taken from the ring, and not sent yet.
+    chunk: Option<Chunk>,
+    slot_moved: Option<Instant>,
+    made_slot: bool,
+}
+
+impl<'a> Stream<'a> {
+    /// Connects, and makes sure that this is still our cluster and that it keeps WAL for us.
+    pub fn open(
+        source: &'a ConnInfo,
+        cluster: Cluster,
+        slot: &'a str,
+        positions: &'a StreamPositions,
+        from: Lsn,
+    ) -> Result<Self> {
+        let mut connection =
+            Connection::open_replication(source).context(|| "cannot connect to the source")?;
+        let (system, timeline, flush) = checks::identify(&mut connection)?;
+        checks::same_cluster(cluster.system, system)?;
+        let history = history(&mut connection, timeline)?;
+        // A promoted standby has no copy of the slot. Whether it has our WAL shows at the start.
+        let made_slot = !matches!(slot::read(&mut connection, slot)?, slot::Slot::Keeps { .. });
+        slot::create(&mut connection, slot)?;
+        positions.source.advance(flush);
+        Ok(Self {
+            source,
+            slot,
+            connection,
+            history,
+            flush,
+            positions,
+            next: from,
+            chunk: None,
+            slot_moved: None,
+            made_slot,
+        })
+    }
+
+    /// Streams until asked to stop, or the ring's other end is gone.
+    pub fn run(mut self, chunks: Producer<Chunk>, stop: &Stop) -> Result<()> {
+        while !stop.requested() {
+            if self.slot_is_due() {
+                self.move_slot();
+            }
+            match self.take_chunk(&chunks, POLL) {
+                Ok(()) => self.stream(&chunks, stop)?,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn slot_is_due(&self) -> bool {
+        self.positions.released.get() > self.positions.slot.get()
+            && self.slot_moved.is_none_or(|moved| moved.elapsed() > MOVE_SLOT_EVERY)
+    }
+
+    fn move_slot(&mut self) {
+        let to = self.positions.released.get();
+        match slot::advance(self.source, self.slot, to) {
+            Ok(()) => self.positions.slot.advance(to),
+            Err(error) => eprintln!("walpump: {error}. Trying again soon"),
+        }
+        self.slot_moved = Some(Instant::now());
+    }
+
+    fn take_chunk(
+        &mut self,
+        chunks: &Producer<Chunk>,
+        timeout: Duration,
+    ) -> Result<(), RecvTimeoutError> {
+        if self.chunk.is_none() {
+            self.chunk.insert(chunks.take_within(timeout)?).clear();
+        }
+        Ok(())
+    }
+
+    /// One `START_REPLICATION`, up to the next pause.
+    fn stream(&mut self, chunks: &Producer<Chunk>, stop: &Stop) -> Result<()> {
+        let (from, timeline) = (self.next, self.history.timeline_at(self.next));
+        let slot = quote_ident(self.slot);
+        let start = format!("START_REPLICATION SLOT {slot} PHYSICAL {from} TIMELINE {timeline}");
+        self.connection.send(&start)?;
+        session::rows(&mut self.connection, &|| true).context(|| "cannot stream WAL")?;
+        let (mut heard, mut reported) = (Instant::now(), Instant::now());
+        let mut ended = false;
+        while !(ended || stop.requested() || self.slot_is_due()) {
+            let mut wants_reply = false;
+            if self.connection.wait_readable(POLL)? {
+                (ended, wants_reply) = self.fill_chunk()?;
+                heard = Instant::now();
+            } else if heard.elapsed() > GIVE_UP_AFTER {
+                return Err(Error::retry("the source has stopped answering"));
+            }
+            if let Some(chunk) = self.chunk.take_if(|chunk| !chunk.input().is_empty()) {
+                self.positions.received.advance(self.next);
+                chunks.send(chunk);
+            }
+            if !ended && (wants_reply || reported.elapsed() > STATUS_EVERY) {
+                let status = StandbyStatus::received(self.next, heard.elapsed() > PING_AFTER);
+                self.connection.send_copy_data(status.as_bytes())?;
+                reported = Instant::now();
+            }
+            if self.take_chunk(chunks, PAUSE_AFTER).is_err() {
+                break;
+            }
+        }
+        self.end_stream()?;
+        if ended && self.history.timeline_at(self.next) == timeline {
+            return Err(Error::retry(format!("the source has left timeline {timeline}")));
+        }
+        Ok(())
+    }
+
+    /// Takes the messages that are there already. Returns whether the timeline has ended, and
+    /// whether the source wants a status.
+    fn fill_chunk(&mut self) -> Result<(bool, bool)> {
+        let chunk = self.chunk.as_mut().expect("streaming starts with a chunk");
+        let mut wants_reply = false;
+        while chunk.spare().len() >= Chunk::MESSAGE_BYTES
+            && self.connection.wait_readable(Duration::ZERO)?
+        {
+            let message = match self.connection.next_reply() {
+                Ok(Reply::CopyData(message)) => FromSender::parse(message),
+                Ok(Reply::CopyDone) => return Ok((true, false)),
+                Ok(_) => return Err(Error::retry("the source is shutting down")),
+                Err(error) => return Err(self.explain(error)),
+            };
+            let message = message.ok_or_else(session::unexpected_answer)?;
+            self.positions.source.advance(message.server_end);
+            wants_reply |= message.wants_reply;
+            if let Some((start, bytes)) = message.wal {
+                if start != self.next || !chunk.push(bytes).is_empty() {
+                    return Err(session::unexpected_answer());
+                }
+                self.next += bytes.len();
+                self.made_slot = false;
+            }
+        }
+        Ok((false, wants_reply))
+    }
+
+    /// What is still on its way is dropped, and asked for again.
+    fn end_stream(&mut self) -> Result<()> {
+        self.connection.send_copy_done()?;
+        while self.connection.wait_readable(PING_AFTER)? {
+            if matches!(self.connection.next_reply()?, Reply::Ready) {
+                return Ok(());
+            }
+        }
+        Err(Error::retry("the source has stopped answering"))
+    }
+
+    fn explain(&mut self, error: PgError) -> Error {
+        if error.sqlstate() != Some(UNDEFINED_FILE) {
+            return error.into();
+        }
+        if self.made_slot {
+            // It would keep WAL that is of no use to anyone.
+            _ = slot::drop(&mut self.connection, self.slot);
+        }
+        Error::permanent(format!(
+            "the source no longer has the WAL from {} on, which walpump needs to reach {}: {error}. \
+             Slot {} was dropped or invalidated. Copy the missing segments back into the source's \
+             pg_wal, or run `walpump remove` and start afresh, which loads every table again",
+            self.next, self.flush, self.slot
+        ))
+    }
+}
+
+fn history(connection: &mut Connection, timeline: Timeline) -> Result<History> {
+    if timeline == Timeline(1) {
+        return Ok(History { newest: timeline, parents: Vec::new() });
+    }
+    let rows = connection.simple(&format!("TIMELINE_HISTORY {timeline}"));
+    let rows = rows.context(|| format!("cannot read the history of timeline {timeline}"))?;
+    let text = session::first(&rows)?.bytes(1).unwrap_or_default();
+    History::parse(timeline, text).map_err(|_| session::unexpected_answer())
+}

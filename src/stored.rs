@@ -1,0 +1,109 @@
+//! How values are kept in files: a magic line with a format version, then checksummed frames.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Context, Error, Result};
+
+/// A frame's length, a CRC of the length, and a CRC of the body.
+const FRAME_HEADER_BYTES: usize = 12;
+
+/// What a file holds, and the version of its layout that this build reads and writes.
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub name: &'static str,
+    pub version: u32,
+}
+
+pub enum BadFrame {
+    /// The bytes end, or turn to zeros, inside it: a write that a crash cut short.
+    Torn,
+    Damaged,
+}
+
+impl Format {
+    pub fn header(self) -> Vec<u8> {
+        format!("walpump {} {}\n", self.name, self.version).into_bytes()
+    }
+
+    /// The frames that follow the header.
+    pub fn open<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<&'a [u8]> {
+        let (name, path) = (self.name, path.display());
+        bytes.strip_prefix(self.header().as_slice()).ok_or_else(|| {
+            Error::permanent(match bytes.starts_with(format!("walpump {name} ").as_bytes()) {
+                true => format!("{path} was written by a newer walpump. Upgrade this one"),
+                false => format!("{path} is damaged, or is not a walpump {name}"),
+            })
+        })
+    }
+
+    /// Replaces a file of one value, atomically and durably.
+    pub fn save(self, path: &Path, value: &impl Serialize) -> Result<()> {
+        let mut bytes = self.header();
+        append_frame(&mut bytes, value);
+        replace(path, &bytes).context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Reads a file of one value, if it exists.
+    pub fn load<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>> {
+        let bytes = match fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.context(|| format!("cannot read {}", path.display()))?,
+        };
+        take_frame(&mut self.open(path, &bytes)?).map(Some).map_err(|_| {
+            Error::permanent(format!(
+                "{} is damaged. Restore the state directory, or run `walpump remove` and start afresh",
+                path.display()
+            ))
+        })
+    }
+}
+
+pub fn append_frame(out: &mut Vec<u8>, value: &impl Serialize) {
+    let body = postcard::to_stdvec(value).expect("stored values are plain data");
+    let length = u32::try_from(body.len()).expect("a stored value is under 4 GiB").to_le_bytes();
+    out.extend(length);
+    out.extend(crc_fast::crc32_iscsi(&length).to_le_bytes());
+    out.extend(crc_fast::crc32_iscsi(&body).to_le_bytes());
+    out.extend(body);
+}
+
+/// Takes the first frame off `bytes`. After an error they are as they were.
+pub fn take_frame<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, BadFrame> {
+    let (header, rest) = bytes.split_first_chunk::<FRAME_HEADER_BYTES>().ok_or(BadFrame::Torn)?;
+    let word = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]);
+    let fault = |from: usize| match bytes[from..].iter().all(|&byte| byte == 0) {
+        true => BadFrame::Torn,
+        false => BadFrame::Damaged,
+    };
+    if crc_fast::crc32_iscsi(&header[..4]) != word(1) {
+        return Err(fault(7));
+    }
+    let (body, rest) = rest.split_at_checked(word(0) as usize).ok_or(BadFrame::Torn)?;
+    if crc_fast::crc32_iscsi(body) != word(2) {
+        return Err(fault(FRAME_HEADER_BYTES + body.len() - 1));
+    }
+    let value = postcard::from_bytes(body).map_err(|_| BadFrame::Damaged)?;
+    *bytes = rest;
+    Ok(value)
+}
+
+/// After a crash the file has either its old content or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_added_extension("new");
+    let mut file = File::create(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_data()?;
+    fs::rename(&draft, path)?;
+    sync_parent(path)
+}
+
+/// Makes the file's name durable.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    File::open(path.parent().unwrap_or(&path))?.sync_all()
+}

@@ -1,0 +1,50 @@
+//! A timeline and its ancestors.
+
+use std::fmt::Write;
+
+use super::{Lsn, Timeline};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct History {
+    pub newest: Timeline,
+    /// Oldest first, each with the position where the next one left it.
+    pub parents: Vec<(Timeline, Lsn)>,
+}
+
+impl History {
+    /// Reads the history file of `newest`. The error is the number of the first bad line.
+    pub fn parse(newest: Timeline, bytes: &[u8]) -> Result<Self, usize> {
+        let mut parents: Vec<(Timeline, Lsn)> = Vec::new();
+        for (number, line) in (1usize..).zip(String::from_utf8_lossy(bytes).lines()) {
+            let mut words = line.split_whitespace();
+            let Some(first) = words.next().filter(|word| !word.starts_with('#')) else { continue };
+            let in_order = |&parent: &Timeline| {
+                parent < newest && parents.last().is_none_or(|&(older, _)| older < parent)
+            };
+            let switch = words.next().and_then(|word| word.parse().ok());
+            parents.push(first.parse().ok().filter(in_order).zip(switch).ok_or(number)?);
+        }
+        Ok(Self { newest, parents })
+    }
+
+    pub fn timeline_at(&self, lsn: Lsn) -> Timeline {
+        self.parents.iter().find(|&&(_, end)| lsn < end).map_or(self.newest, |&(parent, _)| parent)
+    }
+
+    /// Where `timeline` was left: [`Lsn::MAX`] for the newest, `None` if it is no ancestor.
+    pub fn end_of(&self, timeline: Timeline) -> Option<Lsn> {
+        let mut all = self.parents.iter().copied().chain([(self.newest, Lsn::MAX)]);
+        all.find(|&(known, _)| known == timeline).map(|(_, end)| end)
+    }
+
+    /// The history file of `timeline`: empty if it is no ancestor, as then nobody follows it.
+    pub fn file_of(&self, timeline: Timeline) -> String {
+        let mut text = String::new();
+        for (parent, end) in &self.parents {
+            if *parent < timeline && self.end_of(timeline).is_some() {
+                _ = writeln!(text, "{parent}\t{end}");
+            }
+        }
+        text
+    }
+}
