@@ -214,6 +214,7 @@ impl Tracker {
 fn blockless_verdict(kind: Kind) -> Verdict {
     match kind.rmgr() {
         _ if kind == Kind::LOCKS => Verdict::Decoder(Reason::Lock),
+        _ if matches!(kind, Kind::IMAGE | Kind::HINT_IMAGE) => Verdict::Decoder(Reason::NoPages),
         Rmgr::XLOG
         | Rmgr::TRANSACTION
         | Rmgr::STORAGE
