@@ -150,8 +150,10 @@ impl<S: RecordSink> Pump<S> {
             carry.extend_from_slice(&input[..taken]);
             *consumed += taken;
             let (walked, result) = self.walk(&mut carry, stats);
-            if walked == carry.len() && chunk.lead.is_empty() {
+            if walked > 0 && chunk.lead.is_empty() {
+                // What became final may be huge, so it is the rest that is copied.
                 std::mem::swap(&mut chunk.lead, &mut carry);
+                carry.extend(chunk.lead.drain(walked..));
             } else {
                 chunk.lead.extend(carry.drain(..walked));
             }
