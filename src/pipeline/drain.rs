@@ -22,7 +22,11 @@ impl Drain<'_> {
     pub fn run(&self, observed: &Observed) -> Result<()> {
         let input = WalDir::open(self.wal_dir)?;
         let out = self.out.map(|out| OutDir::create(out, self.wal_dir, &input)).transpose()?;
-        let start = Mark { cursor: None, serves_from: input.start(), tracker: Tracker::new([]) };
+        let start = Mark {
+            cursor: input.first_cursor()?,
+            serves_from: input.start(),
+            tracker: Tracker::new([]),
+        };
         let (intake, chunks) = Chunk::ring();
         let cores = Cores::allowed();
         let (read, pumped) = std::thread::scope(|scope| {

@@ -122,8 +122,12 @@ impl Framer {
                     None => continue,
                 }
             }
-            // The padding after a segment switch passes as it is.
-            self.done = self.cursor.next.min(limit);
+            // The padding after a segment switch is not checked, so it must not pass.
+            let padded = self.cursor.next.min(limit);
+            if self.done < padded {
+                bytes[self.done - base..padded - base].fill(0);
+            }
+            self.done = padded;
             let mut start = self.cursor.next;
             if page::offset(start) == 0 {
                 self.announce(start, records);
@@ -273,7 +277,9 @@ impl Framer {
         if from > limit {
             return Ok(Some(from));
         }
-        if base == page {
+        // The pages after a segment switch have no headers.
+        let is_padding = !self.seeking && bytes[..from - base].iter().all(|&byte| byte == 0);
+        if base == page && !(is_padding && until >= page + PAGE_BYTES) {
             let header = self.page(bytes, page, page)?;
             if self.seeking {
                 let continues = header.flags & CONTINUES != 0;
