@@ -6,4 +6,5 @@ mod connect;
 mod first_start;
 mod fixtures;
 mod harness;
+mod pump;
 mod segments;
