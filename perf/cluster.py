@@ -1,0 +1,73 @@
+"""A throwaway PostgreSQL cluster on a unix socket."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+SETTINGS = """
+listen_addresses = ''
+wal_level = logical
+fsync = off
+synchronous_commit = on
+shared_buffers = 1GB
+max_wal_size = 100GB
+checkpoint_timeout = 1d
+autovacuum = off
+max_locks_per_transaction = 1024
+"""
+
+
+def find_bin() -> Path:
+    """Version 17 if it is installed where the tests put it, else the nearest."""
+    tools = Path(os.environ.get("WALPUMP_TOOLS", "/var/tmp/walpump-tools"))
+    for major in (17, 18, 16, 15):
+        for path in (Path(f"/usr/lib/postgresql/{major}/bin"), tools / f"pg{major}/bin"):
+            if (path / "postgres").exists():
+                return path
+    raise SystemExit("No PostgreSQL found. Run tests/run once, or pass --pg-bin.")
+
+
+@dataclass
+class Cluster:
+    bin: Path
+    root: Path
+
+    @property
+    def data(self) -> Path:
+        return self.root / "data"
+
+    @property
+    def url(self) -> str:
+        return f"host={self.root} user=postgres dbname=postgres"
+
+    def server_tool(self, name: str, *args: str | Path) -> None:
+        user = "nobody" if os.geteuid() == 0 else None
+        command = [self.bin / name, "-D", self.data, *args]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, user=user, cwd="/")
+
+    def create(self) -> None:
+        self.root.mkdir(parents=True)
+        if os.geteuid() == 0:
+            shutil.chown(self.root, "nobody")
+        self.server_tool(
+            "initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N"
+        )
+        with (self.data / "postgresql.conf").open("a") as conf:
+            conf.write(f"{SETTINGS}unix_socket_directories = '{self.root}'\n")
+
+    def start(self) -> None:
+        self.server_tool("pg_ctl", "-l", self.root / "log", "-w", "start")
+
+    def stop(self) -> None:
+        self.server_tool("pg_ctl", "-m", "fast", "-w", "stop")
+
+    def psql(self) -> list[str | Path]:
+        return [self.bin / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", self.url]
+
+    def sql(self, script: str) -> str:
+        done = subprocess.run(
+            self.psql(), input=script, text=True, check=True, stdout=subprocess.PIPE
+        )
+        return done.stdout.strip()
