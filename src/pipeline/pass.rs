@@ -135,16 +135,16 @@ impl Pass<'_, '_> {
     fn save(&mut self, marks: &SegQueue<Mark>, is_last: bool) -> Result<()> {
         self.marks.extend(std::iter::from_fn(|| marks.pop()));
         let Supervisor { state, observed, walsender, ref mut checkpoint, .. } = *self.supervisor;
-        let applied = walsender.applied();
+        let (applied, furthest) = (walsender.applied(), walsender.furthest());
         let usable = self.marks.partition_point(|mark| mark.serves_from <= applied);
-        if usable == 0 && !(is_last && applied > checkpoint.reached.1) {
+        if usable == 0 && !(is_last && furthest > checkpoint.reached.1) {
             return Ok(());
         }
         if let Some(mark) = self.marks.drain(..usable).next_back() {
             checkpoint.mark = mark;
         }
-        if applied > checkpoint.reached.1 {
-            checkpoint.reached = (self.history.timeline_at(Lsn(applied.0 - 1)), applied);
+        if furthest > checkpoint.reached.1 {
+            checkpoint.reached = (self.history.timeline_at(Lsn(furthest.0 - 1)), furthest);
         }
         state.save_checkpoint(checkpoint)?;
         observed.stream.released.advance(checkpoint.mark.read_from());

@@ -47,6 +47,7 @@ struct Link {
     history: Option<History>,
     request: Option<Request>,
     applied: Lsn,
+    furthest: Lsn,
     closed: bool,
 }
 
@@ -89,6 +90,11 @@ impl Walsender {
     /// How far the shadow has replayed. Zero while it is not connected.
     pub fn applied(&self) -> Lsn {
         self.shared.link().applied
+    }
+
+    /// The most that the shadow has ever reported as replayed, even if it has died since.
+    pub fn furthest(&self) -> Lsn {
+        self.shared.link().furthest
     }
 
     /// Waits until the shadow has replayed up to `lsn`, which must have been sent.
@@ -211,7 +217,9 @@ impl Shared {
                 }
                 b'd' => {
                     if let Some(applied) = StandbyStatus::applied(&body) {
-                        self.update(|link| link.applied = applied);
+                        self.update(|link| {
+                            (link.applied, link.furthest) = (applied, link.furthest.max(applied));
+                        });
                     }
                 }
                 // The answer to our own CopyDone, at the end of a timeline.
