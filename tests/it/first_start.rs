@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
@@ -17,21 +17,12 @@ use walpump::source::checks::{self, SourceFacts};
 use walpump::source::slot::{self, Slot};
 use walpump::wal::{Major, SegmentName};
 
-use crate::support::{Scratch, Source, Stop, each_major, newest, pg_bin, stdout_of, wait_until};
+use crate::support::{
+    Scratch, Source, Stop, each_major, files_below, newest, pg_bin, stdout_of, wait_until,
+};
 
 fn as_role(source: &Source, role: &str) -> ConnInfo {
     ConnInfo::local(source.socket_dir(), source.port(), role, "app")
-}
-
-/// Everything below `dir` that is not a directory.
-fn files_below(dir: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(dir).unwrap().map(Result::unwrap);
-    entries
-        .flat_map(|entry| match entry.file_type().unwrap().is_dir() {
-            true => files_below(&entry.path()),
-            false => vec![entry.path()],
-        })
-        .collect()
 }
 
 /// A landed data directory, made by a role that has only LOGIN and REPLICATION.

@@ -7,4 +7,6 @@ mod first_start;
 mod fixtures;
 mod harness;
 mod pump;
+mod replay;
+mod run;
 mod segments;

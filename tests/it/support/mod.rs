@@ -1,6 +1,7 @@
 //! What the tests share: installed majors, throwaway clusters and the binary under test.
 
 mod fixtures;
+mod follower;
 mod majors;
 mod session;
 mod source;
@@ -10,6 +11,7 @@ mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump};
 pub use fixtures::{files_in, fixture_dir, unpack_fixture};
+pub use follower::{Follower, files_below};
 pub use majors::{each_major, majors, newest, pg_bin, pg_tool};
 pub use session::Session;
 pub use source::{Source, SourceBuilder, Stop};

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::{self, File, Permissions};
-use std::io::{Seek, Write};
+use std::io::Write;
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -184,9 +184,7 @@ impl Source {
 
     /// Like [`Self::sql_in`], but returns the first error.
     pub fn try_sql_in(&self, database: &str, script: &str) -> Result<String, String> {
-        let mut input = tempfile::tempfile().unwrap();
-        input.write_all(script.as_bytes()).unwrap();
-        input.rewind().unwrap();
+        let input = system::input(script);
         system::try_stdout_of(self.psql(database).arg("--set=ON_ERROR_STOP=1").stdin(input))
     }
 

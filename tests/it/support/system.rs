@@ -1,7 +1,8 @@
 //! Scratch directories, child processes and waiting.
 
 use std::ffi::OsStr;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
+use std::io::{Seek, Write};
 use std::ops::Deref;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
@@ -121,6 +122,14 @@ pub(super) fn signal(child: &mut Child, signal: Signal) {
 
 pub(super) fn has_exited(child: &mut Child) -> bool {
     child.try_wait().unwrap().is_some()
+}
+
+/// A file to serve as a command's standard input.
+pub(super) fn input(text: &str) -> File {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(text.as_bytes()).unwrap();
+    file.rewind().unwrap();
+    file
 }
 
 pub(super) fn read_text(path: &Path) -> String {

@@ -23,6 +23,16 @@ impl Walpump {
         Self { command, _home: home }
     }
 
+    /// Like [`Self::new`], but never root. It runs a copy, as the build directory may be private.
+    pub fn unprivileged(subcommand: &str) -> Self {
+        let home = Scratch::new();
+        let copy = home.join("walpump");
+        system::stdout_of(Command::new("install").arg(env!("CARGO_BIN_EXE_walpump")).arg(&copy));
+        let mut command = system::as_owner(system::command(copy), &home);
+        command.arg(subcommand);
+        Self { command, _home: home }
+    }
+
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
         self.command.arg(argument);
         self
@@ -90,6 +100,13 @@ impl Running {
             assert!(holds || was_running, "walpump exited before {what}");
             holds
         });
+    }
+
+    /// Waits until the start-up of `walpump run` is over.
+    #[track_caller]
+    pub fn streaming(mut self) -> Self {
+        self.wait_until("it streams", |running| running.stderr().contains("walpump: streaming"));
+        self
     }
 
     pub fn signal(&mut self, signal: Signal) {

@@ -1,0 +1,193 @@
+//! A state directory that follows a source, and a look into its shadow.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
+
+use walpump::wal::Lsn;
+
+use super::system::{self, Scratch, stdout_of};
+use super::{Outcome, Running, Source, Walpump, pg_bin, pg_tool};
+
+/// A line for each catalog by heap scan, and for each of its indexes by a scan of that index.
+const CATALOG_DIGEST: &str = r"
+SET timezone = UTC;
+SET jit = off;
+SELECT array_agg(oid) AS catalogs FROM pg_class
+WHERE relnamespace = 'pg_catalog'::regnamespace AND relkind = 'r'
+    AND relname NOT IN ('pg_statistic', 'pg_statistic_ext_data', 'pg_largeobject') \gset
+\set digest 'SELECT %L, count(*), sum(hashtext(r)) FROM (SELECT t::text r FROM %s t %s) rows'
+SELECT format(:'digest', it, it, '') FROM unnest(:'catalogs'::regclass[]) it ORDER BY it \gexec
+SELECT 'SET enable_seqscan = off', 'SET enable_sort = off'
+UNION ALL (
+    SELECT format(:'digest', indexrelid::regclass, indrelid::regclass, 'ORDER BY ' || keys), NULL
+    FROM pg_index, LATERAL (
+        SELECT string_agg(pg_get_indexdef(indexrelid, n, true), ',' ORDER BY n) AS keys
+        FROM generate_series(1, indnkeyatts) n
+    ) listed
+    WHERE indrelid = ANY (:'catalogs') ORDER BY indexrelid
+) \gexec
+";
+
+const COMPLAINTS: [&str; 6] =
+    ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager", "incorrect prev-link"];
+/// What any standby logs when it, or the server that feeds it, comes or goes.
+const ROUTINE: [&str; 6] = [
+    "the database system is ",
+    "due to administrator command",
+    "could not connect to the primary server",
+    "could not receive data from WAL stream",
+    "could not send data to WAL stream",
+    "server closed the connection unexpectedly",
+];
+
+/// Dropping it stops a shadow that a killed walpump has left.
+pub struct Follower<'a> {
+    source: &'a Source,
+    url: String,
+    sink: String,
+    dir: Scratch,
+}
+
+impl<'a> Follower<'a> {
+    /// Follows `app` as the superuser. Nothing runs yet.
+    pub fn new(source: &'a Source, sink: &str) -> Self {
+        Self { source, url: source.url(), sink: sink.to_owned(), dir: Scratch::new() }
+    }
+
+    pub fn with_url(mut self, url: String) -> Self {
+        self.url = url;
+        self
+    }
+
+    /// A copy of the stopped state. It shares the slot, so the source must keep WAL by other means.
+    pub fn twin(&self) -> Self {
+        let twin = Self::new(self.source, &self.sink).with_url(self.url.clone());
+        stdout_of(Command::new("cp").arg("-a").args([self.state(), twin.state()]));
+        twin
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.dir.join("state")
+    }
+
+    pub fn shadow_dir(&self) -> PathBuf {
+        self.state().join("shadow")
+    }
+
+    /// `walpump run`, to which more arguments can be added.
+    pub fn command(&self) -> Walpump {
+        self.arguments(Walpump::new("run")).option("--pg-bin", pg_bin(self.source.major()))
+    }
+
+    /// Adds the source, state, sink and report to `run`.
+    pub fn arguments(&self, run: Walpump) -> Walpump {
+        run.args(["--source", &self.url, "--sink", &self.sink])
+            .option("--state", self.state())
+            .option("--report", self.dir.join("report.json"))
+    }
+
+    /// Runs until it has all that the source has flushed.
+    #[track_caller]
+    pub fn catch_up(&self) -> Outcome {
+        self.command().option("--until-lsn", "current").run().succeeds()
+    }
+
+    /// Starts in the background, and waits until start-up is over.
+    #[track_caller]
+    pub fn spawn(&self) -> Running {
+        self.command().spawn().streaming()
+    }
+
+    /// Waits until the shadow has replayed all that the source has flushed.
+    #[track_caller]
+    pub fn wait_for_replay(&self, running: &mut Running) {
+        let flushed = self.source.flush_lsn();
+        running.wait_until("the shadow catches up", |_| {
+            let replayed = self.try_shadow_sql("postgres", "SELECT pg_last_wal_replay_lsn()");
+            replayed.is_ok_and(|lsn| lsn.parse::<Lsn>().unwrap() >= flushed)
+        });
+    }
+
+    /// The `--report` of the last run that ended.
+    pub fn report(&self) -> serde_json::Value {
+        serde_json::from_slice(&fs::read(self.dir.join("report.json")).unwrap()).unwrap()
+    }
+
+    /// Runs a psql script in the shadow, which must be running.
+    #[track_caller]
+    pub fn shadow_sql(&self, database: &str, script: &str) -> String {
+        self.try_shadow_sql(database, script).unwrap()
+    }
+
+    fn try_shadow_sql(&self, database: &str, script: &str) -> Result<String, String> {
+        let mut psql = pg_tool(self.source.major(), "psql");
+        psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--file=-"]);
+        psql.args(["--set=ON_ERROR_STOP=1", "--username=postgres"]);
+        psql.env("PGHOST", self.state()).env("PGDATABASE", database);
+        system::try_stdout_of(psql.env("PGCLIENTENCODING", "UTF8").stdin(system::input(script)))
+    }
+
+    /// The process id of the shadow's postmaster, if it has announced one.
+    pub fn shadow_pid(&self) -> Option<i32> {
+        system::read_text(&self.shadow_dir().join("postmaster.pid")).lines().next()?.parse().ok()
+    }
+
+    pub fn shadow_log(&self) -> String {
+        system::read_text(&self.state().join("shadow.log"))
+    }
+
+    #[track_caller]
+    pub fn assert_clean_shadow_log(&self) {
+        let log = self.shadow_log();
+        assert!(log.contains("ready to accept read-only connections"), "the shadow never opened");
+        let has = |line: &str, marks: &[&str]| marks.iter().any(|mark| line.contains(mark));
+        let complaint = log.lines().find(|line| has(line, &COMPLAINTS) && !has(line, &ROUTINE));
+        assert_eq!(complaint, None);
+    }
+
+    /// Compares every catalog that the shadow keeps. It must be running, and have caught up.
+    #[track_caller]
+    pub fn assert_equal_catalog(&self, database: &str) {
+        let expected = self.source.sql_in(database, CATALOG_DIGEST);
+        let found = self.shadow_sql(database, CATALOG_DIGEST);
+        assert!(expected.contains("pg_class_oid_index|"), "{expected}");
+        assert_eq!(found.lines().count(), expected.lines().count());
+        for (found, expected) in found.lines().zip(expected.lines()) {
+            assert_eq!(found, expected, "in database {database}");
+        }
+    }
+
+    /// Asserts that no file in the state directory, WAL included, holds `text`.
+    #[track_caller]
+    pub fn assert_state_lacks(&self, text: &str) {
+        for file in files_below(&self.state()) {
+            let bytes = fs::read(&file).unwrap();
+            assert_eq!(memchr::memmem::find(&bytes, text.as_bytes()), None, "{text} in {file:?}");
+        }
+    }
+}
+
+impl Drop for Follower<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("--- log of the shadow ---\n{}", system::tail(&self.shadow_log()));
+        }
+        if self.shadow_dir().exists() {
+            _ = walpump::shadow::take_over(&self.shadow_dir());
+        }
+    }
+}
+
+/// The regular files and links at any depth below `dir`.
+pub fn files_below(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).unwrap().map(Result::unwrap);
+    entries
+        .flat_map(|entry| match entry.file_type().unwrap() {
+            kind if kind.is_dir() => files_below(&entry.path()),
+            kind if kind.is_file() || kind.is_symlink() => vec![entry.path()],
+            _ => Vec::new(),
+        })
+        .collect()
+}
