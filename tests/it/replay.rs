@@ -7,7 +7,8 @@ use std::thread;
 use walpump::wal::Major;
 
 use crate::support::{
-    Follower, Running, Source, SourceBuilder, Stop, each_major, files_in, pg_tool, stdout_of,
+    Follower, Running, Scratch, Source, SourceBuilder, Stop, each_major, files_in, pg_tool,
+    stdout_of,
 };
 
 const TABLE: &str = "CREATE TABLE t (id serial PRIMARY KEY, v text);";
@@ -85,7 +86,7 @@ fn no_user_value_reaches_the_state_during_the_first_start_or_after_it() {
         source.sql(&format!(
             "{FILL} CHECKPOINT; SELECT count(*) FROM t; CREATE INDEX ON t (v); VACUUM FULL t;
              ALTER TABLE t ALTER v SET STORAGE EXTERNAL;
-             INSERT INTO t (v) VALUES (repeat('classified', 250)); ANALYZE t;
+             INSERT INTO t (v) VALUES (repeat('classified', 250));
              SELECT lo_from_bytea(0, 'classified');
              SELECT pg_logical_emit_message(true, 'note', 'classified');"
         ));
@@ -97,6 +98,31 @@ fn no_user_value_reaches_the_state_during_the_first_start_or_after_it() {
         assert_no_user_pages(&source, &follower, "app");
         follower.catch_up();
         follower.assert_clean_shadow_log();
+    });
+}
+
+#[test]
+fn rebuilding_and_moving_a_whole_database_keeps_user_values_out() {
+    each_major(|major| {
+        let (source, elsewhere) = (small_segments(major).start(), Scratch::new());
+        source.sql(&format!(
+            "{TABLE} INSERT INTO t (v) SELECT 'classified' || g % 9 FROM generate_series(1, 99) g;
+             SELECT lo_from_bytea(0, 'classified');"
+        ));
+        let follower = Follower::new(&source, "null");
+        let running = follower.spawn();
+        source.sql(&format!(
+            r"VACUUM FULL;
+              BEGIN; REINDEX TABLE pg_seclabel; CREATE TABLE beside AS TABLE t; COMMIT;
+              CREATE TABLESPACE elsewhere LOCATION '{}';
+              \connect postgres
+              ALTER DATABASE app SET TABLESPACE elsewhere;
+              \connect app
+              {DDL} SELECT lo_from_bytea(0, 'classified');",
+            elsewhere.display()
+        ));
+        assert_faithful(&follower, running, &["app"]);
+        follower.assert_state_lacks("classified");
     });
 }
 

@@ -200,3 +200,26 @@ fn until_lsn_waits_for_a_position_ahead_and_fails_if_stopped_short_of_it() {
     assert!(follower.report()["bytes"].as_u64() > Some(900_000));
     follower.command().option("--until-lsn", "soon").run().exits_with(2).says("soon");
 }
+
+#[test]
+fn until_lsn_takes_each_position_that_the_source_prints() {
+    let source = Source::new(newest());
+    let follower = Follower::new(&source, "null");
+    for position in ["pg_switch_wal()", "pg_current_wal_lsn()", "pg_current_wal_insert_lsn()"] {
+        let lsn = source.sql(&format!(
+            "CREATE TEMP TABLE t (); DROP TABLE t; SELECT pg_switch_wal() \\gset\nSELECT {position}"
+        ));
+        follower.command().option("--until-lsn", lsn).run().succeeds();
+    }
+    follower.command().option("--until-lsn", "0/1").run().succeeds();
+}
+
+#[test]
+#[should_panic(expected = "in database app")]
+fn the_comparison_of_catalogs_notices_a_shadow_that_is_behind() {
+    let source = Source::new(newest());
+    let follower = Follower::new(&source, "null");
+    follower.spawn().kill();
+    source.sql("COMMENT ON SCHEMA public IS 'never replayed'");
+    follower.assert_equal_catalog("app");
+}

@@ -15,8 +15,7 @@ const CATALOG_DIGEST: &str = r"
 SET timezone = UTC;
 SET jit = off;
 SELECT array_agg(oid) AS catalogs FROM pg_class
-WHERE relnamespace = 'pg_catalog'::regnamespace AND relkind = 'r'
-    AND relname NOT IN ('pg_statistic', 'pg_statistic_ext_data', 'pg_largeobject') \gset
+WHERE relnamespace = 'pg_catalog'::regnamespace AND relkind = 'r' AND relname <> 'pg_largeobject' \gset
 \set digest 'SELECT %L, count(*), sum(hashtext(r)) FROM (SELECT t::text r FROM %s t %s) rows'
 SELECT format(:'digest', it, it, '') FROM unnest(:'catalogs'::regclass[]) it ORDER BY it \gexec
 SELECT 'SET enable_seqscan = off', 'SET enable_sort = off'
