@@ -13,9 +13,13 @@ pub mod telemetry;
 
 pub mod pump;
 
+pub mod catalog;
+
 pub mod source;
 
 pub mod shadow;
+
+pub mod decode;
 
 pub mod pipeline;
 

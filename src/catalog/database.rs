@@ -1,0 +1,123 @@
+//! One database's objects at one moment.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Charset, Object, ObjectId, Relation, Type};
+use crate::wal::{Locator, Oid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Database {
+    pub oid: Oid,
+    pub name: String,
+    pub tablespace: Oid,
+    pub charset: Arc<Charset>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileRole {
+    Rows(Oid),
+    Toast(Oid),
+}
+
+#[derive(Clone, Debug)]
+pub struct Catalog {
+    pub database: Database,
+    objects: HashMap<ObjectId, Object>,
+    files: HashMap<Locator, FileRole>,
+    /// The table of each key's index.
+    keyed: HashMap<Oid, Oid>,
+}
+
+fn files(oid: Oid, relation: &Relation) -> impl Iterator<Item = (Locator, FileRole)> {
+    let rows = relation.file.map(|file| (file, FileRole::Rows(oid)));
+    rows.into_iter().chain(relation.toast_file.map(|file| (file, FileRole::Toast(oid))))
+}
+
+impl Catalog {
+    pub fn new(database: Database) -> Self {
+        let (objects, files, keyed) = Default::default();
+        Self { database, objects, files, keyed }
+    }
+
+    /// Returns what the object was before.
+    pub fn apply(&mut self, (id, object): Change) -> Option<Object> {
+        let before = match object {
+            Some(object) => self.objects.insert(id, object),
+            None => self.objects.remove(&id),
+        };
+        let ObjectId::Relation(oid) = id else { return before };
+        if let Some(Object::Relation(old)) = &before {
+            self.keyed.remove(&old.key_index);
+            for (file, role) in files(oid, old) {
+                // A rewrite swaps files, so another relation may have taken this one already.
+                if self.files.get(&file) == Some(&role) {
+                    self.files.remove(&file);
+                }
+            }
+        }
+        if let Some(Object::Relation(new)) = self.objects.get(&id) {
+            self.files.extend(files(oid, new));
+            self.keyed.extend(new.key_index.is_some().then_some((new.key_index, oid)));
+        }
+        before
+    }
+
+    pub fn get(&self, id: ObjectId) -> Option<&Object> {
+        self.objects.get(&id)
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = (ObjectId, &Object)> {
+        self.objects.iter().map(|(&id, object)| (id, object))
+    }
+
+    pub fn relations(&self) -> impl Iterator<Item = (Oid, &Arc<Relation>)> {
+        self.objects().filter_map(|entry| match entry {
+            (ObjectId::Relation(oid), Object::Relation(relation)) => Some((oid, relation)),
+            _ => None,
+        })
+    }
+
+    pub fn relation(&self, oid: Oid) -> Option<&Arc<Relation>> {
+        match self.get(ObjectId::Relation(oid))? {
+            Object::Relation(relation) => Some(relation),
+            Object::Type(_) | Object::Schema(_) => None,
+        }
+    }
+
+    pub fn type_(&self, oid: Oid) -> Option<&Arc<Type>> {
+        match self.get(ObjectId::Type(oid))? {
+            Object::Type(type_) => Some(type_),
+            Object::Relation(_) | Object::Schema(_) => None,
+        }
+    }
+
+    pub fn schema(&self, oid: Oid) -> Option<&str> {
+        match self.get(ObjectId::Schema(oid))? {
+            Object::Schema(name) => Some(name),
+            Object::Relation(_) | Object::Type(_) => None,
+        }
+    }
+
+    pub fn file(&self, locator: Locator) -> Option<FileRole> {
+        self.files.get(&locator).copied()
+    }
+
+    pub fn table_keyed_by(&self, index: Oid) -> Option<Oid> {
+        self.keyed.get(&index).copied()
+    }
+
+    /// The object and all that it refers to, directly or not: for a table, its descriptor.
+    pub fn reach(&self, id: ObjectId) -> BTreeSet<ObjectId> {
+        let (mut reached, mut next) = (BTreeSet::new(), vec![id]);
+        while let Some(id) = next.pop() {
+            if reached.insert(id) {
+                next.extend(self.get(id).map(Object::references).unwrap_or_default());
+            }
+        }
+        reached
+    }
+}

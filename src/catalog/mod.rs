@@ -1,0 +1,15 @@
+//! Descriptors, and their history.
+//!
+//! A table's descriptor is its [`Relation`] and every object that this reaches: types, schemas and
+//! partition parents. Each object is stored once, so a renamed schema is one change.
+
+mod charset;
+mod database;
+mod objects;
+
+pub use charset::Charset;
+pub use database::{Catalog, Database, FileRole};
+pub use objects::{
+    Change, Column, Identity, Missing, Object, ObjectId, OutputFunction, Relation, RelationKind,
+    Storage, Type, TypeForm,
+};
