@@ -1,0 +1,149 @@
+//! Escapes text for the inside of a JSON string, spelled as PostgreSQL's `escape_json` spells it.
+
+const BLOCK: usize = 16;
+
+/// Appends `text` with quotes, backslashes and control characters escaped, and no quotes around it.
+/// Bytes above ASCII pass through, so the result is in the encoding that `text` is in.
+#[inline]
+pub fn json_string_content(text: &[u8], out: &mut Vec<u8>) {
+    let (clean, rest) = text.split_at(clean_prefix(text));
+    out.extend_from_slice(clean);
+    if !rest.is_empty() {
+        escape_rest(rest, out);
+    }
+}
+
+/// `rest` starts with a byte that needs an escape.
+fn escape_rest(mut rest: &[u8], out: &mut Vec<u8>) {
+    while let [special, after @ ..] = rest {
+        push_escape(*special, out);
+        let clean;
+        (clean, rest) = after.split_at(clean_prefix(after));
+        out.extend_from_slice(clean);
+    }
+}
+
+fn push_escape(byte: u8, out: &mut Vec<u8>) {
+    let letter = match byte {
+        b'"' | b'\\' => byte,
+        0x08 => b'b',
+        0x0c => b'f',
+        b'\n' => b'n',
+        b'\r' => b'r',
+        b'\t' => b't',
+        _ => {
+            let low = b"0123456789abcdef"[usize::from(byte & 0xf)];
+            return out.extend_from_slice(&[b'\\', b'u', b'0', b'0', b'0' + (byte >> 4), low]);
+        }
+    };
+    out.extend_from_slice(&[b'\\', letter]);
+}
+
+/// How many leading bytes need no escape.
+#[inline]
+fn clean_prefix(text: &[u8]) -> usize {
+    let Some(last) = text.last_chunk::<BLOCK>() else {
+        return match text.len() {
+            8.. => clean_prefix_by_ends::<8>(text),
+            4.. => clean_prefix_by_ends::<4>(text),
+            _ => clean_prefix_plain(text),
+        };
+    };
+    for (index, block) in text.as_chunks::<BLOCK>().0.iter().enumerate() {
+        let clean = clean_in_block(block);
+        if clean < BLOCK {
+            return index * BLOCK + clean;
+        }
+    }
+    text.len() - BLOCK + clean_in_block(last)
+}
+
+/// Covers a text of `N` to `2 * N` bytes with one block made of its two overlapping ends.
+#[inline]
+fn clean_prefix_by_ends<const N: usize>(text: &[u8]) -> usize {
+    let tail_at = text.len() - N;
+    let mut block = [b' '; BLOCK];
+    block[..N].copy_from_slice(&text[..N]);
+    block[N..2 * N].copy_from_slice(&text[tail_at..]);
+    match clean_in_block(&block) {
+        clean if clean < N => clean,
+        clean => tail_at + (clean - N).min(N),
+    }
+}
+
+#[inline]
+fn clean_prefix_plain(text: &[u8]) -> usize {
+    text.iter().position(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').unwrap_or(text.len())
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn clean_in_block(block: &[u8; BLOCK]) -> usize {
+    use std::arch::x86_64::*;
+    // SAFETY: SSE2 is part of x86-64, and the unaligned load reads exactly the 16 bytes of `block`.
+    let found = unsafe {
+        let bytes = _mm_loadu_si128(block.as_ptr().cast());
+        let control = _mm_cmpeq_epi8(_mm_min_epu8(bytes, _mm_set1_epi8(0x1f)), bytes);
+        let quote = _mm_cmpeq_epi8(bytes, _mm_set1_epi8(b'"' as i8));
+        let backslash = _mm_cmpeq_epi8(bytes, _mm_set1_epi8(b'\\' as i8));
+        _mm_movemask_epi8(_mm_or_si128(control, _mm_or_si128(quote, backslash)))
+    };
+    (found as u16).trailing_zeros() as usize
+}
+
+#[cfg(target_arch = "aarch64")]
+#[inline]
+fn clean_in_block(block: &[u8; BLOCK]) -> usize {
+    use std::arch::aarch64::*;
+    // SAFETY: NEON is part of AArch64, and the load reads exactly the 16 bytes of `block`.
+    let nibbles = unsafe {
+        let bytes = vld1q_u8(block.as_ptr());
+        let control = vcltq_u8(bytes, vdupq_n_u8(b' '));
+        let quote = vceqq_u8(bytes, vdupq_n_u8(b'"'));
+        let backslash = vceqq_u8(bytes, vdupq_n_u8(b'\\'));
+        let found = vorrq_u8(control, vorrq_u8(quote, backslash));
+        // The narrowing shift leaves four bits of each byte.
+        let narrowed = vshrn_n_u16::<4>(vreinterpretq_u16_u8(found));
+        vget_lane_u64::<0>(vreinterpret_u64_u8(narrowed))
+    };
+    nibbles.trailing_zeros() as usize / 4
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+use clean_prefix_plain as clean_in_block;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scan_equals_its_plain_twin_at_every_length_alignment_and_position() {
+        let mut buffer = [b'a'; 96];
+        for start in 0..BLOCK {
+            for length in 0..=70 {
+                let text = &mut buffer[start..start + length];
+                assert_eq!(clean_prefix(text), length);
+                for at in 0..length {
+                    for byte in [0, 0x1f, b' ', b'"', b'\\', 0x7f, 0x80, 0xa2, 0xdc, 0xff] {
+                        text[at] = byte;
+                        assert_eq!(clean_prefix(text), clean_prefix_plain(text), "{text:?}");
+                    }
+                }
+                text.fill(b'a');
+            }
+        }
+    }
+
+    #[test]
+    fn every_character_is_spelled_as_serde_json_spells_it() {
+        let all: String = ('\0'..'\u{100}').collect();
+        for (at, _) in all.char_indices() {
+            for text in [&all[..at], &all[at..]] {
+                let mut out = vec![b'"'];
+                json_string_content(text.as_bytes(), &mut out);
+                out.push(b'"');
+                assert_eq!(out, serde_json::to_vec(text).unwrap());
+            }
+        }
+    }
+}

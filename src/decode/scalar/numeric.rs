@@ -1,0 +1,101 @@
+//! `numeric`, in its short and long stored forms.
+
+use super::datum::{BadValue, CUT_SHORT, Reader};
+use super::digits::{four, push_prefix};
+
+const FORM: u16 = 0xc000;
+const LONG_NEGATIVE: u16 = 0x4000;
+const SHORT: u16 = 0x8000;
+const SPECIAL: u16 = 0xc000;
+const NAN: u16 = 0xc000;
+const INFINITY: u16 = 0xd000;
+const NEGATIVE_INFINITY: u16 = 0xf000;
+
+pub(super) enum Numeric<'a> {
+    NaN,
+    Infinity,
+    NegativeInfinity,
+    Finite(Decimal<'a>),
+}
+
+pub(super) struct Decimal<'a> {
+    negative: bool,
+    /// The power of 10,000 that the first group counts.
+    weight: i16,
+    /// Decimal digits shown after the point.
+    scale: u16,
+    /// Digits in base 10,000, without leading or trailing zeros.
+    groups: &'a [[u8; 2]],
+}
+
+impl<'a> Numeric<'a> {
+    #[inline]
+    pub fn parse(datum: &'a [u8]) -> Result<Self, BadValue> {
+        let mut reader = Reader(datum);
+        let header = reader.u16()?;
+        let (negative, scale, weight) = match header & FORM {
+            SPECIAL => {
+                return match header {
+                    NAN => Ok(Self::NaN),
+                    INFINITY => Ok(Self::Infinity),
+                    NEGATIVE_INFINITY => Ok(Self::NegativeInfinity),
+                    _ => Err(BadValue::new("the stored numeric has an unknown header")),
+                };
+            }
+            // One bit of sign, six of scale, and seven of weight in two's complement.
+            SHORT => (header & 0x2000 != 0, (header >> 7) & 0x3f, (header << 9) as i16 >> 9),
+            sign => (sign == LONG_NEGATIVE, header & !FORM, reader.u16()? as i16),
+        };
+        let (groups, []) = reader.0.as_chunks() else {
+            return Err(CUT_SHORT);
+        };
+        if groups.iter().any(|&group| u16::from_le_bytes(group) > 9999) {
+            return Err(BadValue::new("the stored numeric has a digit group over 9999"));
+        }
+        Ok(Self::Finite(Decimal { negative, weight, scale, groups }))
+    }
+
+    #[inline]
+    pub fn print(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::NaN => out.extend_from_slice(b"NaN"),
+            Self::Infinity => out.extend_from_slice(b"Infinity"),
+            Self::NegativeInfinity => out.extend_from_slice(b"-Infinity"),
+            Self::Finite(decimal) => decimal.print(out),
+        }
+    }
+}
+
+impl Decimal<'_> {
+    /// The four digits of a group. Those before and after the stored groups are zeros.
+    #[inline]
+    fn digits(&self, index: i32) -> [u8; 4] {
+        let stored = usize::try_from(index).ok().and_then(|at| self.groups.get(at));
+        four(stored.map_or(0, |&group| u16::from_le_bytes(group).into()))
+    }
+
+    fn print(&self, out: &mut Vec<u8>) {
+        if self.negative {
+            out.push(b'-');
+        }
+        let weight = i32::from(self.weight);
+        if weight < 0 {
+            out.push(b'0');
+        } else {
+            let first = u32::from_le_bytes(self.digits(0));
+            let zeros = ((first ^ u32::from_le_bytes(*b"0000")).trailing_zeros() / 8).min(3);
+            push_prefix((first >> (8 * zeros)).to_le_bytes(), 4 - zeros as usize, out);
+            for index in 1..=weight {
+                out.extend_from_slice(&self.digits(index));
+            }
+        }
+        if self.scale > 0 {
+            out.push(b'.');
+            let end = out.len() + usize::from(self.scale);
+            for place in 0..self.scale.div_ceil(4) {
+                out.extend_from_slice(&self.digits(weight + 1 + i32::from(place)));
+            }
+            out.truncate(end);
+        }
+    }
+}
