@@ -52,6 +52,8 @@ update_process_title = off
 
 /// Sent at connection, where they outrank a replayed `ALTER ROLE` or `ALTER DATABASE ... SET`.
 const SESSION: &[(&str, &str)] = &[
+    // Text arrives as it is stored: the server neither converts nor rejects it.
+    ("client_encoding", "SQL_ASCII"),
     ("search_path", "pg_catalog"),
     ("role", "none"),
     ("session_preload_libraries", ""),

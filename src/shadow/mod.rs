@@ -1,9 +1,11 @@
 //! The shadow: a stock PostgreSQL standby that holds only the source's catalogs.
 
 mod binaries;
+mod capture;
 mod config;
 pub mod datadir;
 mod locales;
+mod module;
 mod owner;
 mod process;
 mod publisher;
@@ -12,7 +14,9 @@ mod walsender;
 use std::path::{Path, PathBuf};
 
 pub use binaries::Binaries;
+pub use capture::{Capture, Wanted};
 pub use config::{Settings, connect};
+pub use module::{Module, Printer};
 pub use owner::Owner;
 pub use process::{Shadow, take_over};
 pub use publisher::{Interrupted, Publisher};

@@ -2,6 +2,7 @@
 
 pub mod support;
 
+mod capture;
 mod connect;
 mod first_start;
 mod fixtures;

@@ -1,0 +1,272 @@
+//! Reads descriptors from the shadow's catalog, while its replay is parked.
+//!
+//! The server's caches know only committed state, so statements select plain columns.
+
+mod encoding;
+mod missing;
+mod relations;
+mod types;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::sync::Arc;
+
+use crate::catalog::{Change, Charset, Database, Object, ObjectId, RelationKind, Storage};
+use crate::pgwire::{Connection, PgError, Row};
+use crate::shadow::Module;
+use crate::wal::{Oid, Xid};
+
+/// Leaves the planner only index scans, whatever the statistics say, and plans each statement once.
+const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = force_generic_plan;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
+    SET enable_memoize = off";
+const SET_WRITERS: &str = "SELECT set_config('walpump.xids', $1, true)";
+const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
+const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding()
+    FROM pg_database WHERE datname = current_database()";
+
+const PG_CATALOG: Oid = Oid(11);
+/// Types below this are compiled into the server.
+const FIRST_UNPINNED: Oid = Oid(10000);
+
+#[derive(Clone, Debug, Default)]
+pub struct Wanted {
+    /// Reported only if they are what [`Capture::read_all`] would take.
+    pub tables: Vec<Oid>,
+    /// Always reported: as `None` if they are gone.
+    pub objects: Vec<ObjectId>,
+    /// OIDs in `pg_enum`, whose types are reported.
+    pub labels: Vec<Oid>,
+}
+
+/// One session in one database of the shadow.
+pub struct Capture {
+    connection: Connection,
+    has_module: bool,
+    database: Option<Database>,
+    builtins: BTreeMap<ObjectId, Object>,
+}
+
+/// The state of one [`Capture::read`].
+struct Reading {
+    database: Database,
+    writers: String,
+    found: BTreeMap<ObjectId, Option<Object>>,
+    /// Tables and column numbers whose missing value only the module could have given as stored.
+    unread_missing: Vec<(Oid, i16)>,
+}
+
+impl Capture {
+    pub fn new(mut connection: Connection, module: Option<&Module>) -> Result<Self, PgError> {
+        connection.simple(SETTINGS)?;
+        if let Some(module) = module {
+            module.load(&mut connection)?;
+            connection.simple("SET walpump.raw_arrays = on")?;
+        }
+        let has_module = module.is_some();
+        Ok(Self { connection, has_module, database: None, builtins: BTreeMap::new() })
+    }
+
+    /// An encoding with no way to UTF-8 is an error with SQLSTATE 0A000.
+    pub fn database(&mut self) -> Result<Database, PgError> {
+        let row = only(self.connection.query(DATABASE, &[])?)?;
+        let charset = match &self.database {
+            Some(known) => known.charset.clone(),
+            None => Arc::new(encoding::charset(&mut self.connection, &row.get::<String>(3)?)?),
+        };
+        // The name is in the encoding of whichever database it was created from.
+        let name = row.get(1).unwrap_or_else(|_| name(&row, 1, &charset));
+        let database = Database { oid: row.get(0)?, name, tablespace: row.get(2)?, charset };
+        Ok(self.database.insert(database).clone())
+    }
+
+    /// Above every xid that the shadow has replayed.
+    pub fn next_xid(&mut self) -> Result<Xid, PgError> {
+        // Without an xid of its own, a transaction measures age from the next one.
+        let age = only(self.connection.query("SELECT age('3'::xid)", &[])?)?.get(0)?;
+        Ok(Xid(3u32.wrapping_add_signed(age)))
+    }
+
+    /// Every committed table, materialized view and partitioned table that is neither temporary
+    /// nor a system catalog, and all that they reach.
+    pub fn read_all(&mut self) -> Result<Vec<Change>, PgError> {
+        let rows = self.connection.query(relations::CANDIDATES, &[])?;
+        let tables = rows.iter().map(|row| row.get(0)).collect::<Result<_, _>>()?;
+        self.read(&Wanted { tables, ..Wanted::default() }, &[])
+    }
+
+    /// What is wanted and all that it reaches, as committed transactions and `writers` have left
+    /// it. Any `writers` need the module.
+    pub fn read(&mut self, wanted: &Wanted, writers: &[Xid]) -> Result<Vec<Change>, PgError> {
+        if !writers.is_empty() && !self.has_module {
+            return Err(PgError::Protocol("reading uncommitted DDL needs the module".into()));
+        }
+        let mut reading = Reading {
+            database: self.database.clone().map_or_else(|| self.database(), Ok)?,
+            writers: join(writers),
+            found: BTreeMap::new(),
+            unread_missing: Vec::new(),
+        };
+        let mut next = self.read_level(wanted, &mut reading)?;
+        while let Some(objects) = self.not_at_hand(next, &mut reading) {
+            next = self.read_level(&Wanted { objects, ..Wanted::default() }, &mut reading)?;
+        }
+        missing::read_printed(&mut self.connection, &mut reading)?;
+        Ok(reading.found.into_iter().collect())
+    }
+
+    /// Takes what it can of `next` from the built-in objects, and returns the rest, if any.
+    fn not_at_hand(&self, mut next: Vec<ObjectId>, reading: &mut Reading) -> Option<Vec<ObjectId>> {
+        let mut rest = BTreeSet::new();
+        while let Some(id) = next.pop() {
+            if reading.found.contains_key(&id) {
+                continue;
+            }
+            if let Some(builtin) = self.builtins.get(&id) {
+                next.extend(builtin.references());
+                reading.found.insert(id, Some(builtin.clone()));
+            } else {
+                rest.insert(id);
+            }
+        }
+        (!rest.is_empty()).then(|| rest.into_iter().collect())
+    }
+
+    /// One round trip. Returns the objects that its results refer to.
+    fn read_level(
+        &mut self,
+        wanted: &Wanted,
+        reading: &mut Reading,
+    ) -> Result<Vec<ObjectId>, PgError> {
+        let (mut relations, mut types, mut schemas) = (wanted.tables.clone(), vec![], vec![]);
+        for &id in &wanted.objects {
+            reading.found.insert(id, None);
+            match id {
+                ObjectId::Relation(oid) => relations.push(oid),
+                ObjectId::Type(oid) => types.push(oid),
+                ObjectId::Schema(oid) => schemas.push(oid),
+            }
+        }
+        let columns = if self.has_module { relations::COLUMNS } else { relations::PLAIN_COLUMNS };
+        let statements = [
+            (relations::CLASSES, &relations),
+            (relations::KEYS, &relations),
+            (columns, &relations),
+            (types::TYPES, &types),
+            (types::LABELS, &types),
+            (types::TYPES_OF_LABELS, &wanted.labels),
+            (SCHEMAS, &schemas),
+        ];
+        let [classes, keys, columns, types, labels, labelled, schemas] =
+            self.select(statements, &reading.writers)?;
+
+        let (charset, mut read) = (&reading.database.charset, Vec::new());
+        let (keys, columns, labels) = (by_owner(keys)?, by_owner(columns)?, by_owner(labels)?);
+        let mut homes: Vec<_> = schemas.iter().map(|row| (row, 0)).collect();
+        for row in &classes {
+            let oid = row.get(0)?;
+            let (id, columns) = (ObjectId::Relation(oid), owned(&columns, oid));
+            let relation = relations::parse(row, owned(&keys, oid), columns, &reading.database)?;
+            if relation.kind != RelationKind::RowType || reading.found.contains_key(&id) {
+                let unread = relations::unread_missing(columns)?;
+                reading.unread_missing.extend(unread.into_iter().map(|number| (oid, number)));
+                read.push((id, Object::Relation(relation.into())));
+                homes.push((row, 1));
+            }
+        }
+        for row in &types {
+            let oid = row.get(0)?;
+            let type_ = types::parse(row, owned(&labels, oid), charset)?;
+            read.push((ObjectId::Type(oid), Object::Type(type_.into())));
+            homes.push((row, 1));
+        }
+        // Relations and types come with their schema's OID and name, which saves a round trip.
+        for (row, at) in homes {
+            read.push((ObjectId::Schema(row.get(at)?), Object::Schema(name(row, at + 1, charset))));
+        }
+
+        let labelled = labelled.iter().map(|row| row.get(0).map(ObjectId::Type));
+        let mut next = labelled.collect::<Result<Vec<_>, _>>()?;
+        for (id, object) in read {
+            next.extend(object.references());
+            if is_builtin(id) {
+                self.builtins.insert(id, object.clone());
+            }
+            reading.found.insert(id, Some(object));
+        }
+        Ok(next)
+    }
+
+    /// Runs each statement that has any OIDs for its one parameter, all in one transaction.
+    fn select<const N: usize>(
+        &mut self,
+        statements: [(&str, &Vec<Oid>); N],
+        writers: &str,
+    ) -> Result<[Vec<Row>; N], PgError> {
+        let needed = statements.iter().filter(|(_, oids)| !oids.is_empty());
+        let arrays: Vec<_> =
+            needed.map(|&(sql, oids)| (sql, format!("{{{}}}", join(oids)))).collect();
+        let setting = (!writers.is_empty()).then_some((SET_WRITERS, [writers]));
+        let bound: Vec<_> =
+            setting.into_iter().chain(arrays.iter().map(|(sql, oids)| (*sql, [&**oids]))).collect();
+        let queries: Vec<_> = bound.iter().map(|(sql, values)| (*sql, &values[..])).collect();
+        let results = self.connection.pipeline(&queries)?;
+        let mut results = results.into_iter().skip(setting.iter().len());
+        Ok(statements.map(|(_, oids)| match oids.is_empty() {
+            true => Vec::new(),
+            false => results.next().unwrap_or_default(),
+        }))
+    }
+}
+
+fn is_builtin(id: ObjectId) -> bool {
+    matches!(id, ObjectId::Type(oid) if oid < FIRST_UNPINNED) || id == ObjectId::Schema(PG_CATALOG)
+}
+
+fn join(items: &[impl Display]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
+
+/// Groups rows by the OID in their first column.
+fn by_owner(rows: Vec<Row>) -> Result<BTreeMap<Oid, Vec<Row>>, PgError> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for row in rows {
+        groups.entry(row.get(0)?).or_default().push(row);
+    }
+    Ok(groups)
+}
+
+fn owned(groups: &BTreeMap<Oid, Vec<Row>>, owner: Oid) -> &[Row] {
+    groups.get(&owner).map_or(&[], Vec::as_slice)
+}
+
+fn only(mut rows: Vec<Row>) -> Result<Row, PgError> {
+    rows.pop().ok_or_else(|| damaged("a row is absent"))
+}
+
+fn name(row: &Row, column: usize, charset: &Charset) -> String {
+    charset.to_utf8_lossy(row.bytes(column).unwrap_or_default()).into_owned()
+}
+
+fn bytea(row: &Row, column: usize) -> Result<Vec<u8>, PgError> {
+    let digits = row.bytes(column).and_then(|text| text.strip_prefix(br"\x"));
+    digits.and_then(|digits| hex::decode(digits).ok()).ok_or_else(|| damaged("bytes are not hex"))
+}
+
+/// From a length, an alignment code and a by-value flag, starting at `column`.
+fn storage(row: &Row, column: usize) -> Result<Storage, PgError> {
+    let align = match row.get(column + 1)? {
+        'c' => 1,
+        's' => 2,
+        'i' => 4,
+        'd' => 8,
+        code => return Err(damaged(format_args!("unknown alignment {code:?}"))),
+    };
+    Ok(Storage { length: row.get(column)?, align, by_value: row.flag(column + 2)? })
+}
+
+fn damaged(problem: impl Display) -> PgError {
+    PgError::Protocol(format!(
+        "the shadow's catalog is damaged: {problem}. Run `walpump remove` and start afresh"
+    ))
+}

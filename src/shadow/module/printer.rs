@@ -1,0 +1,72 @@
+//! Prints values with their type's own output function, in the shadow.
+
+use bytes::BufMut;
+
+use super::Module;
+use crate::catalog::{OutputFunction, Storage};
+use crate::pgwire::{Connection, PgError};
+
+const UNDEFINED_FILE: &str = "58P01";
+
+/// A session that may be used while replay runs, and after it has dropped the types.
+pub struct Printer {
+    connection: Connection,
+}
+
+impl Printer {
+    pub fn new(mut connection: Connection, module: &Module) -> Result<Self, PgError> {
+        module.load(&mut connection)?;
+        // A batch is user data, which must stay out of the shadow's log.
+        connection.simple("SET log_min_error_statement = panic; SET track_activities = off")?;
+        Ok(Self { connection })
+    }
+
+    /// Each value is a fixed-length datum's bytes, or a varlena's uncompressed content without the
+    /// length word. The texts are in the database's encoding.
+    pub fn print(
+        &mut self,
+        values: &[(&OutputFunction, Storage, &[u8])],
+    ) -> Result<Vec<Vec<u8>>, PgError> {
+        let batch = hex::encode(encode_batch(values));
+        let sql = format!("SET LOCAL walpump.batch = '{batch}'; SHOW walpump.batch");
+        let rows = self.connection.simple(&sql).map_err(with_remedy)?;
+        Ok(rows.iter().map(|row| row.bytes(0).unwrap_or_default().to_vec()).collect())
+    }
+}
+
+/// As `print_batch` in the module reads it.
+fn encode_batch(values: &[(&OutputFunction, Storage, &[u8])]) -> Vec<u8> {
+    let (mut functions, mut datums) = (Vec::new(), Vec::new());
+    for &(function, storage, bytes) in values {
+        let index = functions.iter().position(|&known| known == function).unwrap_or_else(|| {
+            functions.push(function);
+            functions.len() - 1
+        });
+        datums.put_u32(index as u32);
+        datums.put_i16(storage.length);
+        datums.put_u8(storage.by_value.into());
+        datums.put_u32(bytes.len() as u32);
+        datums.put_slice(bytes);
+    }
+    let mut batch = Vec::new();
+    batch.put_u32(functions.len() as u32);
+    for OutputFunction { library, symbol } in functions {
+        for name in [library.as_deref().unwrap_or_default(), symbol] {
+            batch.put_slice(name.as_bytes());
+            batch.put_u8(0);
+        }
+    }
+    batch.append(&mut datums);
+    batch
+}
+
+fn with_remedy(mut error: PgError) -> PgError {
+    if let PgError::Server { sqlstate, hint, .. } = &mut error
+        && sqlstate == UNDEFINED_FILE
+    {
+        let remedy = "Install this extension's package on the host that runs walpump, or leave \
+                      its table out with --exclude-table";
+        *hint = Some(remedy.into());
+    }
+    error
+}
