@@ -14,12 +14,19 @@ pub enum Class {
 
 /// Boxed, so that a `Result` on a hot path stays one word wide.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error(Box<(Class, String)>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Details {
+    class: Class,
+    message: String,
+    is_closed_pipe: bool,
+}
 
 impl Error {
     #[cold]
     pub fn new(class: Class, message: impl Display) -> Self {
-        Self(Box::new((class, message.to_string())))
+        Self(Box::new(Details { class, message: message.to_string(), is_closed_pipe: false }))
     }
 
     pub fn retry(message: impl Display) -> Self {
@@ -34,14 +41,25 @@ impl Error {
         Self::new(Class::Permanent, message)
     }
 
+    /// Whoever read the output has gone, as `head` does once it has enough.
+    pub fn closed_pipe(output: &str) -> Self {
+        let mut error = Self::retry(format_args!("the reader of {output} has closed it"));
+        error.0.is_closed_pipe = true;
+        error
+    }
+
+    pub fn is_closed_pipe(&self) -> bool {
+        self.0.is_closed_pipe
+    }
+
     pub fn class(&self) -> Class {
-        self.0.0
+        self.0.class
     }
 }
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.message)
     }
 }
 
@@ -61,8 +79,9 @@ pub trait Context<T> {
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context<D: Display>(self, doing: impl FnOnce() -> D) -> Result<T> {
         self.map_err(|error| {
-            let error = error.into();
-            Error::new(error.class(), format_args!("{}: {error}", doing()))
+            let mut error = error.into();
+            error.0.message = format!("{}: {error}", doing());
+            error
         })
     }
 }

@@ -21,6 +21,8 @@ pub mod shadow;
 
 pub mod decode;
 
+pub mod sink;
+
 pub mod pipeline;
 
 pub mod cli;

@@ -1,7 +1,24 @@
 //! Turns stored tuples into values, under a table's descriptor.
 
+mod codec;
+mod copy_text;
 pub mod escape;
+mod foreign;
+mod print;
+mod quote;
+mod reader;
 mod row;
 pub mod scalar;
+mod table;
+mod toast;
+mod tuple;
+mod type_name;
 
-pub use row::{NewRow, OldRow, Op, Row, Stamp, Toast};
+pub use codec::{Codec, Element, Field};
+pub use foreign::{ForeignBatch, ForeignPrinter};
+pub use reader::{RowReader, Value};
+pub use row::{NewRow, OldRow, Op, Row, Stamp};
+pub use scalar::BadValue;
+pub use table::{Root, Shape, Table, TableColumn, TableId};
+pub use toast::{Toast, recycle};
+pub use tuple::is_null;

@@ -1,10 +1,7 @@
 //! A row change, still in the form that it arrived in.
 
-use std::ops::Range;
-
-use foldhash::HashMap;
-
-use crate::wal::{Lsn, Oid, Xid};
+use super::Toast;
+use crate::wal::{Lsn, Xid};
 
 /// Where a streamed change stands in WAL. A row from an initial load has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +29,8 @@ pub enum Op {
 pub enum NewRow<'a> {
     None,
     Tuple(&'a [u8]),
+    /// A line of COPY's text format in UTF-8, without its newline: the table's `columns`, in order.
+    Text(&'a [u8]),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,18 +48,4 @@ pub struct Row<'a> {
     pub new: NewRow<'a>,
     pub old: OldRow<'a>,
     pub toast: &'a Toast,
-}
-
-/// The out-of-line values that were logged just before a row, with their chunks joined.
-#[derive(Clone, Debug, Default)]
-pub struct Toast {
-    bytes: Vec<u8>,
-    values: HashMap<Oid, Range<usize>>,
-}
-
-impl Toast {
-    /// A value as it was stored, so perhaps compressed.
-    pub fn get(&self, id: Oid) -> Option<&[u8]> {
-        self.values.get(&id).map(|range| &self.bytes[range.clone()])
-    }
 }

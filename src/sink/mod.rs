@@ -1,7 +1,10 @@
 //! Where committed changes go.
 
+mod json;
+
 use std::sync::Arc;
 
+pub use self::json::{JsonLines, Target};
 use crate::decode::{Row, Stamp, Table};
 use crate::error::Result;
 

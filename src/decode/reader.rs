@@ -1,0 +1,181 @@
+//! Gives a sink each column of a row as borrowed bytes, whatever form the row arrived in.
+
+use super::copy_text::Fields;
+use super::toast::{Pointer, recycle};
+use super::tuple::{Attribute, Attributes, Stored};
+use super::{BadValue, NewRow, OldRow, Op, Row, Table, TableColumn};
+use crate::catalog::Missing;
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Value<'a> {
+    Null,
+    /// An out-of-line value that an update left alone, and that WAL does not have.
+    Unchanged,
+    /// Fixed-length bytes, or a varlena's content.
+    Datum(&'a [u8]),
+    /// As PostgreSQL printed it, in UTF-8.
+    Text(&'a [u8]),
+}
+
+impl TableColumn {
+    /// The value in rows that are older than the column.
+    pub fn missing_value(&self) -> Value<'_> {
+        match &self.missing {
+            None => Value::Null,
+            Some(Missing::Stored(datum)) => Value::Datum(datum),
+            Some(Missing::Text(text)) => Value::Text(text.as_bytes()),
+        }
+    }
+}
+
+/// Takes a column's index in [`Table::columns`], and its value.
+trait Visit: FnMut(usize, Value<'_>) -> Result<(), BadValue> {}
+
+impl<F: FnMut(usize, Value<'_>) -> Result<(), BadValue>> Visit for F {}
+
+/// A fault, with the index of its column if it has one.
+type Fault = (Option<usize>, BadValue);
+
+#[derive(Default)]
+pub struct RowReader {
+    /// The value being visited, if it had to be decompressed or unescaped.
+    buffer: Vec<u8>,
+}
+
+impl RowReader {
+    /// Visits every column of the new row, if there is one.
+    #[inline]
+    pub fn read_new(
+        &mut self,
+        table: &Table,
+        row: &Row<'_>,
+        visit: impl FnMut(usize, Value<'_>) -> Result<(), BadValue>,
+    ) -> Result<()> {
+        let read = match row.new {
+            NewRow::None => Ok(()),
+            NewRow::Tuple(tuple) => self.tuple(table, row, tuple, Part::New, visit),
+            NewRow::Text(line) => self.text(table, line, visit),
+        };
+        self.finish(table, row, read)
+    }
+
+    /// Visits the columns that WAL has of the old row.
+    #[inline]
+    pub fn read_old(
+        &mut self,
+        table: &Table,
+        row: &Row<'_>,
+        visit: impl FnMut(usize, Value<'_>) -> Result<(), BadValue>,
+    ) -> Result<()> {
+        let (tuple, part) = match row.old {
+            OldRow::None => return Ok(()),
+            OldRow::Key(tuple) => (tuple, Part::OldKey),
+            OldRow::Full(tuple) => (tuple, Part::OldRow),
+        };
+        let read = self.tuple(table, row, tuple, part, visit);
+        self.finish(table, row, read)
+    }
+
+    #[inline]
+    fn finish(&mut self, table: &Table, row: &Row<'_>, read: Result<(), Fault>) -> Result<()> {
+        recycle(&mut self.buffer);
+        read.map_err(|(column, cause)| table.unreadable(column, row.stamp, cause))
+    }
+
+    fn text(&mut self, table: &Table, line: &[u8], mut visit: impl Visit) -> Result<(), Fault> {
+        let mut fields = Fields::new(line, table.columns.len());
+        for index in 0..table.columns.len() {
+            let visited = fields.take(&mut self.buffer).and_then(|value| visit(index, value));
+            visited.map_err(|cause| (Some(index), cause))?;
+        }
+        fields.finish().map_err(|cause| (None, cause))
+    }
+
+    #[inline]
+    fn tuple(
+        &mut self,
+        table: &Table,
+        row: &Row<'_>,
+        tuple: &[u8],
+        part: Part,
+        mut visit: impl Visit,
+    ) -> Result<(), Fault> {
+        let mut attributes = Attributes::new(tuple).map_err(|cause| (None, cause))?;
+        let mut old = None;
+        for (index, column) in table.columns.iter().enumerate() {
+            let fault = |cause| (Some(index), cause);
+            let value = match advance(&mut attributes, table, column).map_err(fault)? {
+                Attribute::Stored(Stored::OutOfLine(pointer)) if part == Part::New => {
+                    self.out_of_line(table, column, row, pointer, &mut old).map_err(fault)?
+                }
+                Attribute::Stored(stored) => {
+                    Value::Datum(stored.content(&mut self.buffer).map_err(fault)?)
+                }
+                Attribute::Null | Attribute::Absent if part == Part::OldKey => continue,
+                Attribute::Null => Value::Null,
+                Attribute::Absent => column.missing_value(),
+            };
+            visit(index, value).map_err(fault)?;
+        }
+        skip_to(&mut attributes, table, table.relation.columns.len())
+            .and_then(|()| attributes.finish())
+            .map_err(|cause| (None, cause))
+    }
+
+    /// `old` is how far the old row has been read for earlier columns.
+    fn out_of_line<'a: 'b, 'b>(
+        &'b mut self,
+        table: &Table,
+        column: &TableColumn,
+        row: &Row<'a>,
+        pointer: &[u8; 16],
+        old: &mut Option<Attributes<'a>>,
+    ) -> Result<Value<'b>, BadValue> {
+        let pointer = Pointer::new(pointer)?;
+        let stored = match (row.toast.get(pointer.id), row.old) {
+            (Some(chunks), _) => pointer.stored(chunks)?,
+            (None, OldRow::Key(tuple) | OldRow::Full(tuple)) => {
+                let old = match old {
+                    Some(old) => old,
+                    None => old.insert(Attributes::new(tuple)?),
+                };
+                match advance(old, table, column)? {
+                    Attribute::Null | Attribute::Absent => return Ok(Value::Unchanged),
+                    Attribute::Stored(stored) => stored,
+                }
+            }
+            (None, OldRow::None) if row.op == Op::Update => return Ok(Value::Unchanged),
+            (None, OldRow::None) => {
+                let id = pointer.id;
+                return Err(BadValue::from(format!("WAL has no chunks of TOAST value {id}")));
+            }
+        };
+        pointer.content(stored, &mut self.buffer).map(Value::Datum)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    New,
+    OldKey,
+    OldRow,
+}
+
+#[inline(always)]
+fn advance<'a>(
+    attributes: &mut Attributes<'a>,
+    table: &Table,
+    column: &TableColumn,
+) -> Result<Attribute<'a>, BadValue> {
+    skip_to(attributes, table, column.attnum as usize - 1)?;
+    attributes.take(column.storage)
+}
+
+#[inline(always)]
+fn skip_to(attributes: &mut Attributes<'_>, table: &Table, index: usize) -> Result<(), BadValue> {
+    while attributes.taken() < index {
+        attributes.take(table.relation.columns[attributes.taken()].storage)?;
+    }
+    Ok(())
+}

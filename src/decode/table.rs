@@ -1,0 +1,163 @@
+//! A table's descriptor, assembled into a plan for decoding its rows.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+
+use super::codec::Resolver;
+use super::type_name::type_name;
+use super::{Codec, Stamp};
+use crate::catalog::{Catalog, Charset, Missing, Relation, Storage};
+use crate::error::{Error, Result};
+use crate::wal::Oid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableId {
+    pub database: Oid,
+    pub oid: Oid,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    pub id: TableId,
+    pub database: String,
+    pub charset: Arc<Charset>,
+    pub schema: String,
+    pub name: String,
+    pub root: Option<Root>,
+    pub relation: Arc<Relation>,
+    /// Indexes into `columns`, in the key's order.
+    pub key: Vec<usize>,
+    /// Those that are stored: neither dropped nor virtual.
+    pub columns: Vec<TableColumn>,
+}
+
+/// A partition's topmost ancestor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Root {
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableColumn {
+    pub attnum: i16,
+    pub name: String,
+    pub type_name: String,
+    pub nullable: bool,
+    pub missing: Option<Missing>,
+    pub storage: Storage,
+    pub codec: Codec,
+}
+
+/// A digest of a table's names, root, columns and key. Files and missing values are no part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape([u8; 16]);
+
+impl Table {
+    /// Succeeds even if a column's type cannot be printed: the column may only ever be null.
+    pub fn build(catalog: &Catalog, oid: Oid) -> Result<Self> {
+        Self::assemble(catalog, oid).ok_or_else(|| {
+            Error::permanent(format_args!(
+                "the descriptor of table {oid} in database {} lacks the table, its schema, its \
+                 key or its parent. Run `walpump remove` and start afresh",
+                catalog.database.name
+            ))
+        })
+    }
+
+    fn assemble(catalog: &Catalog, oid: Oid) -> Option<Self> {
+        let relation = catalog.relation(oid)?;
+        let mut resolver = Resolver::new(catalog);
+        let columns: Vec<_> = (relation.columns.iter().zip(1..=i16::MAX))
+            .filter(|(column, _)| !column.is_dropped() && !column.is_virtual)
+            .map(|(column, attnum)| TableColumn {
+                attnum,
+                name: column.name.clone(),
+                type_name: type_name(catalog, column),
+                nullable: column.nullable,
+                missing: column.missing.clone(),
+                storage: column.storage,
+                codec: resolver.codec(column.type_oid),
+            })
+            .collect();
+        let key = relation.key.iter().map(|&attnum| position(&columns, attnum));
+        Some(Self {
+            id: TableId { database: catalog.database.oid, oid },
+            database: catalog.database.name.clone(),
+            charset: catalog.database.charset.clone(),
+            schema: catalog.schema(relation.schema)?.into(),
+            name: relation.name.clone(),
+            root: if relation.parent.is_some() { Some(root(catalog, oid)?) } else { None },
+            relation: relation.clone(),
+            key: key.collect::<Option<_>>()?,
+            columns,
+        })
+    }
+
+    pub fn shape(&self) -> Shape {
+        let columns = self.columns.iter().map(|c| (c.attnum, &c.name, &c.type_name, c.nullable));
+        let names = (&self.database, &self.schema, &self.name, &self.root);
+        let shape = (names, &self.key, columns.collect::<Vec<_>>());
+        let hash = digest(&SHA256, &postcard::to_stdvec(&shape).expect("a shape is plain data"));
+        Shape(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
+    }
+
+    /// Whether each column that both have prints a value stored under `before` as it did then.
+    pub fn prints_old_rows_like(&self, before: &Self) -> bool {
+        before.columns.iter().all(|before| {
+            position(&self.columns, before.attnum).map(|index| &self.columns[index]).is_none_or(
+                |now| now.storage == before.storage && now.codec.prints_like(&before.codec),
+            )
+        })
+    }
+
+    /// The error for a row, or for the column with this index, that cannot be decoded.
+    #[cold]
+    pub fn unreadable(
+        &self,
+        column: Option<usize>,
+        stamp: Option<Stamp>,
+        cause: impl Display,
+    ) -> Error {
+        Error::permanent(format_args!(
+            "cannot decode {}: {cause}. To go on without the table, add --exclude-table {self}",
+            self.place(column, stamp)
+        ))
+    }
+
+    pub(super) fn place(&self, column: Option<usize>, stamp: Option<Stamp>) -> String {
+        let what = column.map_or("a row".into(), |index| {
+            let TableColumn { name, type_name, .. } = &self.columns[index];
+            format!("column {name} ({type_name})")
+        });
+        let when = stamp.map_or("in its load".into(), |stamp| format!("at {}", stamp.lsn));
+        format!("{what} of {self} in database {} {when}", self.database)
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.schema, self.name)
+    }
+}
+
+fn position(columns: &[TableColumn], attnum: i16) -> Option<usize> {
+    columns.binary_search_by_key(&attnum, |column| column.attnum).ok()
+}
+
+fn root(catalog: &Catalog, mut oid: Oid) -> Option<Root> {
+    // Bounded, so that a damaged catalog cannot loop.
+    for _ in 0..u16::MAX {
+        let relation = catalog.relation(oid)?;
+        if !relation.parent.is_some() {
+            let schema = catalog.schema(relation.schema)?.into();
+            return Some(Root { oid, schema, name: relation.name.clone() });
+        }
+        oid = relation.parent;
+    }
+    None
+}

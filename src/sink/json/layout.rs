@@ -1,0 +1,103 @@
+//! The parts of a line that are the same for a whole table or a whole transaction.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::value;
+use crate::decode::scalar::{TextClass, print_timestamptz};
+use crate::decode::{Stamp, Table};
+use crate::wal::{Lsn, Xid};
+
+pub(super) struct Layout {
+    pub table: Arc<Table>,
+    /// From the quote that closes `op` to the end of `oid`.
+    pub names: Vec<u8>,
+    pub columns: Vec<ColumnLayout>,
+}
+
+pub(super) struct ColumnLayout {
+    /// `,"name":`
+    pub key: Vec<u8>,
+    pub class: TextClass,
+    pub has_foreign: bool,
+}
+
+impl Layout {
+    pub fn new(table: &Arc<Table>) -> Self {
+        let [db, schema, name] = [&table.database, &table.schema, &table.name].map(|s| json!(s));
+        let oid = table.id.oid;
+        let columns = table.columns.iter().map(|column| ColumnLayout {
+            key: format!(",{}:", json!(column.name)).into(),
+            class: value::class(&column.codec),
+            has_foreign: column.codec.has_foreign(),
+        });
+        Self {
+            table: table.clone(),
+            names: format!(r#"","db":{db},"schema":{schema},"table":{name},"oid":{oid}"#).into(),
+            columns: columns.collect(),
+        }
+    }
+}
+
+impl ColumnLayout {
+    /// `,"name"`
+    pub fn list_item(&self) -> &[u8] {
+        &self.key[..self.key.len() - 1]
+    }
+}
+
+/// The text on either side of a line's own LSN.
+#[derive(Default)]
+pub(super) struct StampText {
+    of: Option<(Xid, Lsn, i64)>,
+    before: Vec<u8>,
+    after: Vec<u8>,
+}
+
+impl StampText {
+    #[inline]
+    pub fn write(&mut self, stamp: Stamp, out: &mut Vec<u8>) {
+        let transaction = Some((stamp.xid, stamp.commit_lsn, stamp.commit_time));
+        if self.of != transaction {
+            self.print(stamp);
+            self.of = transaction;
+        }
+        out.extend_from_slice(&self.before);
+        write_lsn(stamp.lsn, out);
+        out.extend_from_slice(&self.after);
+    }
+
+    fn print(&mut self, stamp: Stamp) {
+        let Self { before, after, .. } = self;
+        before.clear();
+        before.extend_from_slice(br#","xid":"#);
+        before.extend_from_slice(itoa::Buffer::new().format(stamp.xid.0).as_bytes());
+        before.extend_from_slice(br#","lsn":""#);
+        after.clear();
+        after.extend_from_slice(br#"","commit_lsn":""#);
+        write_lsn(stamp.commit_lsn, after);
+        after.extend_from_slice(br#"","commit_time":""#);
+        print_timestamptz(stamp.commit_time, after);
+        after.push(b'"');
+    }
+}
+
+/// What `Lsn`'s `Display` writes, without the cost of `fmt`.
+#[inline]
+fn write_lsn(lsn: Lsn, out: &mut Vec<u8>) {
+    let mut text = [b'/'; 17];
+    let mut at = text.len();
+    for (mut half, gap) in [(lsn.0 as u32, 1), ((lsn.0 >> 32) as u32, 0)] {
+        loop {
+            at -= 1;
+            text[at] = b"0123456789ABCDEF"[half as usize & 15];
+            half >>= 4;
+            if half == 0 {
+                break;
+            }
+        }
+        at -= gap;
+    }
+    out.extend_from_slice(&text[at..]);
+}
