@@ -10,4 +10,5 @@ mod harness;
 mod pump;
 mod replay;
 mod run;
+mod scalars;
 mod segments;

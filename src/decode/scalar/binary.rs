@@ -1,5 +1,6 @@
 //! Types that print their bytes or bits as digits.
 
+use super::datum::{BadValue, Reader};
 use super::digits::hex;
 
 pub(super) fn print_bytea(datum: &[u8], out: &mut Vec<u8>) {
@@ -17,4 +18,15 @@ pub(super) fn print_uuid(bytes: [u8; 16], out: &mut Vec<u8>) {
     text[19..23].copy_from_slice(&digits[16..20]);
     text[24..].copy_from_slice(&digits[20..]);
     out.extend_from_slice(&text);
+}
+
+/// `bit` and `bit varying`.
+pub(super) fn print_bits(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+    let mut reader = Reader(datum);
+    let count = reader.u32()? as usize;
+    let end = out.len() + count;
+    let digits = |byte: &u8| [7, 6, 5, 4, 3, 2, 1, 0].map(|shift| b'0' + ((byte >> shift) & 1));
+    out.extend(reader.bytes(count.div_ceil(8))?.iter().flat_map(digits));
+    out.truncate(end);
+    Ok(())
 }

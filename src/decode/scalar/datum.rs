@@ -30,7 +30,7 @@ pub(super) fn exact<const N: usize>(datum: &[u8]) -> Result<[u8; N], BadValue> {
 }
 
 #[cold]
-pub(super) fn wrong_length(found: usize, expected: usize) -> BadValue {
+fn wrong_length(found: usize, expected: usize) -> BadValue {
     BadValue(format!("the stored value has {found} bytes, expected {expected}").into())
 }
 
@@ -59,6 +59,20 @@ impl<'a> Reader<'a> {
         self.array().map(u32::from_le_bytes)
     }
 
+    pub fn u64(&mut self) -> Result<u64, BadValue> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    /// `count` items of `N` bytes each.
+    pub fn items<const N: usize>(&mut self, count: u32) -> Result<&'a [[u8; N]], BadValue> {
+        Ok(self.bytes(N * count as usize)?.as_chunks().0)
+    }
+
+    /// A second reader that starts `offset` bytes further on.
+    pub fn at(self, offset: usize) -> Result<Self, BadValue> {
+        self.0.get(offset..).map(Self).ok_or(CUT_SHORT)
+    }
+
     /// The content of an embedded varlena, which is never compressed or out of line.
     #[inline]
     pub fn varlena(&mut self) -> Result<&'a [u8], BadValue> {
@@ -67,5 +81,16 @@ impl<'a> Reader<'a> {
             _ => (self.u32()? as usize >> 2).checked_sub(4),
         };
         self.bytes(length.ok_or(CUT_SHORT)?)
+    }
+}
+
+/// How much of a datum may still be visited. Damaged links can lead to the same bytes without end.
+pub(super) struct Budget(pub usize);
+
+impl Budget {
+    pub fn spend(&mut self, amount: usize) -> Result<(), BadValue> {
+        let left = self.0.checked_sub(amount);
+        self.0 = left.ok_or(BadValue::new("parts of the stored value overlap"))?;
+        Ok(())
     }
 }

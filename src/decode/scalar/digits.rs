@@ -42,3 +42,17 @@ pub(super) fn push_prefix<const N: usize>(bytes: [u8; N], length: usize, out: &m
     out.extend_from_slice(&bytes);
     out.truncate(end);
 }
+
+pub(super) fn push_joined<Item>(
+    items: impl IntoIterator<Item = Item>,
+    separator: u8,
+    out: &mut Vec<u8>,
+    push: impl Fn(Item, &mut Vec<u8>),
+) {
+    for (index, item) in items.into_iter().enumerate() {
+        if index > 0 {
+            out.push(separator);
+        }
+        push(item, out);
+    }
+}

@@ -22,7 +22,7 @@ const ENTRY_TRUE: u32 = 3;
 const ENTRY_NULL: u32 = 4;
 const ENTRY_CONTAINER: u32 = 5;
 
-const DAMAGED: BadValue = BadValue::new("the stored jsonb has an unknown kind of item");
+const DAMAGED: BadValue = BadValue::new("the stored jsonb has a malformed entry");
 
 /// A run of entries, each of which describes the next bytes of a container's data.
 #[derive(Clone, Copy)]
@@ -66,7 +66,9 @@ impl<'a> Container<'a> {
         let entries = reader.bytes(4 * (key_count + count))?.as_chunks().0;
         let mut values = Entries { entries, offset: 0 };
         for _ in 0..key_count {
-            values.next();
+            if values.next().is_some_and(|(_, start, end)| end < start) {
+                return Err(DAMAGED);
+            }
         }
         if let Some([opener, _]) = brackets {
             out.push(*opener);
@@ -91,9 +93,8 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
     loop {
         if let Some((kind, start, end)) = current.values.next() {
             if let Some((_, start, end)) = current.keys.next() {
-                out.push(b'"');
-                json_string_content(current.bytes(start, end)?, out);
-                out.extend_from_slice(b"\": ");
+                push_string(current.bytes(start, end)?, out);
+                out.extend_from_slice(b": ");
             }
             let start = match kind {
                 ENTRY_NUMERIC | ENTRY_CONTAINER => start.next_multiple_of(4),
@@ -123,11 +124,7 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
 #[inline]
 fn print_scalar(kind: u32, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
     match kind {
-        ENTRY_STRING => {
-            out.push(b'"');
-            json_string_content(bytes, out);
-            out.push(b'"');
-        }
+        ENTRY_STRING => push_string(bytes, out),
         ENTRY_NUMERIC => Numeric::parse(Reader(bytes).varlena()?)?.print(out),
         ENTRY_FALSE => out.extend_from_slice(b"false"),
         ENTRY_TRUE => out.extend_from_slice(b"true"),
@@ -135,4 +132,11 @@ fn print_scalar(kind: u32, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), BadVal
         _ => return Err(DAMAGED),
     }
     Ok(())
+}
+
+#[inline]
+pub(super) fn push_string(text: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    json_string_content(text, out);
+    out.push(b'"');
 }

@@ -8,14 +8,23 @@ mod datetime;
 mod datum;
 mod digits;
 mod float;
+mod geometry;
+mod interval;
 mod jsonb;
+mod jsonpath;
+mod money;
+mod network;
 mod numeric;
+mod search;
+mod system;
 mod text;
+mod xml;
 
 pub use datetime::print_timestamptz;
 pub use datum::BadValue;
 
 use crate::catalog::Charset;
+use crate::wal::Major;
 use datum::exact;
 use digits::push_integer;
 
@@ -41,7 +50,37 @@ pub enum Scalar {
     Timetz,
     Timestamp,
     Timestamptz,
+    Interval,
+    /// `interval` before PostgreSQL 17, which has no infinities. See [`Scalar::on_major`].
+    FiniteInterval,
     Jsonb,
+    Jsonpath,
+    Xml,
+    Money,
+    /// `bit` and `bit varying`.
+    Bits,
+    Inet,
+    Cidr,
+    Macaddr,
+    Macaddr8,
+    Point,
+    Line,
+    Lseg,
+    Box,
+    Path,
+    Polygon,
+    Circle,
+    Tsvector,
+    Tsquery,
+    /// The one-byte `"char"`.
+    Char,
+    Xid8,
+    Tid,
+    PgLsn,
+    /// `pg_snapshot` and `txid_snapshot`.
+    Snapshot,
+    Int2Vector,
+    OidVector,
 }
 
 /// What a printed value can hold, so that a caller can skip quoting or escaping.
@@ -83,8 +122,41 @@ impl Scalar {
             "timestamp_out" => Self::Timestamp,
             "timestamptz_out" => Self::Timestamptz,
             "jsonb_out" => Self::Jsonb,
+            "interval_out" => Self::Interval,
+            "jsonpath_out" => Self::Jsonpath,
+            "xml_out" => Self::Xml,
+            "cash_out" => Self::Money,
+            "bit_out" | "varbit_out" => Self::Bits,
+            "inet_out" => Self::Inet,
+            "cidr_out" => Self::Cidr,
+            "macaddr_out" => Self::Macaddr,
+            "macaddr8_out" => Self::Macaddr8,
+            "point_out" => Self::Point,
+            "line_out" => Self::Line,
+            "lseg_out" => Self::Lseg,
+            "box_out" => Self::Box,
+            "path_out" => Self::Path,
+            "poly_out" => Self::Polygon,
+            "circle_out" => Self::Circle,
+            "tsvectorout" => Self::Tsvector,
+            "tsqueryout" => Self::Tsquery,
+            "charout" => Self::Char,
+            "xid8out" => Self::Xid8,
+            "tidout" => Self::Tid,
+            "pg_lsn_out" => Self::PgLsn,
+            "pg_snapshot_out" => Self::Snapshot,
+            "int2vectorout" => Self::Int2Vector,
+            "oidvectorout" => Self::OidVector,
             _ => return None,
         })
+    }
+
+    /// The printer for values that `major` wrote. [`Scalar::from_symbol`] assumes the newest.
+    pub fn on_major(self, major: Major) -> Scalar {
+        match self {
+            Self::Interval if major < Major::V17 => Self::FiniteInterval,
+            _ => self,
+        }
     }
 
     /// Appends the value as UTF-8. After an error, `out` may end with a part of it.
@@ -111,6 +183,31 @@ impl Scalar {
             Self::Timestamp => datetime::print_timestamp(datetime::timestamp(datum)?, out),
             Self::Timestamptz => print_timestamptz(datetime::timestamp(datum)?, out),
             Self::Jsonb => text::transcoded(jsonb::print, datum, charset, out)?,
+            Self::Interval => interval::print(datum, out)?,
+            Self::FiniteInterval => interval::print_finite(datum, out)?,
+            Self::Jsonpath => text::transcoded(jsonpath::print, datum, charset, out)?,
+            Self::Xml => text::transcoded(xml::print, datum, charset, out)?,
+            Self::Money => money::print(i64::from_le_bytes(exact(datum)?), out),
+            Self::Bits => binary::print_bits(datum, out)?,
+            Self::Inet | Self::Cidr => network::print_address(datum, self == Self::Cidr, out)?,
+            Self::Macaddr => network::print_mac::<6>(exact(datum)?, out),
+            Self::Macaddr8 => network::print_mac::<8>(exact(datum)?, out),
+            Self::Point => geometry::print_shape::<16>(geometry::POINT, datum, out)?,
+            Self::Line => geometry::print_shape::<24>(geometry::LINE, datum, out)?,
+            Self::Lseg => geometry::print_shape::<32>(geometry::SEGMENT, datum, out)?,
+            Self::Box => geometry::print_shape::<32>(geometry::BOX, datum, out)?,
+            Self::Path => geometry::print_path(datum, out)?,
+            Self::Polygon => geometry::print_polygon(datum, out)?,
+            Self::Circle => geometry::print_shape::<24>(geometry::CIRCLE, datum, out)?,
+            Self::Tsvector => text::transcoded(search::print_tsvector, datum, charset, out)?,
+            Self::Tsquery => text::transcoded(search::print_tsquery, datum, charset, out)?,
+            Self::Char => system::print_char(exact(datum)?, out),
+            Self::Xid8 => push_integer(u64::from_le_bytes(exact(datum)?), out),
+            Self::Tid => system::print_tid(datum, out)?,
+            Self::PgLsn => system::print_lsn(u64::from_le_bytes(exact(datum)?), out),
+            Self::Snapshot => system::print_snapshot(datum, out)?,
+            Self::Int2Vector => system::print_vector(datum, i16::from_le_bytes, out)?,
+            Self::OidVector => system::print_vector(datum, u32::from_le_bytes, out)?,
         }
         Ok(())
     }
@@ -118,7 +215,7 @@ impl Scalar {
     pub fn text_class(self) -> TextClass {
         match self {
             Self::Bool => TextClass::Bool,
-            Self::Int2 | Self::Int4 | Self::Int8 | Self::Oid => TextClass::Integer,
+            Self::Int2 | Self::Int4 | Self::Int8 | Self::Oid | Self::Xid8 => TextClass::Integer,
             Self::Float4 | Self::Float8 => TextClass::Float,
             Self::Numeric
             | Self::Uuid
@@ -126,9 +223,36 @@ impl Scalar {
             | Self::Time
             | Self::Timetz
             | Self::Timestamp
-            | Self::Timestamptz => TextClass::Plain,
+            | Self::Timestamptz
+            | Self::Interval
+            | Self::FiniteInterval
+            | Self::Money
+            | Self::Bits
+            | Self::Inet
+            | Self::Cidr
+            | Self::Macaddr
+            | Self::Macaddr8
+            | Self::Point
+            | Self::Line
+            | Self::Lseg
+            | Self::Box
+            | Self::Path
+            | Self::Polygon
+            | Self::Circle
+            | Self::Tid
+            | Self::PgLsn
+            | Self::Snapshot
+            | Self::Int2Vector
+            | Self::OidVector => TextClass::Plain,
             Self::Text => TextClass::Verbatim,
-            Self::Name | Self::Bytea | Self::Jsonb => TextClass::Any,
+            Self::Name
+            | Self::Bytea
+            | Self::Jsonb
+            | Self::Jsonpath
+            | Self::Xml
+            | Self::Tsvector
+            | Self::Tsquery
+            | Self::Char => TextClass::Any,
         }
     }
 }

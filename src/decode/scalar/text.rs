@@ -42,8 +42,7 @@ pub(super) fn transcoded(
 ) -> Result<(), BadValue> {
     let start = out.len();
     print(datum, out)?;
-    let printed = &out[start..];
-    if printed.is_ascii() || (*charset == Charset::Utf8 && str::from_utf8(printed).is_ok()) {
+    if charset.borrow_utf8(&out[start..]).is_some() {
         return Ok(());
     }
     print_text(&out.split_off(start), charset, out)

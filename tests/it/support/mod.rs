@@ -7,6 +7,7 @@ mod session;
 mod source;
 mod system;
 mod template;
+pub mod values;
 mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump};
