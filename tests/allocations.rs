@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::Path;
 
-use walpump::pump::{Chunk, Mark, Pump, Queue, Record, RecordSink, Tracker};
+use walpump::pump::{Chunk, Mark, Pump, Queue, Queued, Record, RecordSink, Tracker};
 use walpump::source::segments::WalDir;
 use walpump::telemetry::PumpStats;
 use walpump::wal::crc::{Crc, Portable};
@@ -123,8 +123,12 @@ fn pump_and_queue_allocate_nothing_per_record() {
             pump.process(&mut chunk, &mut stats).unwrap();
             pump.marks().for_each(drop);
             pump.sink().flush(chunk.filtered_end()).unwrap();
-            let mut batch = batches.take().unwrap();
-            batch.replay(&mut rows).unwrap();
+            let batch = batches.take().unwrap();
+            for queued in batch.iter() {
+                if let Queued::Record(record) = queued {
+                    rows.record(&record);
+                }
+            }
             batches.pass(batch);
         }
         (ALLOCATIONS.get() - before.0, stats.total().records - before.1)

@@ -49,6 +49,16 @@ pub enum BoundaryKind {
     Abort { xid: Xid },
     /// `earlier` is what the tree's command boundaries have already named.
     Commit { earlier: Changes },
+    /// The commit that gives the database another default tablespace.
+    DatabaseMoved,
+    /// Its directories in these tablespaces are removed: by a drop, or after a move.
+    DatabaseDropped { tablespaces: Vec<Oid> },
+}
+
+impl BoundaryKind {
+    pub fn is_about_database(&self) -> bool {
+        matches!(self, Self::DatabaseMoved | Self::DatabaseDropped { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,4 +74,16 @@ pub struct Boundary {
     pub first_touch: Lsn,
     /// New files that were filled with page images, not rows, since the last boundary.
     pub copied_files: BTreeSet<Oid>,
+}
+
+impl Boundary {
+    pub fn of_database(kind: BoundaryKind, database: Oid, at: Lsn) -> Self {
+        let (top, changes, first_touch, copied_files) = Default::default();
+        Self { kind, at, top, database, changes, first_touch, copied_files }
+    }
+
+    /// Its place among boundaries. A command boundary comes after a commit that ends where it is.
+    pub fn order(&self) -> Lsn {
+        self.at + usize::from(matches!(self.kind, BoundaryKind::Command { .. }))
+    }
 }

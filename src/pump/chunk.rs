@@ -18,12 +18,21 @@ pub struct Chunk {
     /// Filtered bytes that come before the arena's: a record that began in earlier chunks.
     pub(super) lead: Vec<u8>,
     pub(super) body: Range<usize>,
+    /// The filtered bytes end where replay can stand, and not in a segment switch's padding.
+    pub ends_record: bool,
 }
 
 impl Default for Chunk {
     fn default() -> Self {
         let arena = vec![0; ARENA_BYTES].into();
-        Self { arena, filled: 0, start: Lsn::NONE, lead: Vec::new(), body: 0..0 }
+        Self {
+            arena,
+            filled: 0,
+            start: Lsn::NONE,
+            lead: Vec::new(),
+            body: 0..0,
+            ends_record: false,
+        }
     }
 }
 

@@ -20,7 +20,7 @@ pub use chunk::Chunk;
 pub use files::Keep;
 pub use hold::{Event, Hold};
 pub use ledger::{Skip, SkipLedger};
-pub use queue::{Batch, Queue};
+pub use queue::{Batch, Queue, Queued};
 pub use sink::{Head, Reason, Record, RecordSink, Verdict};
 pub use tracker::Tracker;
 
@@ -126,6 +126,7 @@ impl<S: RecordSink> Pump<S> {
             self.carry.extend_from_slice(&chunk.input()[consumed + walked..]);
             result
         });
+        chunk.ends_record = self.framer.is_between_records();
         stats.cpu += thread_cpu_time() - started;
         result
     }

@@ -11,8 +11,13 @@ const BATCHES: usize = 32;
 const KEPT_ARENA_BYTES: usize = 1 << 20;
 
 enum Entry {
-    Record { head: Head, top: Xid, block_bytes: u32, main_bytes: u32 },
+    Record { head: Head, top: Xid, offset: usize, block_bytes: u32, main_bytes: u32 },
     Boundary(Arc<Boundary>),
+}
+
+pub enum Queued<'a> {
+    Record(Record<'a>),
+    Boundary(&'a Arc<Boundary>),
 }
 
 /// What one chunk held for the inner sink.
@@ -20,27 +25,39 @@ enum Entry {
 pub struct Batch {
     entries: Vec<Entry>,
     arena: Vec<u8>,
-    walked: Lsn,
+    /// Every record before this is in this batch or an earlier one.
+    pub walked: Lsn,
 }
 
 impl Batch {
-    /// Dispatches the batch to the sink that the queue was made for, and empties it.
-    pub fn replay(&mut self, sink: &mut impl RecordSink) -> Result<()> {
-        let mut arena = self.arena.as_slice();
-        for entry in self.entries.drain(..) {
-            match entry {
-                Entry::Record { head, top, block_bytes, main_bytes } => {
-                    let (block, main);
-                    (block, arena) = arena.split_at(block_bytes as usize);
-                    (main, arena) = arena.split_at(main_bytes as usize);
-                    sink.record(&Record { head, top, block, main });
-                }
-                Entry::Boundary(boundary) => sink.boundary(&boundary),
+    #[inline]
+    fn resolve<'a>(&'a self, entry: &'a Entry) -> Queued<'a> {
+        match *entry {
+            Entry::Record { head, top, offset, block_bytes, main_bytes } => {
+                let (block, rest) = self.arena[offset..].split_at(block_bytes as usize);
+                Queued::Record(Record { head, top, block, main: &rest[..main_bytes as usize] })
             }
+            Entry::Boundary(ref boundary) => Queued::Boundary(boundary),
         }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Queued<'_>> {
+        self.entries.iter().map(|entry| self.resolve(entry))
+    }
+
+    /// The record that [`Batch::iter`] gave at this place.
+    #[inline]
+    pub fn record(&self, index: usize) -> Record<'_> {
+        match self.resolve(&self.entries[index]) {
+            Queued::Record(record) => record,
+            Queued::Boundary(_) => panic!("entry {index} is a boundary"),
+        }
+    }
+
+    fn clear(&mut self) {
+        self.entries.clear();
         self.arena.clear();
         self.arena.shrink_to(KEPT_ARENA_BYTES);
-        sink.flush(self.walked)
     }
 }
 
@@ -74,10 +91,11 @@ impl RecordSink for Queue {
     #[inline(always)]
     fn record(&mut self, record: &Record<'_>) {
         let Record { head, top, block, main } = *record;
+        let offset = self.batch.arena.len();
         self.batch.arena.extend_from_slice(block);
         self.batch.arena.extend_from_slice(main);
         let (block_bytes, main_bytes) = (block.len() as u32, main.len() as u32);
-        self.batch.entries.push(Entry::Record { head, top, block_bytes, main_bytes });
+        self.batch.entries.push(Entry::Record { head, top, offset, block_bytes, main_bytes });
     }
 
     fn boundary(&mut self, boundary: &Arc<Boundary>) {
@@ -88,6 +106,7 @@ impl RecordSink for Queue {
         let gone = || Error::retry("the decoder has stopped");
         self.batch.walked = walked;
         let full = std::mem::replace(&mut self.batch, self.ring.take().ok_or_else(gone)?);
+        self.batch.clear();
         self.ring.send(full).then_some(()).ok_or_else(gone)
     }
 }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::files::{Keep, KeptFiles};
 use super::trees::Trees;
-use super::{Boundary, Reason, Record, RecordSink, Verdict};
+use super::{Boundary, BoundaryKind, Reason, Record, RecordSink, Verdict};
 use crate::wal::cluster_records::{
-    self, CopyDatabase, CreateFile, Directory, MAIN_FORK, RunningXacts, TruncateFile,
+    self, CopyDatabase, CreateFile, MAIN_FORK, RunningXacts, TruncateFile,
 };
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{Fields, Malformed};
@@ -105,6 +105,9 @@ impl Tracker {
             self.files.remove(head.locator);
             head.verdict = Verdict::Decoder(Reason::UserRelation);
         }
+        if !heap::is_logical(head.kind, record.main) {
+            return;
+        }
         let (start, page) = (head.span.start, page::floor(head.span.start));
         let previous_end = if start == page + cluster.header_bytes(page) { page } else { start };
         raise(self.trees.before_row(head.xid, previous_end), sink);
@@ -170,11 +173,16 @@ impl Tracker {
             Kind::COPY_DATABASE => {
                 let CopyDatabase { source, target } = main.take()?;
                 self.files.copy_directory(source, target);
+                if source.database == target.database {
+                    self.trees.open(head.xid).moved_database = target.database;
+                }
             }
             Kind::DROP_DATABASE => {
-                for dropped in cluster_records::dropped_directories(record.main)? {
-                    self.files.retain(|locator| Directory::of(locator) != dropped);
-                }
+                let (database, tablespaces) = cluster_records::dropped_directories(record.main)?;
+                self.files
+                    .retain(|it| it.database != database || !tablespaces.contains(&it.tablespace));
+                let kind = BoundaryKind::DatabaseDropped { tablespaces };
+                raise(Some(Boundary::of_database(kind, database, head.span.end)), sink);
             }
             _ => {}
         }

@@ -17,6 +17,7 @@ pub(super) struct Tree {
     pub rewrote_catalog: bool,
     /// It is filling this database from a template, through WAL.
     pub new_database: Oid,
+    pub moved_database: Oid,
     /// Relations that it locked exclusively or created: only these can change shape.
     pub owned: BTreeSet<Oid>,
     pub created_file: bool,
@@ -115,7 +116,8 @@ impl Trees {
                         tree.created_file = true;
                         tree.owned.insert(oid);
                     }
-                    if tree.owned.contains(&oid) {
+                    // A new index can become a table's key under a weaker lock.
+                    if tree.owned.contains(&oid) || tree.created_file && oid >= Oid::FIRST_USER {
                         tree.fresh.relations.insert(oid);
                         tree.fresh.created_file |= tree.created_file;
                     }
@@ -151,6 +153,13 @@ impl Trees {
         let mut tree = self.trees.remove(&commit.xid).unwrap_or_default();
         if commit.invalidations.is_empty() && tree.named.is_empty() {
             return None;
+        }
+        if tree.moved_database.is_some() {
+            return Some(Boundary::of_database(
+                BoundaryKind::DatabaseMoved,
+                tree.moved_database,
+                end,
+            ));
         }
         // Also when no change is known: the tree may have begun before the pump first did.
         tree.database = commit.database;

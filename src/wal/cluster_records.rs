@@ -42,11 +42,10 @@ pub struct CopyDatabase {
     pub source: Directory,
 }
 
-pub fn dropped_directories(main: &[u8]) -> Result<impl Iterator<Item = Directory>, Malformed> {
+/// The database, and the tablespaces that it is removed from.
+pub fn dropped_directories(main: &[u8]) -> Result<(Oid, Vec<Oid>), Malformed> {
     let mut fields = Fields(main);
-    let database = fields.take()?;
-    let tablespaces = items(fields.counted(size_of::<Oid>())?);
-    Ok(tablespaces.map(move |tablespace| Directory { database, tablespace }))
+    Ok((fields.take()?, items(fields.counted(size_of::<Oid>())?).collect()))
 }
 
 /// An AccessExclusiveLock, the only kind that is logged.

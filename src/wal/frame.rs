@@ -109,6 +109,10 @@ impl Framer {
         self.done
     }
 
+    pub fn is_between_records(&self) -> bool {
+        self.done == self.cursor.next
+    }
+
     /// Hands over each whole record in `bytes`, which start at `self.done()`.
     /// Returns the position that the bytes must reach before there is more to do.
     #[inline(always)]

@@ -80,7 +80,8 @@ impl fmt::Display for Rmgr {
 }
 
 /// A resource manager and one of its operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(transparent)]
 pub struct Kind(u16);
 
 impl Kind {

@@ -5,9 +5,10 @@ use std::os::unix::fs::MetadataExt;
 
 use walpump::catalog::{
     Catalog, Change, Identity, Missing, ObjectId, OutputFunction, RelationKind, Storage, TypeForm,
+    Wanted,
 };
 use walpump::pgwire::{ConnInfo, Connection};
-use walpump::shadow::{self, Binaries, Capture, Module, Owner, Printer, Wanted};
+use walpump::shadow::{self, Binaries, Capture, Module, Owner, Printer};
 use walpump::wal::{Oid, Xid};
 
 use crate::support::{Follower, Running, Scratch, Source, each_major, newest, pg_bin};

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::iter::repeat;
 
 use walpump::pump::{
-    Head, Hold, Keep, Mark, Queue, RecordSink, SkipLedger, Tracker, Verdict, Verdict::Shadow,
+    Head, Hold, Keep, Mark, Queue, Queued, RecordSink, SkipLedger, Tracker, Verdict,
+    Verdict::Shadow,
 };
 use walpump::wal::{Kind, Major, Rmgr, record};
 
@@ -49,7 +50,12 @@ fn a_sink_closes_the_path_for_what_it_wants_also_behind_a_queue() {
     let (queue, batches) = Queue::new(&inner);
     let (queued, mut queue_pump) = wal.pump(queue);
     queue_pump.sink().flush(wal.end()).unwrap();
-    batches.take().unwrap().replay(&mut inner).unwrap();
+    for queued in batches.take().unwrap().iter() {
+        match queued {
+            Queued::Record(record) => inner.record(&record),
+            Queued::Boundary(boundary) => inner.boundary(boundary),
+        }
+    }
     assert!(queued == direct && inner.records == pump.sink().records);
     assert_eq!(inner.boundaries, pump.sink().boundaries);
 }
