@@ -20,8 +20,11 @@ pub mod source;
 pub mod shadow;
 
 pub mod decode;
+pub mod reorder;
 
 pub mod sink;
+
+pub mod deliver;
 
 pub mod pipeline;
 

@@ -75,17 +75,17 @@ impl Catalog {
     }
 
     pub fn relations(&self) -> impl Iterator<Item = (Oid, &Arc<Relation>)> {
-        self.objects().filter_map(|entry| match entry {
-            (ObjectId::Relation(oid), Object::Relation(relation)) => Some((oid, relation)),
-            _ => None,
-        })
+        self.objects().filter_map(|(id, object)| id.relation().zip(object.relation()))
     }
 
     pub fn relation(&self, oid: Oid) -> Option<&Arc<Relation>> {
-        match self.get(ObjectId::Relation(oid))? {
-            Object::Relation(relation) => Some(relation),
-            Object::Type(_) | Object::Schema(_) => None,
-        }
+        self.get(ObjectId::Relation(oid))?.relation()
+    }
+
+    /// A relation's schema and name, then those of each table that it is a partition of.
+    pub fn names(&self, oid: Oid) -> Vec<(&str, &str)> {
+        let lineage = std::iter::successors(self.relation(oid), |it| self.relation(it.parent));
+        lineage.map(|it| (self.schema(it.schema).unwrap_or_default(), it.name.as_str())).collect()
     }
 
     pub fn type_(&self, oid: Oid) -> Option<&Arc<Type>> {
@@ -108,6 +108,17 @@ impl Catalog {
 
     pub fn table_keyed_by(&self, index: Oid) -> Option<Oid> {
         self.keyed.get(&index).copied()
+    }
+
+    /// The objects that refer to any of `ids`, directly or not.
+    pub fn dependents(&self, ids: &[ObjectId]) -> BTreeSet<ObjectId> {
+        let (mut found, mut newest) = (BTreeSet::new(), BTreeSet::from_iter(ids.iter().copied()));
+        while !newest.is_empty() {
+            let refers = |object: &Object| object.references().iter().any(|id| newest.contains(id));
+            let users = self.objects().filter(|(_, object)| refers(object)).map(|(id, _)| id);
+            newest = users.filter(|&id| found.insert(id)).collect();
+        }
+        found
     }
 
     /// The object and all that it refers to, directly or not: for a table, its descriptor.

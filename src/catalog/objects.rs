@@ -143,7 +143,23 @@ impl Column {
     }
 }
 
+impl ObjectId {
+    pub fn relation(self) -> Option<Oid> {
+        match self {
+            Self::Relation(oid) => Some(oid),
+            Self::Type(_) | Self::Schema(_) => None,
+        }
+    }
+}
+
 impl Object {
+    pub fn relation(&self) -> Option<&Arc<Relation>> {
+        match self {
+            Self::Relation(relation) => Some(relation),
+            Self::Type(_) | Self::Schema(_) => None,
+        }
+    }
+
     /// The objects that this one refers to.
     pub fn references(&self) -> Vec<ObjectId> {
         match self {

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::report::ReportArgs;
-use crate::error::Result;
+use super::tables::TableArgs;
+use crate::error::{Error, Result};
+use crate::pipeline::SinkName;
 use crate::pipeline::drain::Drain;
 
 /// Pump a directory of WAL segments, with no server
@@ -25,6 +27,14 @@ pub struct Args {
     /// Write the filtered segments here, uncompressed, under the same names
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Also decode rows, with this descriptors.log from a run's state directory
+    #[arg(long, value_name = "FILE")]
+    descriptors: Option<PathBuf>,
+    /// Where rows go: - (JSON lines on stdout), a file, which is replaced, or null
+    #[arg(long, default_value = "-")]
+    sink: String,
+    #[command(flatten)]
+    tables: TableArgs,
     #[command(flatten)]
     report: ReportArgs,
 }
@@ -38,8 +48,19 @@ impl Args {
             bar.set_length(expected);
             bar.set_position(read);
         };
-        let drain = Drain { wal_dir: &self.wal_dir, out: self.out.as_deref(), progress: &progress };
         self.report.around(|observed| {
+            let sink = &self.sink.parse()?;
+            if self.descriptors.is_none() && !matches!(sink, SinkName::Stdout | SinkName::Null) {
+                return Err(Error::usage("--sink would get no rows without --descriptors"));
+            }
+            let drain = Drain {
+                wal_dir: &self.wal_dir,
+                out: self.out.as_deref(),
+                descriptors: self.descriptors.as_deref(),
+                sink,
+                selection: &self.tables.selection(),
+                progress: &progress,
+            };
             let result = drain.run(observed);
             bar.finish_and_clear();
             result

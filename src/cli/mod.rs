@@ -3,6 +3,7 @@
 mod drain;
 mod report;
 mod run;
+mod tables;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,7 @@ pub fn main() -> ExitCode {
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is_closed_pipe() => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("walpump: error: {error}");
             ExitCode::from(error.class() as u8)

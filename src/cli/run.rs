@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::report::ReportArgs;
+use super::tables::TableArgs;
 use crate::error::Result;
 use crate::pgwire::ConnInfo;
 use crate::pipeline::run::{Run, Until};
@@ -23,8 +24,8 @@ pub struct Args {
     /// Where the shadow and the resume position are kept
     #[arg(long, value_name = "DIR")]
     state: PathBuf,
-    /// Where changes go
-    #[arg(long, value_parser = ["null"])]
+    /// Where changes go: - (JSON lines on stdout), a file, or null (decode, then discard)
+    #[arg(long, default_value = "-")]
     sink: String,
     /// Exit once everything up to this position is delivered and replayed
     #[arg(long, value_name = "LSN|current", value_parser = parse_until)]
@@ -32,6 +33,11 @@ pub struct Args {
     /// The PostgreSQL binaries for the shadow, of the source's major version
     #[arg(long, value_name = "DIR")]
     pg_bin: Option<PathBuf>,
+    /// Do not build or load the module that reads uncommitted schema changes
+    #[arg(long)]
+    no_module: bool,
+    #[command(flatten)]
+    tables: TableArgs,
     #[command(flatten)]
     report: ReportArgs,
 }
@@ -49,6 +55,9 @@ impl Args {
             let run = Run {
                 source: &ConnInfo::parse(&self.source)?,
                 state: &self.state,
+                sink: &self.sink.parse()?,
+                selection: &self.tables.selection(),
+                use_module: !self.no_module,
                 pg_bin: self.pg_bin.as_deref(),
                 until: self.until_lsn,
                 stop: &Stop::on_signals()?,

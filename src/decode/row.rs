@@ -1,6 +1,7 @@
 //! A row change, still in the form that it arrived in.
 
 use super::Toast;
+pub use crate::wal::heap::OldRow;
 use crate::wal::{Lsn, Xid};
 
 /// Where a streamed change stands in WAL. A row from an initial load has none.
@@ -31,14 +32,6 @@ pub enum NewRow<'a> {
     Tuple(&'a [u8]),
     /// A line of COPY's text format in UTF-8, without its newline: the table's `columns`, in order.
     Text(&'a [u8]),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum OldRow<'a> {
-    None,
-    /// A tuple in which every column outside the key is null.
-    Key(&'a [u8]),
-    Full(&'a [u8]),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,19 +1,28 @@
 //! Pumps a directory of segments, with no server.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use super::decoding::{Decoding, Handover};
 use super::out_dir::OutDir;
 use super::pumping::pump_chunks;
-use super::{INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, join};
-use crate::error::Result;
-use crate::pump::{Chunk, Hold, Mark, Tracker};
-use crate::runtime::{Consumer, Cores, Producer};
+use super::{DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, SinkName, join};
+use crate::catalog::DescriptorLog;
+use crate::deliver::{Deliverer, Resume, Roster, Selection};
+use crate::error::{Context, Error, Result};
+use crate::pump::{Chunk, Mark, Queue, Tracker};
+use crate::reorder::Reorder;
+use crate::runtime::{Consumer, Cores, Producer, Stop};
 use crate::source::segments::WalDir;
 use crate::wal::Lsn;
 
 pub struct Drain<'a> {
     pub wal_dir: &'a Path,
     pub out: Option<&'a Path>,
+    /// With a descriptor log, rows are decoded too.
+    pub descriptors: Option<&'a Path>,
+    pub sink: &'a SinkName,
+    pub selection: &'a Selection,
     /// Told the bytes read and the bytes expected.
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
 }
@@ -21,14 +30,14 @@ pub struct Drain<'a> {
 impl Drain<'_> {
     pub fn run(&self, observed: &Observed) -> Result<()> {
         let input = WalDir::open(self.wal_dir)?;
+        let cluster = input.cluster();
+        let mut deliverer =
+            self.descriptors.map(|path| self.deliverer(path, &input)).transpose()?;
         let out = self.out.map(|out| OutDir::create(out, self.wal_dir, &input)).transpose()?;
-        let start = Mark {
-            cursor: input.first_cursor()?,
-            serves_from: input.start(),
-            tracker: Tracker::new([]),
-        };
+        let (cursor, serves_from) = (input.first_cursor()?, input.start());
+        let start = Mark { cursor, serves_from, tracker: Tracker::new([]) };
         let (intake, chunks) = Chunk::ring();
-        let cores = Cores::allowed();
+        let (cores, handover) = (Cores::allowed(), &Handover::default());
         let (read, pumped) = std::thread::scope(|scope| {
             let (chunks, writer) = match out {
                 None => (chunks, None),
@@ -38,17 +47,53 @@ impl Drain<'_> {
                     (chunks, Some(cores.spawn(scope, "writer", PUBLISHER_SLOT, write)))
                 }
             };
-            let read = cores.spawn(scope, "intake", INTAKE_SLOT, || self.read(&input, intake));
-            let pumped = cores.spawn(scope, "pump", PUMP_SLOT, || {
-                pump_chunks(input.cluster(), start, None::<Hold>, chunks, observed, drop)
+            let decoding = deliverer.as_mut().map(|deliverer| {
+                let reorder = Reorder::new(cluster.major, std::env::temp_dir(), serves_from);
+                let (queue, batches) = Queue::new(&reorder);
+                let decoding = Decoding { deliverer, reorder, observed, handover };
+                (queue, cores.spawn(scope, "decoder", DECODER_SLOT, || decoding.run(batches)))
             });
-            writer.map(join).transpose().map(|_| (join(read), join(pumped)))
+            let (queue, decoder) = decoding.unzip();
+            // With no decoder, the intake takes its core.
+            let intake_slot = if decoder.is_some() { INTAKE_SLOT } else { DECODER_SLOT };
+            let read = cores.spawn(scope, "intake", intake_slot, || self.read(&input, intake));
+            let pumped = cores.spawn(scope, "pump", PUMP_SLOT, move || {
+                pump_chunks(cluster, start, queue, chunks, observed, drop)
+            });
+            let ends = writer.into_iter().chain(decoder).try_for_each(join);
+            ends.map(|()| (join(read), join(pumped)))
         })?;
         match pumped {
             // The intake runs ahead, so what it met lies past this.
             Err(invalid) => input.check_end_of_records(&invalid),
             Ok(()) => input.check_end_of_files(read?),
         }
+    }
+
+    fn deliverer(&self, path: &Path, input: &WalDir) -> Result<Deliverer> {
+        let log = DescriptorLog::read_only(path)?;
+        let (name, start, covered) = (path.display(), input.start(), log.head().covered());
+        if log.header.cluster != input.cluster() {
+            return Err(Error::permanent(format!("{name} is of another cluster than this WAL")));
+        } else if start > covered {
+            return Err(Error::permanent(format!(
+                "{name} ends at {covered}, and the WAL starts at {start}: tables may have changed in \
+                 between. Add the segments from {} on, or take the log of a later run",
+                input.name_at(covered)
+            )));
+        } else if start > log.header.from {
+            eprintln!(
+                "walpump: a transaction that began before {start} will lack its earlier rows"
+            );
+        }
+        if let SinkName::File(path) = self.sink {
+            std::fs::File::create(path).context(|| format!("cannot write {}", path.display()))?;
+        }
+        let databases = log.head().catalogs.databases.keys().copied().collect();
+        let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
+        let (sink, selection) =
+            (self.sink.open(None, None, &Stop::default())?, self.selection.clone());
+        Deliverer::new(Arc::new(log), sink, databases, selection, resume, Stop::default())
     }
 
     /// Returns where the files end.

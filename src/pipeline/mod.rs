@@ -1,22 +1,29 @@
 //! Wires the stages together, for `drain` and for `run`.
 
+mod checkpointer;
+mod decoding;
 pub mod drain;
+mod keeper;
 mod observed;
 mod out_dir;
+mod output;
 mod pass;
 mod pumping;
 pub mod run;
 mod setup;
+mod start_up;
 pub mod state;
 
 use std::thread::ScopedJoinHandle;
 
 pub use observed::Observed;
+pub use output::SinkName;
 
-/// Core slots. With two cores the pump has one to itself.
+/// Core slots. With two cores, the pump shares one with the intake's counterpart.
 const PUMP_SLOT: usize = 0;
-const INTAKE_SLOT: usize = 1;
-const PUBLISHER_SLOT: usize = 3;
+const DECODER_SLOT: usize = 1;
+const INTAKE_SLOT: usize = 2;
+const PUBLISHER_SLOT: usize = 4;
 
 fn join<T>(stage: ScopedJoinHandle<'_, T>) -> T {
     stage.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

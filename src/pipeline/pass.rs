@@ -1,160 +1,178 @@
 //! One pass: the stages, running from the checkpoint until something ends them.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use crossbeam::queue::SegQueue;
 
+use super::checkpointer::Checkpointer;
+use super::decoding::{Decoding, Handover};
+use super::keeper::Keeper;
 use super::pumping::pump_chunks;
-use super::run::{Supervisor, Until};
-use super::{INTAKE_SLOT, PUBLISHER_SLOT, PUMP_SLOT, join};
+use super::run::Run;
+use super::setup::Setup;
+use super::start_up::StartUp;
+use super::state::StateDir;
+use super::{DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, join};
+use crate::deliver::Deliverer;
 use crate::error::{Class, Error, Result};
-use crate::pump::{Chunk, Hold, Mark};
+use crate::pump::{Chunk, Hold, Mark, Queue};
+use crate::reorder::Reorder;
 use crate::runtime::{Cores, Stop};
-use crate::shadow::{Interrupted, Publisher, Shadow, Unsent};
-use crate::source::checks;
+use crate::shadow::{Holds, Interrupted, Publisher, Unsent, Walsender};
 use crate::source::stream::Stream;
 use crate::wal::frame::Invalid;
-use crate::wal::{History, Limits, Lsn, SegmentName, page};
+use crate::wal::{History, Limits, Lsn, SegmentName};
 
 const TICK: Duration = Duration::from_millis(50);
 /// While start-up or an exit is being waited for.
 const QUICK_TICK: Duration = Duration::from_millis(2);
 
-pub(super) enum Ended {
-    Done,
+pub enum Ended {
+    /// At `--until-lsn`.
+    Arrived,
+    Stopped,
     SourceLost(Error),
-    ShadowLost(Error),
     /// The shadow has reconnected, and asks for WAL that this pass is beyond.
     ShadowBehind,
     Limits(Limits),
 }
 
-pub(super) struct Pass<'a, 'b> {
-    supervisor: &'a mut Supervisor<'b>,
+/// What outlives a pass, apart from the decoder's state.
+pub struct Pass<'a> {
+    pub run: &'a Run<'a>,
+    pub state: &'a StateDir,
+    pub setup: &'a Setup,
+    pub walsender: &'a Walsender,
+    pub observed: &'a Observed,
+    pub keeper: Keeper<'a>,
+    pub checkpointer: Checkpointer<'a>,
+    pub start_up: StartUp<'a>,
+}
+
+/// What the stages of one pass tell the thread that watches them.
+struct News {
     history: History,
-    /// Newer than the checkpoint's, oldest first.
-    marks: VecDeque<Mark>,
+    marks: SegQueue<Mark>,
+    handover: Handover,
 }
 
 fn source_error(error: Error) -> Result<Ended> {
     if error.class() == Class::Retry { Ok(Ended::SourceLost(error)) } else { Err(error) }
 }
 
-impl Pass<'_, '_> {
-    pub fn run(supervisor: &mut Supervisor<'_>, shadow: &mut Shadow) -> Result<Ended> {
-        let Supervisor { run, observed, origin, walsender, .. } = *supervisor;
-        let start = supervisor.checkpoint.mark.clone();
-        let (cluster, serves_from) = (origin.cluster, start.serves_from);
-        let stream =
-            Stream::open(run.source, cluster, &origin.slot, &observed.stream, start.read_from());
-        let stream = match stream {
-            Ok(stream) => stream,
-            Err(error) => return source_error(error),
-        };
-        let mut pass = Pass { supervisor, history: stream.history.clone(), marks: VecDeque::new() };
-        pass.check_history(stream.flush)?;
-        walsender.follow(stream.history.clone());
+impl Pass<'_> {
+    pub fn run(&mut self, deliverer: &mut Deliverer) -> Result<Ended> {
+        let Self { run, setup, observed, .. } = *self;
+        let (start, origin) = (self.checkpointer.rewind(), &setup.origin);
+        match Stream::open(
+            run.source,
+            origin.cluster,
+            &origin.slot,
+            &observed.stream,
+            start.read_from(),
+        ) {
+            Ok(stream) => {
+                self.check_history(&stream.history, stream.flush)?;
+                self.walsender.follow(stream.history.clone());
+                self.run_stages(stream, start, deliverer)
+            }
+            Err(error) => source_error(error),
+        }
+    }
 
-        let (stop, hold, marks) = (&Stop::default(), Hold::default(), &SegQueue::new());
-        let limits = pass.supervisor.checkpoint.limits;
+    fn run_stages(
+        &mut self,
+        stream: Stream<'_>,
+        start: Mark,
+        deliverer: &mut Deliverer,
+    ) -> Result<Ended> {
+        let Self { state, setup, walsender, observed, .. } = *self;
+        let (cluster, stop, hold) = (setup.origin.cluster, &Stop::default(), Hold::default());
+        let news = &News {
+            history: stream.history.clone(),
+            marks: SegQueue::new(),
+            handover: Handover::default(),
+        };
+        news.handover.set_until(self.start_up.until);
+        let (limits, serves_from) = (self.keeper.limits(), start.serves_from);
         let publisher = Publisher { walsender, hold: hold.clone(), limits, serves_from, stop };
+        let holds = Holds {
+            log: &setup.log,
+            access: &setup.access,
+            databases: &setup.databases,
+            attach_from: self.checkpointer.saved.whole_from.max(setup.flush),
+            count: &observed.holds,
+        };
+        let reorder = Reorder::new(cluster.major, state.path.clone(), start.position());
+        let (queue, batches) = Queue::new(&reorder);
+        deliverer.pass_stop = stop.clone();
+        let decoding = Decoding { deliverer, reorder, observed, handover: &news.handover };
         let (intake, chunks) = Chunk::ring();
         let (chunks, filtered) = chunks.then();
         let cores = Cores::allowed();
         std::thread::scope(|scope| {
             let read = cores.spawn(scope, "intake", INTAKE_SLOT, || stream.run(intake, stop));
             let pumped = cores.spawn(scope, "pump", PUMP_SLOT, || {
-                pump_chunks(cluster, start, hold, chunks, observed, |mark| marks.push(mark))
+                pump_chunks(cluster, start, (hold, queue), chunks, observed, |mark| {
+                    news.marks.push(mark)
+                })
             });
             let published =
-                cores.spawn(scope, "publisher", PUBLISHER_SLOT, || publisher.run(filtered));
-            let watched = pass.watch(shadow, marks, || published.is_finished());
+                cores.spawn(scope, "publisher", PUBLISHER_SLOT, || publisher.run(holds, filtered));
+            let decoded = cores.spawn(scope, "decoder", DECODER_SLOT, || decoding.run(batches));
+            let watched = self.watch(news, || published.is_finished() || decoded.is_finished());
             stop.request();
-            let (read, pumped, published) = (join(read), join(pumped), join(published));
-            pumped.map_err(|invalid| pass.damaged(&invalid))?;
-            pass.save(marks, true)?;
+            let (read, pumped, published, decoded) =
+                (join(read), join(pumped), join(published), join(decoded));
+            let saved = self.save(news, true);
+            decoded?;
+            pumped.map_err(|invalid| self.damaged(&news.history, &invalid))?;
             match (watched?, published, read) {
-                (Some(ended), ..) => Ok(ended),
-                (_, Err(Interrupted::Limits(limits)), _) => Ok(Ended::Limits(limits)),
-                (_, Err(Interrupted::Unsent(Unsent::Behind(lsn))), _) => pass.behind(lsn),
-                (.., Err(error)) => source_error(error),
-                _ => Ok(Ended::Done),
+                (_, Err(Interrupted::Failed(error)), _) => Err(error),
+                (Some(ended), ..) => saved.map(|()| ended),
+                (_, Err(Interrupted::Limits(limits)), _) => saved.map(|()| Ended::Limits(limits)),
+                (_, Err(Interrupted::Unsent(Unsent::Behind(lsn))), _) => {
+                    saved.and(self.behind(lsn))
+                }
+                (.., Err(error)) => saved.and(source_error(error)),
+                _ => saved.map(|()| Ended::Stopped),
             }
         })
     }
 
     /// Saves checkpoints until the pass must end. `None`: a stage ended, and has the reason.
-    fn watch(
-        &mut self,
-        shadow: &mut Shadow,
-        marks: &SegQueue<Mark>,
-        stage_ended: impl Fn() -> bool,
-    ) -> Result<Option<Ended>> {
+    fn watch(&mut self, news: &News, stage_ended: impl Fn() -> bool) -> Result<Option<Ended>> {
         while !stage_ended() {
-            if let Some(error) = shadow.exited() {
-                return Ok(Some(Ended::ShadowLost(error)));
-            }
-            self.save(marks, false)?;
-            if let Err(error) = self.finish_start_up(shadow) {
+            self.keeper.check(self.walsender.furthest())?;
+            self.save(news, false)?;
+            let applied = self.walsender.applied();
+            if let Err(error) = self.start_up.proceed(self.observed, applied) {
                 return source_error(error).map(Some);
             }
-            let Supervisor { run, started, until, .. } = *self.supervisor;
-            if run.stop.requested() || self.has_arrived() {
-                return Ok(Some(Ended::Done));
+            let StartUp { is_over, until, .. } = self.start_up;
+            news.handover.set_until(until);
+            if is_over
+                && self.checkpointer.has_arrived
+                && until.is_some_and(|until| applied >= until)
+            {
+                return Ok(Some(Ended::Arrived));
+            } else if self.run.stop.requested() {
+                return Ok(Some(Ended::Stopped));
             }
-            std::thread::sleep(if started && until.is_none() { TICK } else { QUICK_TICK });
+            std::thread::sleep(if is_over && until.is_none() { TICK } else { QUICK_TICK });
         }
         Ok(None)
     }
 
-    fn finish_start_up(&mut self, shadow: &Shadow) -> Result<()> {
-        let supervisor = &mut *self.supervisor;
-        let applied = supervisor.walsender.applied();
-        if supervisor.started || applied < supervisor.checkpoint.whole_from || !shadow.is_open() {
-            return Ok(());
-        }
-        if supervisor.until == Some(Until::Current) {
-            supervisor.until = Some(Until::Lsn(checks::flush_position(supervisor.run.source)?));
-        }
-        supervisor.started = true;
-        eprintln!("walpump: streaming; the shadow is open at {applied}");
-        Ok(())
+    fn save(&mut self, news: &News, is_last: bool) -> Result<()> {
+        let marks = std::iter::from_fn(|| news.marks.pop());
+        self.checkpointer.advance(marks, news.handover.take(), &news.history, is_last)
     }
 
-    fn has_arrived(&self) -> bool {
-        let Supervisor { started, until, origin, walsender, .. } = *self.supervisor;
-        let Some(Until::Lsn(until)) = until else { return false };
-        // The insert position is past the page header when the last record ends with its page.
-        let page = page::floor(until);
-        let until = if until <= page + origin.cluster.header_bytes(page) { page } else { until };
-        started && walsender.applied() >= until
-    }
-
-    /// Moves the checkpoint to the newest mark that nothing needs WAL from before.
-    fn save(&mut self, marks: &SegQueue<Mark>, is_last: bool) -> Result<()> {
-        self.marks.extend(std::iter::from_fn(|| marks.pop()));
-        let Supervisor { state, observed, walsender, ref mut checkpoint, .. } = *self.supervisor;
-        let (applied, furthest) = (walsender.applied(), walsender.furthest());
-        let usable = self.marks.partition_point(|mark| mark.serves_from <= applied);
-        if usable == 0 && !(is_last && furthest > checkpoint.reached.1) {
-            return Ok(());
-        }
-        if let Some(mark) = self.marks.drain(..usable).next_back() {
-            checkpoint.mark = mark;
-        }
-        if furthest > checkpoint.reached.1 {
-            checkpoint.reached = (self.history.timeline_at(Lsn(furthest.0 - 1)), furthest);
-        }
-        state.save_checkpoint(checkpoint)?;
-        observed.stream.released.advance(checkpoint.mark.read_from());
-        Ok(())
-    }
-
-    fn check_history(&self, flush: Lsn) -> Result<()> {
-        let (timeline, reached) = self.supervisor.checkpoint.reached;
-        let newest = self.history.newest;
-        let fault = match self.history.end_of(timeline) {
+    fn check_history(&self, history: &History, flush: Lsn) -> Result<()> {
+        let (timeline, reached) = self.checkpointer.saved.reached;
+        let newest = history.newest;
+        let fault = match history.end_of(timeline) {
             None => format!("the source's timeline {newest} does not descend from it"),
             Some(end) if end < reached => {
                 format!("the source's timeline {newest} left it at {end}")
@@ -171,7 +189,7 @@ impl Pass<'_, '_> {
     }
 
     fn behind(&self, wanted: Lsn) -> Result<Ended> {
-        let serves_from = self.supervisor.checkpoint.mark.serves_from;
+        let serves_from = self.checkpointer.saved.mark.serves_from;
         if wanted >= serves_from {
             return Ok(Ended::ShadowBehind);
         }
@@ -181,9 +199,9 @@ impl Pass<'_, '_> {
         )))
     }
 
-    fn damaged(&self, Invalid { record, at, reason, .. }: &Invalid) -> Error {
-        let size = self.supervisor.origin.cluster.segment_size;
-        let segment = SegmentName::holding(*at, self.history.timeline_at(*at), size);
+    fn damaged(&self, history: &History, Invalid { record, at, reason, .. }: &Invalid) -> Error {
+        let size = self.setup.origin.cluster.segment_size;
+        let segment = SegmentName::holding(*at, history.timeline_at(*at), size);
         Error::permanent(format!(
             "damaged WAL at {record} in the source's segment {segment}: {reason}. Restore that \
              segment from an archive or a replica, or run `walpump remove` and start afresh"

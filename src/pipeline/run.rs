@@ -1,23 +1,27 @@
 //! Follows a live source. Whatever breaks, the cure is the same: a new pass from the checkpoint.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Observed;
+use super::checkpointer::Checkpointer;
+use super::keeper::Keeper;
+use super::output::SinkName;
 use super::pass::{Ended, Pass};
 use super::setup::{Setup, set_up};
-use super::state::{Checkpoint, Origin, StateDir};
+use super::start_up::StartUp;
+use super::state::StateDir;
+use crate::deliver::{Deliverer, Selection};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::runtime::Stop;
-use crate::shadow::{Binaries, Settings, Shadow, Walsender};
+use crate::shadow::Walsender;
 use crate::source::slot;
 use crate::wal::Lsn;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
-/// A shadow that dies this often with no replay in between will not recover by itself.
-const SHADOW_ATTEMPTS: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Until {
@@ -29,86 +33,70 @@ pub enum Until {
 pub struct Run<'a> {
     pub source: &'a ConnInfo,
     pub state: &'a Path,
+    pub sink: &'a SinkName,
+    pub selection: &'a Selection,
     pub pg_bin: Option<&'a Path>,
+    pub use_module: bool,
     pub until: Option<Until>,
     pub stop: &'a Stop,
 }
 
-/// What outlives a pass.
-pub(super) struct Supervisor<'a> {
-    pub run: &'a Run<'a>,
-    pub observed: &'a Observed,
-    pub state: &'a StateDir,
-    pub origin: &'a Origin,
-    pub walsender: &'a Walsender,
-    pub checkpoint: Checkpoint,
-    pub until: Option<Until>,
-    pub started: bool,
-}
-
 impl Run<'_> {
     pub fn run(&self, observed: &Observed) -> Result<()> {
+        match self.follow(observed) {
+            // Whatever was under way gives up with an error.
+            Err(_) if self.stop.requested() && self.until.is_none() => Ok(()),
+            result => result,
+        }
+    }
+
+    fn follow(&self, observed: &Observed) -> Result<()> {
         let state = StateDir::lock(self.state)?;
-        let Setup { binaries, origin, checkpoint } =
-            match set_up(self.source, &state, self.pg_bin, self.stop) {
-                Err(_) if self.stop.requested() => return Ok(()),
-                setup => setup?,
-            };
+        let (setup, checkpoint) = set_up(self, &state)?;
+        let Setup { origin, binaries, log, access, databases, .. } = &setup;
         let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
-        let mut supervisor = Supervisor {
-            run: self,
-            observed,
-            state: &state,
-            origin: &origin,
-            walsender: &walsender,
-            checkpoint,
-            until: self.until,
-            started: false,
-        };
-        supervisor.supervise(&binaries)?;
+        let keeper = Keeper::start(&state, binaries, origin.cluster.major, checkpoint.limits)?;
+        let sink =
+            self.sink.open(checkpoint.sink.as_deref(), Some(Arc::clone(access)), self.stop)?;
+        let mut deliverer = Deliverer::new(
+            Arc::clone(log),
+            sink,
+            databases.clone(),
+            self.selection.clone(),
+            checkpoint.resume.clone(),
+            self.stop.clone(),
+        )?;
+        let mut checkpointer = Checkpointer::new(&state, log, &walsender, observed, checkpoint);
+        checkpointer.save_sink(deliverer.sink().barrier()?)?;
+        let start_up = StartUp::new(self, &setup);
+        let (run, state, setup, walsender) = (self, &state, &setup, &walsender);
+        let mut pass =
+            Pass { run, state, setup, walsender, observed, keeper, checkpointer, start_up };
+        let result = self.repeat(&mut pass, &mut deliverer);
+        drop(pass);
         let released = observed.stream.released.get();
         if released > observed.stream.slot.get()
             && let Err(error) = slot::advance(self.source, &origin.slot, released)
         {
             eprintln!("walpump: {error}. The next run will move it");
         }
-        Ok(())
-    }
-}
-
-impl Supervisor<'_> {
-    fn start_shadow(&self, binaries: &Binaries) -> Result<Shadow> {
-        let settings =
-            Settings { major: self.origin.cluster.major, limits: self.checkpoint.limits };
-        Shadow::start(&self.state.path, binaries, &self.state.owner, &settings)
+        result
     }
 
-    fn supervise(&mut self, binaries: &Binaries) -> Result<()> {
-        let mut shadow = self.start_shadow(binaries)?;
-        let (mut backoff, mut shadow_deaths, mut last_complaint) = (Duration::ZERO, 0, None);
+    fn repeat(&self, pass: &mut Pass<'_>, deliverer: &mut Deliverer) -> Result<()> {
+        let (mut backoff, mut last_complaint) = (Duration::ZERO, None);
         while self.sleep(backoff) {
-            let before = self.checkpoint.reached;
-            let ended = Pass::run(self, &mut shadow)?;
-            if self.checkpoint.reached != before {
-                (backoff, shadow_deaths, last_complaint) = (Duration::ZERO, 0, None);
+            let before = pass.observed.stream.received.get();
+            let ended = pass.run(deliverer)?;
+            if pass.observed.stream.received.get() != before {
+                (backoff, last_complaint) = (Duration::ZERO, None);
             }
             match ended {
-                Ended::Done => break,
-                Ended::ShadowBehind => {}
+                Ended::Arrived => return Ok(()),
+                Ended::Stopped | Ended::ShadowBehind => {}
                 Ended::Limits(limits) => {
                     eprintln!("walpump: the source has raised its limits; restarting the shadow");
-                    self.checkpoint.limits = self.checkpoint.limits.max(limits);
-                    self.state.save_checkpoint(&self.checkpoint)?;
-                    shadow.stop();
-                    shadow = self.start_shadow(binaries)?;
-                }
-                Ended::ShadowLost(error) if shadow_deaths + 1 == SHADOW_ATTEMPTS => {
-                    return Err(error);
-                }
-                Ended::ShadowLost(error) => {
-                    eprintln!("walpump: {error}\nwalpump: restarting the shadow");
-                    shadow_deaths += 1;
-                    shadow = self.start_shadow(binaries)?;
+                    pass.keeper.restart_with(pass.checkpointer.raise_limits(limits)?)?;
                 }
                 Ended::SourceLost(error) => {
                     if last_complaint.as_ref() != Some(&error) {
@@ -119,18 +107,15 @@ impl Supervisor<'_> {
                 }
             }
         }
-        match self.until {
-            Some(_) if self.run.stop.requested() => Err(Error::retry("stopped before --until-lsn")),
-            _ => Ok(()),
-        }
+        Err(Error::retry("stopped before --until-lsn"))
     }
 
     /// False: asked to stop.
     fn sleep(&self, duration: Duration) -> bool {
         let until = Instant::now() + duration;
-        while !self.run.stop.requested() && Instant::now() < until {
+        while !self.stop.requested() && Instant::now() < until {
             std::thread::sleep(FIRST_BACKOFF / 2);
         }
-        !self.run.stop.requested()
+        !self.stop.requested()
     }
 }

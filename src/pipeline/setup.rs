@@ -1,30 +1,31 @@
 //! What a run does before it streams: check the source and, the first time, make slot and shadow.
 
-use std::path::Path;
+use std::sync::Arc;
 
+use super::run::Run;
 use super::state::{Checkpoint, Origin, StateDir};
+use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
+use crate::deliver::{Resume, Roster};
 use crate::error::{Error, Result};
 use crate::pgwire::{ConnInfo, Connection};
 use crate::pump::{Keep, Mark, Tracker};
 use crate::runtime::Stop;
-use crate::shadow::{Binaries, DATA_DIR, datadir};
-use crate::source::checks;
-use crate::source::slot;
-use crate::wal::Lsn;
+use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
+use crate::source::{checks, slot};
 use crate::wal::frame::Cursor;
+use crate::wal::{Lsn, Oid};
 
 pub struct Setup {
-    pub binaries: Binaries,
     pub origin: Origin,
-    pub checkpoint: Checkpoint,
+    pub binaries: Binaries,
+    pub log: Arc<DescriptorLog>,
+    pub access: Arc<Access>,
+    pub databases: Vec<Oid>,
+    /// The source's flush position when it was checked.
+    pub flush: Lsn,
 }
 
-pub fn set_up(
-    source: &ConnInfo,
-    state: &StateDir,
-    pg_bin: Option<&Path>,
-    stop: &Stop,
-) -> Result<Setup> {
+pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     let (known, checkpoint) = (state.origin()?, state.checkpoint()?);
     if known.is_none() && state.path.join(DATA_DIR).exists() {
         return Err(Error::usage(format!(
@@ -32,22 +33,59 @@ pub fn set_up(
             state.path.display()
         )));
     }
-    let facts = checks::inspect(source, known.is_none())?;
+    let facts = checks::inspect(run.source, known.is_none())?;
     if let Some(known) = known.as_ref().filter(|_| checkpoint.is_some()) {
         checks::same_cluster(known.cluster.system, facts.cluster.system)?;
     }
-    let binaries = Binaries::find(facts.cluster.major, pg_bin)?;
+    let binaries = Binaries::find(facts.cluster.major, run.pg_bin)?;
     let slot = known.as_ref().map_or_else(Origin::new_slot_name, |known| known.slot.clone());
-    let origin = Origin { cluster: facts.cluster, slot, source: source.without_password() };
+    let origin = Origin { cluster: facts.cluster, slot, source: run.source.without_password() };
     if known.as_ref() != Some(&origin) {
         state.save_origin(&origin)?;
     }
     let mut checkpoint = match checkpoint {
         Some(checkpoint) => checkpoint,
-        None => first_start(source, state, &origin, stop)?,
+        None => first_start(run.source, state, &origin, run.stop)?,
     };
     checkpoint.limits = checkpoint.limits.max(facts.limits);
-    Ok(Setup { binaries, origin, checkpoint })
+    let log = open_log(state, &checkpoint)?;
+    let is_ours = |(_, name): &&(Oid, String)| name == run.source.database();
+    let databases = facts.databases.iter().filter(is_ours).map(|&(oid, _)| oid).collect();
+    let mut names = facts.databases;
+    let logged = |(&oid, it): (_, &Followed)| (oid, it.catalog.database.name.clone());
+    names.extend(log.head().catalogs.databases.iter().map(logged));
+    let module = module(run, state, &binaries);
+    let access =
+        Access { state_dir: state.path.clone(), superuser: facts.superuser, module, names };
+    let (log, access, flush) = (Arc::new(log), Arc::new(access), facts.flush);
+    Ok((Setup { origin, binaries, log, access, databases, flush }, checkpoint))
+}
+
+fn open_log(state: &StateDir, checkpoint: &Checkpoint) -> Result<DescriptorLog> {
+    let path = state.path.join(LOG_FILE);
+    let log = DescriptorLog::open(&path).map_err(Error::permanent)?;
+    let (covered, resume) = (log.head().covered(), checkpoint.mark.position());
+    if covered < resume {
+        return Err(Error::permanent(format!(
+            "the descriptor log {} is damaged: it ends at {covered}, before the checkpoint at \
+             {resume}. Restore the state directory, or run `walpump remove` and start afresh",
+            path.display()
+        )));
+    }
+    Ok(log)
+}
+
+fn module(run: &Run<'_>, state: &StateDir, binaries: &Binaries) -> Result<Module, String> {
+    if !run.use_module {
+        return Err("--no-module was given".into());
+    }
+    Module::build(&state.path, binaries, &state.owner).map_err(|error| {
+        eprintln!(
+            "walpump: warning: {error}\nwalpump: running without the module: schema changes are \
+             captured at commit, and values of extension types cannot be printed"
+        );
+        "the module could not be built".into()
+    })
 }
 
 fn first_start(
@@ -85,7 +123,11 @@ fn copy_catalogs(
         reached: (backup.timeline, backup.start),
         whole_from: backup.end.max(backup.seed.as_of),
         limits: Default::default(),
+        resume: Resume { delivered: backup.start, roster: Roster::default() },
+        sink: None,
     };
+    let header = LogHeader { cluster: origin.cluster, from: backup.start };
+    DescriptorLog::create(&state.path.join(LOG_FILE), header)?;
     state.save_checkpoint(&checkpoint)?;
     Ok(checkpoint)
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::deliver::Resume;
 use crate::error::{Context, Error, Result};
 use crate::pump::Mark;
 use crate::shadow::Owner;
@@ -40,6 +41,9 @@ pub struct Checkpoint {
     /// The shadow's catalogs are not whole before it has replayed this far.
     pub whole_from: Lsn,
     pub limits: Limits,
+    pub resume: Resume,
+    /// The sink's own record of where it is.
+    pub sink: Option<Vec<u8>>,
 }
 
 /// Held by one walpump at a time.

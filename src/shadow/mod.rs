@@ -1,9 +1,11 @@
 //! The shadow: a stock PostgreSQL standby that holds only the source's catalogs.
 
+mod access;
 mod binaries;
 mod capture;
 mod config;
 pub mod datadir;
+mod holds;
 mod locales;
 mod module;
 mod owner;
@@ -13,12 +15,14 @@ mod walsender;
 
 use std::path::{Path, PathBuf};
 
+pub use access::{Access, is_lost};
 pub use binaries::Binaries;
-pub use capture::{Capture, Wanted};
+pub use capture::Capture;
 pub use config::{Settings, connect};
+pub use holds::Holds;
 pub use module::{Module, Printer};
 pub use owner::Owner;
-pub use process::{Shadow, take_over};
+pub use process::{Shadow, is_open, take_over};
 pub use publisher::{Interrupted, Publisher};
 pub use walsender::{Unsent, Walsender};
 

@@ -32,7 +32,6 @@ const LOG_TAIL_BYTES: u64 = 64 << 10;
 
 pub struct Shadow {
     postmaster: Child,
-    pid_file: PathBuf,
     log: PathBuf,
     /// Where this postmaster's part of the log begins.
     log_start: u64,
@@ -68,17 +67,7 @@ impl Shadow {
             .process_group(0)
             .spawn()
             .map_err(|error| cannot_run(&postgres, owner, &error))?;
-        Ok(Self { postmaster, pid_file: data_dir.join(PID_FILE), log, log_start })
-    }
-
-    /// Whether it accepts connections. Trying one would put a FATAL in its log each time.
-    pub fn is_open(&self) -> bool {
-        const STATUS_LINE: usize = 7;
-        let lines = fs::read(&self.pid_file).unwrap_or_default();
-        lines
-            .split(|&byte| byte == b'\n')
-            .nth(STATUS_LINE)
-            .is_some_and(|it| it.starts_with(b"ready"))
+        Ok(Self { postmaster, log, log_start })
     }
 
     /// Why the shadow ended, or `None` while it runs.
@@ -119,6 +108,13 @@ impl Drop for Shadow {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// Whether the shadow accepts connections. Trying one would put a FATAL in its log each time.
+pub fn is_open(state_dir: &Path) -> bool {
+    const STATUS_LINE: usize = 7;
+    let lines = fs::read(state_dir.join(DATA_DIR).join(PID_FILE)).unwrap_or_default();
+    lines.split(|&byte| byte == b'\n').nth(STATUS_LINE).is_some_and(|it| it.starts_with(b"ready"))
 }
 
 /// Stops whatever an earlier run left running in `data_dir`, and returns the directory, locked.

@@ -106,6 +106,12 @@ impl Walsender {
         })?
     }
 
+    /// Fails if the shadow has connected again, and lacks WAL from before `lsn`.
+    pub fn check_sent(&self, lsn: Lsn) -> Result<(), Unsent> {
+        let next = self.shared.link().request.as_ref().map(|request| request.next);
+        next.filter(|&next| next < lsn).map_or(Ok(()), |next| Err(Unsent::Behind(next)))
+    }
+
     /// Sends whatever the shadow lacks of `bytes`, which start at `lsn` and end between records.
     pub fn send(&self, lsn: Lsn, bytes: &[u8], stop: &Stop) -> Result<(), Unsent> {
         let end = lsn + bytes.len();

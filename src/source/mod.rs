@@ -7,3 +7,4 @@ pub mod segments;
 mod session;
 pub mod slot;
 pub mod stream;
+pub mod writers;

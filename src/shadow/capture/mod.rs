@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::catalog::{Change, Charset, Database, Object, ObjectId, RelationKind, Storage};
+use crate::catalog::{Change, Charset, Database, Object, ObjectId, RelationKind, Storage, Wanted};
 use crate::pgwire::{Connection, PgError, Row};
 use crate::shadow::Module;
 use crate::wal::{Oid, Xid};
@@ -28,16 +28,6 @@ const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding(
 const PG_CATALOG: Oid = Oid(11);
 /// Types below this are compiled into the server.
 const FIRST_UNPINNED: Oid = Oid(10000);
-
-#[derive(Clone, Debug, Default)]
-pub struct Wanted {
-    /// Reported only if they are what [`Capture::read_all`] would take.
-    pub tables: Vec<Oid>,
-    /// Always reported: as `None` if they are gone.
-    pub objects: Vec<ObjectId>,
-    /// OIDs in `pg_enum`, whose types are reported.
-    pub labels: Vec<Oid>,
-}
 
 /// One session in one database of the shadow.
 pub struct Capture {

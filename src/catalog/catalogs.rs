@@ -1,0 +1,267 @@
+//! The state that the log's entries add up to, and what a boundary needs read on top of it.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::{Blindness, Catalog, Change, Entry, Event, Object, ObjectId, TypeForm};
+use crate::pump::{Boundary, BoundaryKind, Changes};
+use crate::wal::{Lsn, Oid, Xid};
+
+/// What to read from the shadow.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wanted {
+    /// Reported only if they are tables.
+    pub tables: Vec<Oid>,
+    /// Always reported, as gone if need be.
+    pub objects: Vec<ObjectId>,
+    /// Enum labels, whose types are reported.
+    pub labels: Vec<Oid>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Need {
+    Nothing,
+    Read(Wanted),
+    Everything,
+}
+
+#[derive(Clone, Debug)]
+pub struct Followed {
+    pub catalog: Catalog,
+    pub horizon: Xid,
+    pub start: Option<Lsn>,
+    pub blindness: Option<Blindness>,
+    pub dropped: bool,
+}
+
+/// The entries of one open transaction tree.
+#[derive(Clone, Debug, Default)]
+struct Timeline {
+    entries: Vec<Entry>,
+    latest: HashMap<ObjectId, Option<Object>>,
+    fenced: bool,
+}
+
+impl Timeline {
+    fn push(&mut self, entry: Entry) {
+        match &entry.event {
+            Event::Command { own, .. } => self.latest.extend(own.iter().cloned()),
+            _ => self.fenced = true,
+        }
+        self.entries.push(entry);
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Catalogs {
+    pub databases: BTreeMap<Oid, Followed>,
+    timelines: HashMap<Xid, Timeline>,
+}
+
+impl Catalogs {
+    pub fn apply(&mut self, entry: Entry) {
+        if let Event::Attach { database, horizon, .. } = &entry.event {
+            let (catalog, horizon) = (Catalog::new(database.clone()), *horizon);
+            let new = Followed { catalog, horizon, start: None, blindness: None, dropped: false };
+            self.databases.insert(entry.database, new);
+        }
+        let Some(followed) = self.databases.get_mut(&entry.database) else { return };
+        let mut apply = |changes: Vec<Change>| {
+            changes.into_iter().for_each(|change| _ = followed.catalog.apply(change));
+        };
+        match entry.event {
+            Event::Covered => {}
+            Event::Attach { objects, .. } => apply(objects),
+            Event::Start { from } => followed.start = Some(from),
+            Event::Command { top, xid, own, reached } => {
+                apply(reached);
+                let event = Event::Command { top, xid, own, reached: Vec::new() };
+                self.timelines.entry(top).or_default().push(Entry { event, ..entry });
+            }
+            Event::Fenced { top, .. } => self.timelines.entry(top).or_default().push(entry),
+            Event::Abort { top, xid } => self.abort(top, xid),
+            Event::Commit { top, changes, .. } => {
+                for entry in self.timelines.remove(&top).unwrap_or_default().entries {
+                    if let Event::Command { own, .. } = entry.event {
+                        apply(own);
+                    }
+                }
+                apply(changes);
+                if !top.is_some() {
+                    followed.blindness = None;
+                }
+            }
+            Event::Blind { top, mut blindness } => {
+                self.timelines.remove(&top);
+                if let Some(earlier) = followed.blindness.take() {
+                    let both = blindness.relations.zip(earlier.relations);
+                    blindness.relations = both.map(|(new, old)| [new, old].concat());
+                }
+                followed.blindness = Some(blindness);
+            }
+            Event::Moved(database) => followed.catalog.database = database,
+            Event::Dropped => followed.dropped = true,
+        }
+    }
+
+    fn abort(&mut self, top: Xid, aborted: Xid) {
+        for entry in self.take_timeline(top) {
+            if let Event::Command { xid, .. } | Event::Fenced { xid, .. } = entry.event
+                && xid.precedes(aborted)
+            {
+                self.timelines.entry(top).or_default().push(entry);
+            }
+        }
+    }
+
+    pub fn has_timeline(&self, top: Xid) -> bool {
+        self.timelines.contains_key(&top)
+    }
+
+    pub fn is_fenced(&self, top: Xid) -> bool {
+        self.timelines.get(&top).is_some_and(|timeline| timeline.fenced)
+    }
+
+    pub fn take_timeline(&mut self, top: Xid) -> Vec<Entry> {
+        self.timelines.remove(&top).unwrap_or_default().entries
+    }
+
+    /// Entries that add up to this state.
+    pub fn restate(&self, at: Lsn) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for (&oid, followed) in &self.databases {
+            let objects = followed.catalog.objects().map(|(id, object)| (id, Some(object.clone())));
+            let (database, horizon) = (followed.catalog.database.clone(), followed.horizon);
+            let blind = |blindness| Event::Blind { top: Xid::NONE, blindness };
+            let events = [
+                Some(Event::Attach { database, horizon, objects: objects.collect() }),
+                followed.start.map(|from| Event::Start { from }),
+                followed.blindness.clone().map(blind),
+                followed.dropped.then_some(Event::Dropped),
+            ];
+            entries.extend(events.into_iter().flatten().map(|event| Entry {
+                at,
+                database: oid,
+                event,
+            }));
+        }
+        entries.extend(self.timelines.values().flat_map(|timeline| timeline.entries.clone()));
+        entries
+    }
+
+    fn view(&self, boundary: &Boundary) -> Option<View<'_>> {
+        let followed = self.databases.get(&boundary.database).filter(|it| !it.dropped)?;
+        Some(View { followed, timeline: self.timelines.get(&boundary.top) })
+    }
+
+    pub fn need(&self, boundary: &Boundary) -> Need {
+        let Some(view) = self.view(boundary) else { return Need::Nothing };
+        let Followed { horizon, start, .. } = *view.followed;
+        let began_unseen =
+            boundary.top.precedes(horizon) && start.is_none_or(|it| boundary.at <= it);
+        let mut wanted = Wanted::default();
+        let mut created = view.suspect(&boundary.changes, |_| true, &mut wanted);
+        match &boundary.kind {
+            BoundaryKind::DatabaseMoved => return Need::Everything,
+            BoundaryKind::Abort { .. } | BoundaryKind::DatabaseDropped { .. } => {
+                return Need::Nothing;
+            }
+            BoundaryKind::Command { .. } if began_unseen => return Need::Nothing,
+            BoundaryKind::Command { .. } => {}
+            BoundaryKind::Commit { .. } if began_unseen => return Need::Everything,
+            BoundaryKind::Commit { earlier } if self.is_fenced(boundary.top) => {
+                created |= view.suspect(earlier, |_| true, &mut wanted);
+            }
+            // What was of no interest at its own boundary may have come into use since.
+            BoundaryKind::Commit { earlier } => {
+                view.suspect(earlier, |id| view.own(id).is_none(), &mut wanted);
+            }
+        }
+        let is_relevant = created || !wanted.objects.is_empty() || !wanted.labels.is_empty();
+        if is_relevant { Need::Read(wanted) } else { Need::Nothing }
+    }
+
+    /// The entry for what was read at a boundary. With `is_everything`, the rest is gone.
+    pub fn event(&self, boundary: &Boundary, read: Vec<Change>, is_everything: bool) -> Event {
+        let view = self.view(boundary).expect("only followed databases are read");
+        let (top, first_touch) = (boundary.top, boundary.first_touch);
+        if let BoundaryKind::Command { xid, .. } = boundary.kind {
+            let is_own = |change: &Change| view.is_own(&boundary.changes, change);
+            let (own, mut reached): (Vec<_>, Vec<_>) = read.into_iter().partition(is_own);
+            reached.retain(|change| view.differs(change));
+            return Event::Command { top, xid, own, reached };
+        }
+        let mut changes = Vec::new();
+        if is_everything {
+            let present: foldhash::HashSet<_> = read.iter().map(|&(id, _)| id).collect();
+            let gone = view.followed.catalog.objects().filter(|(id, _)| !present.contains(id));
+            // Other objects may be in use by a timeline, and do no harm if they linger.
+            let gone = gone
+                .filter(|(_, object)| matches!(object, Object::Relation(it) if it.file.is_some()));
+            changes.extend(gone.map(|(id, _)| (id, None)));
+        }
+        changes.extend(read.into_iter().filter(|change| view.differs(change)));
+        Event::Commit { top, first_touch, changes }
+    }
+}
+
+/// The catalog as one transaction tree sees it.
+struct View<'a> {
+    followed: &'a Followed,
+    timeline: Option<&'a Timeline>,
+}
+
+impl View<'_> {
+    fn own(&self, id: ObjectId) -> Option<&Option<Object>> {
+        self.timeline?.latest.get(&id)
+    }
+
+    fn get(&self, id: ObjectId) -> Option<&Object> {
+        self.own(id).map_or_else(|| self.followed.catalog.get(id), Option::as_ref)
+    }
+
+    fn differs(&self, (id, object): &Change) -> bool {
+        self.get(*id) != object.as_ref()
+    }
+
+    /// Adds the known objects among `changes` that `accept` takes. Returns whether new tables may
+    /// be among the others.
+    fn suspect(
+        &self,
+        changes: &Changes,
+        accept: impl Fn(ObjectId) -> bool,
+        wanted: &mut Wanted,
+    ) -> bool {
+        let table_of = |&oid| self.followed.catalog.table_keyed_by(oid).unwrap_or(oid);
+        let named = (changes.relations.iter().map(table_of).map(ObjectId::Relation))
+            .chain(changes.types.iter().copied().map(ObjectId::Type))
+            .chain(changes.schemas.iter().copied().map(ObjectId::Schema));
+        for id in named.filter(|&id| accept(id)) {
+            match id {
+                _ if self.get(id).is_some() => wanted.objects.push(id),
+                ObjectId::Relation(oid) => wanted.tables.push(oid),
+                ObjectId::Type(_) | ObjectId::Schema(_) => {}
+            }
+        }
+        wanted.labels.extend(&changes.labels);
+        changes.created_file
+    }
+
+    /// Whether the tree itself may have made the object what it is.
+    fn is_own(&self, changes: &Changes, change @ (id, object): &Change) -> bool {
+        let is_named = match (id, object) {
+            (ObjectId::Relation(oid), _) => {
+                let committed = self.followed.catalog.relation(*oid);
+                let key_index = committed.map_or(Oid::NONE, |relation| relation.key_index);
+                changes.relations.contains(oid) || changes.relations.contains(&key_index)
+            }
+            (ObjectId::Schema(oid), _) => changes.schemas.contains(oid),
+            (ObjectId::Type(oid), _) if changes.types.contains(oid) => true,
+            (_, Some(Object::Type(type_))) => matches!(&type_.form, TypeForm::Enum(labels)
+                if labels.iter().any(|(label, _)| changes.labels.contains(label))),
+            (ObjectId::Type(_), _) => false,
+        };
+        is_named || self.own(*id).is_some() && self.differs(change)
+    }
+}

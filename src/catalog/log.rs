@@ -1,0 +1,242 @@
+//! The descriptor log: the durable history of descriptors, and its way to the decoder.
+//!
+//! The shadow cannot rewind, so WAL that is read again is answered from here.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Catalogs, Entry, Event};
+use crate::error::{Context, Error, Result};
+use crate::runtime::Stop;
+use crate::stored::{self, BadFrame, Format};
+use crate::wal::page::Cluster;
+use crate::wal::{Lsn, Oid};
+
+pub const LOG_FILE: &str = "descriptors.log";
+const FORMAT: Format = Format { name: "descriptors", version: 1 };
+/// History is kept at least until it has this size, so that `timeline` has something to show.
+const COMPACT_FROM_BYTES: usize = 1 << 20;
+/// How soon a wait notices a stop. Progress wakes it at once.
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogHeader {
+    pub cluster: Cluster,
+    /// The log answers for WAL from here on.
+    pub from: Lsn,
+}
+
+/// A log as it is on disk.
+pub struct LogContents {
+    pub header: LogHeader,
+    pub entries: Vec<Entry>,
+    /// The length of the file without a torn tail.
+    bytes: usize,
+}
+
+impl LogContents {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = fs::read(path).map_err(|error| {
+            Error::usage(format!("cannot read the descriptor log {}: {error}", path.display()))
+        })?;
+        let mut rest = FORMAT.open(path, &bytes)?;
+        let damaged = |rest: &[u8]| {
+            Error::permanent(format!(
+                "the descriptor log {} is damaged at byte {}. Restore the state directory, or run \
+                 `walpump remove` and start afresh",
+                path.display(),
+                bytes.len() - rest.len()
+            ))
+        };
+        let header = stored::take_frame(&mut rest).map_err(|_| damaged(rest))?;
+        let mut entries = Vec::new();
+        loop {
+            match stored::take_frame(&mut rest) {
+                Ok(entry) => entries.push(entry),
+                Err(BadFrame::Torn) => break,
+                Err(BadFrame::Damaged) => return Err(damaged(rest)),
+            }
+        }
+        Ok(Self { header, entries, bytes: bytes.len() - rest.len() })
+    }
+
+    /// Every boundary up to here is in the log, or needs no entry.
+    pub fn covered(&self) -> Lsn {
+        self.entries.iter().map(|entry| entry.at).fold(self.header.from, Lsn::max)
+    }
+}
+
+/// Writes a whole log, atomically, and returns its size.
+fn write(path: &Path, header: LogHeader, entries: &[Entry]) -> Result<usize> {
+    let mut bytes = FORMAT.header();
+    stored::append_frame(&mut bytes, &header);
+    entries.iter().for_each(|entry| stored::append_frame(&mut bytes, entry));
+    stored::replace(path, &bytes).context(|| cannot_write(path))?;
+    Ok(bytes.len())
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// The log while its lock is held.
+pub struct Head {
+    /// What all entries so far add up to.
+    pub catalogs: Catalogs,
+    covered: Lsn,
+    synced: Lsn,
+    /// Entries that the decoder has yet to take.
+    feed: VecDeque<Entry>,
+    path: PathBuf,
+    /// `None` for a log that is only read.
+    file: Option<Arc<File>>,
+    bytes: usize,
+    compacted_bytes: usize,
+}
+
+impl Head {
+    pub fn covered(&self) -> Lsn {
+        self.covered
+    }
+
+    /// Not durable before [`Head::sync`].
+    pub fn append(&mut self, entry: Entry) -> Result<()> {
+        let mut frame = Vec::new();
+        stored::append_frame(&mut frame, &entry);
+        let mut file = self.file.as_deref().expect("the log is open for writing");
+        file.write_all(&frame).context(|| cannot_write(&self.path))?;
+        self.bytes += frame.len();
+        self.covered = self.covered.max(entry.at);
+        if entry.event != Event::Covered {
+            self.catalogs.apply(entry.clone());
+            self.feed.push_back(entry);
+        }
+        Ok(())
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        let file = self.file.as_deref().expect("the log is open for writing");
+        file.sync_data().context(|| cannot_write(&self.path))
+    }
+
+    fn open_for_append(&mut self) -> Result<()> {
+        let file = File::options().append(true).open(&self.path);
+        let file = file.and_then(|file| file.set_len(self.bytes as u64).map(|()| file));
+        self.file = Some(Arc::new(file.context(|| cannot_write(&self.path))?));
+        Ok(())
+    }
+}
+
+pub struct DescriptorLog {
+    pub header: LogHeader,
+    head: Mutex<Head>,
+    advanced: Condvar,
+}
+
+impl DescriptorLog {
+    pub fn create(path: &Path, header: LogHeader) -> Result<()> {
+        write(path, header, &[]).map(|_| ())
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let log = Self::read_only(path)?;
+        log.head().open_for_append()?;
+        Ok(log)
+    }
+
+    pub fn read_only(path: &Path) -> Result<Self> {
+        let contents = LogContents::read(path)?;
+        let (covered, mut catalogs) = (contents.covered(), Catalogs::default());
+        let LogContents { header, mut entries, bytes } = contents;
+        entries.retain(|entry| entry.event != Event::Covered);
+        entries.iter().for_each(|entry| catalogs.apply(entry.clone()));
+        let head = Head {
+            catalogs,
+            covered,
+            synced: covered,
+            feed: entries.into(),
+            path: path.into(),
+            file: None,
+            bytes,
+            compacted_bytes: 0,
+        };
+        Ok(Self { header, head: Mutex::new(head), advanced: Condvar::new() })
+    }
+
+    pub fn head(&self) -> MutexGuard<'_, Head> {
+        self.head.lock().expect("no holder panics")
+    }
+
+    /// Says that every boundary up to `lsn` has been decided.
+    pub fn advance(&self, lsn: Lsn) {
+        let mut head = self.head();
+        head.covered = head.covered.max(lsn);
+        drop(head);
+        self.advanced.notify_all();
+    }
+
+    /// Waits until the boundaries up to `lsn` are decided. False: asked to stop first.
+    pub fn wait_covered(&self, lsn: Lsn, stop: &Stop) -> Result<bool> {
+        let mut head = self.head();
+        while head.covered < lsn {
+            if head.file.is_none() {
+                return Err(Error::permanent(format!(
+                    "a table may have changed at {lsn}, but {} ends at {}. Take the descriptor log \
+                     of a run that has passed that position",
+                    head.path.display(),
+                    head.covered
+                )));
+            } else if stop.requested() {
+                return Ok(false);
+            }
+            head = self.advanced.wait_timeout(head, POLL).expect("no holder panics").0;
+        }
+        Ok(true)
+    }
+
+    pub fn take_feed(&self, into: &mut VecDeque<Entry>) {
+        into.append(&mut self.head().feed);
+    }
+
+    /// Makes all that has been decided durable, and returns how far that is.
+    pub fn sync(&self) -> Result<Lsn> {
+        let mut head = self.head();
+        let at = head.covered;
+        if at > head.synced {
+            head.append(Entry { at, database: Oid::NONE, event: Event::Covered })?;
+            head.synced = at;
+        }
+        let (file, path) = (head.file.clone(), head.path.clone());
+        // The publisher goes on while the disk works.
+        drop(head);
+        file.map_or(Ok(()), |file| file.sync_data()).context(|| cannot_write(&path))?;
+        Ok(at)
+    }
+
+    /// Once the log has doubled, replaces its history up to `resume` by what is in force there.
+    pub fn compact(&self, resume: Lsn) -> Result<()> {
+        let mut head = self.head();
+        if head.bytes < COMPACT_FROM_BYTES + 2 * head.compacted_bytes {
+            return Ok(());
+        }
+        let (mut past, mut later) = (Catalogs::default(), Vec::new());
+        for entry in LogContents::read(&head.path)?.entries {
+            match entry.event {
+                Event::Covered => {}
+                _ if entry.at <= resume && later.is_empty() => past.apply(entry),
+                _ => later.push(entry),
+            }
+        }
+        let covered = Entry { at: head.covered, database: Oid::NONE, event: Event::Covered };
+        let entries = [past.restate(resume), later, vec![covered]].concat();
+        head.bytes = write(&head.path, LogHeader { from: resume, ..self.header }, &entries)?;
+        head.compacted_bytes = head.bytes;
+        head.open_for_append()
+    }
+}

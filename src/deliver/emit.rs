@@ -1,0 +1,301 @@
+//! Gives one committed transaction to the sink: its rows, each under the descriptor that covers it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::tables::{Tables, Target, is_visible};
+use crate::catalog::{Change, Identity, RelationKind};
+use crate::decode::{NewRow, Op, Row, Stamp, Table, TableId, Toast};
+use crate::error::{Error, Result};
+use crate::pgwire::quote_ident;
+use crate::reorder::{Committed, RowRecord};
+use crate::runtime::Stop;
+use crate::sink::Sink;
+use crate::wal::heap::{self, OldRow, RowChange};
+use crate::wal::record::items;
+use crate::wal::{Locator, Lsn, Oid};
+
+/// Catalog changes that take effect inside a transaction.
+#[derive(Clone)]
+pub(super) struct Step {
+    pub at: Lsn,
+    pub changes: Vec<Change>,
+}
+
+impl Step {
+    /// A command boundary's place is one past the end of the record before its row.
+    pub fn is_before(&self, row: Lsn) -> bool {
+        self.at <= row + 1
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Steps {
+    pub queue: VecDeque<Step>,
+    /// What takes effect at the commit.
+    pub last: Vec<Change>,
+    /// Behind the fence: files whose rows before this position are a rewrite's.
+    pub rewritten_until: HashMap<Locator, Lsn>,
+    /// Behind the fence, which has shown that such files belong to no followed table.
+    pub skips_unknown_files: bool,
+}
+
+/// What is kept from one transaction to the next.
+pub(super) struct Output {
+    pub sink: Box<dyn Sink>,
+    pub rows: u64,
+    toast: Toast,
+    speculative: Vec<u8>,
+    warned_of_identity: HashSet<TableId>,
+}
+
+impl Output {
+    pub fn new(sink: Box<dyn Sink>) -> Self {
+        let (rows, toast, speculative, warned_of_identity) = Default::default();
+        Self { sink, rows, toast, speculative, warned_of_identity }
+    }
+
+    #[inline]
+    fn row(
+        &mut self,
+        table: &Arc<Table>,
+        op: Op,
+        stamp: Stamp,
+        new: NewRow<'_>,
+        old: OldRow<'_>,
+    ) -> Result<()> {
+        if table.relation.identity == Identity::Nothing && matches!(op, Op::Update | Op::Delete) {
+            self.warn_of_identity(table);
+        }
+        self.rows += 1;
+        self.sink.row(table, &Row { op, stamp: Some(stamp), new, old, toast: &self.toast })
+    }
+
+    /// `insert` is what an inserted row counts as.
+    #[inline]
+    fn change(
+        &mut self,
+        table: &Arc<Table>,
+        insert: Op,
+        stamp: Stamp,
+        change: RowChange<'_>,
+    ) -> Result<()> {
+        match change {
+            RowChange::Insert(new) => {
+                self.row(table, insert, stamp, NewRow::Tuple(new), OldRow::None)?
+            }
+            RowChange::Update { new, old } => {
+                self.row(table, Op::Update, stamp, NewRow::Tuple(new), old)?;
+            }
+            RowChange::Delete(old) => self.row(table, Op::Delete, stamp, NewRow::None, old)?,
+            RowChange::MultiInsert { tuples, ends_batch } => {
+                for tuple in tuples {
+                    let tuple = tuple.map_err(|why| damaged(stamp.lsn, why))?;
+                    self.row(table, insert, stamp, NewRow::Tuple(tuple), OldRow::None)?;
+                }
+                if !ends_batch {
+                    return Ok(());
+                }
+            }
+            RowChange::Speculative(new) => {
+                new.clone_into(&mut self.speculative);
+                return Ok(());
+            }
+            RowChange::Confirm => {
+                let new = std::mem::take(&mut self.speculative);
+                self.row(table, insert, stamp, NewRow::Tuple(&new), OldRow::None)?;
+                self.speculative = new;
+            }
+            RowChange::Retract | RowChange::ToastChunk(_) | RowChange::Truncate(_) => {}
+        }
+        self.toast.clear();
+        Ok(())
+    }
+
+    #[cold]
+    fn warn_of_identity(&mut self, table: &Table) {
+        if self.warned_of_identity.insert(table.id) {
+            let name = format!("{}.{}", quote_ident(&table.schema), quote_ident(&table.name));
+            eprintln!(
+                "walpump: warning: {table} has no replica identity, so its updates and deletes do \
+                 not say which row they change. Give it a primary key, or run: \
+                 ALTER TABLE {name} REPLICA IDENTITY FULL;"
+            );
+        }
+    }
+}
+
+fn damaged(lsn: Lsn, why: impl std::fmt::Display) -> Error {
+    Error::permanent(format!("the row record at {lsn} is damaged: {why}"))
+}
+
+pub(super) struct Emitter<'a> {
+    tables: &'a mut Tables,
+    output: &'a mut Output,
+    committed: Committed<'a>,
+    steps: Steps,
+    /// The followed tables that steps have touched, as they were before. `None`: not followed.
+    altered: BTreeMap<Oid, Option<Arc<Table>>>,
+    /// The files whose rows were emitted as a load.
+    loaded_files: BTreeSet<Oid>,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(
+        tables: &'a mut Tables,
+        output: &'a mut Output,
+        committed: Committed<'a>,
+        steps: Steps,
+    ) -> Self {
+        let (altered, loaded_files) = Default::default();
+        Self { tables, output, committed, steps, altered, loaded_files }
+    }
+
+    pub fn run(mut self, stop: &Stop) -> Result<()> {
+        let committed = self.committed;
+        // Only a transaction that may take long is worth giving up.
+        let is_large = committed.transaction.is_spilled();
+        committed.for_each(|record| match is_large && stop.requested() {
+            true => Err(Error::retry("asked to stop")),
+            false => self.record(&record),
+        })?;
+        let end = committed.span.start;
+        self.take_steps(end)?;
+        if !self.steps.last.is_empty() {
+            let last = std::mem::take(&mut self.steps.last);
+            self.step(last, end)?;
+        }
+        for (oid, _) in std::mem::take(&mut self.altered) {
+            if self.tables.follows(self.id(oid)) {
+                self.output
+                    .sink
+                    .describe(&self.tables.table(self.id(oid))?, Some(self.stamp(end)))?;
+            }
+        }
+        self.output.toast.clear();
+        self.output.sink.commit()
+    }
+
+    fn id(&self, oid: Oid) -> TableId {
+        TableId { database: self.committed.outcome.database, oid }
+    }
+
+    #[inline]
+    fn stamp(&self, lsn: Lsn) -> Stamp {
+        let Committed { outcome, span, .. } = &self.committed;
+        Stamp { xid: outcome.xid, lsn, commit_lsn: span.start, commit_time: outcome.time }
+    }
+
+    #[inline]
+    fn take_steps(&mut self, lsn: Lsn) -> Result<()> {
+        while let Some(step) = self.steps.queue.pop_front_if(|step| step.is_before(lsn)) {
+            self.step(step.changes, lsn)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn record(&mut self, record: &RowRecord<'_>) -> Result<()> {
+        let &RowRecord { lsn, kind, locator, block, main } = record;
+        self.take_steps(lsn)?;
+        let change = heap::parse(kind, block, main).map_err(|why| damaged(lsn, why))?;
+        let stamp = self.stamp(lsn);
+        if let RowChange::Truncate(oids) = change {
+            return items(oids).try_for_each(|oid| self.truncate(self.id(oid), stamp));
+        }
+        let target = match self.tables.cached_target(locator) {
+            Some(target) => target,
+            None => {
+                self.tables.resolve(locator)?;
+                self.tables.cached_target(locator).expect("it was just resolved")
+            }
+        };
+        let is_rewritten =
+            || self.steps.rewritten_until.get(&locator).is_some_and(|&end| lsn < end);
+        match (target, change) {
+            (Target::Rows(table), change) if !is_rewritten() => {
+                self.output.change(table, Op::Insert, stamp, change)
+            }
+            (Target::Rows(table) | Target::Rewrite(table), change) => {
+                let table = Arc::clone(table);
+                if self.loaded_files.insert(locator.file) {
+                    self.tables.set_followed(table.id, true);
+                    self.output.sink.begin_load(&table, Some(stamp))?;
+                }
+                self.output.change(&table, Op::Load, stamp, change)
+            }
+            (Target::Toast, RowChange::ToastChunk(chunk)) => {
+                self.output.toast.push_chunk(chunk).map_err(|why| damaged(lsn, why))
+            }
+            // A catalog that has moved deletes rows too, but never logs a tuple.
+            (Target::Unknown, _)
+                if heap::has_tuple(kind, main) && !self.steps.skips_unknown_files =>
+            {
+                Err(Error::permanent(format!(
+                    "the row at {lsn} is in file {locator}, which no descriptor names. The \
+                     descriptor log does not fit this WAL: run `walpump remove` and start afresh"
+                )))
+            }
+            (Target::Toast | Target::Skip | Target::Unknown, _) => Ok(()),
+        }
+    }
+
+    fn truncate(&mut self, id: TableId, stamp: Stamp) -> Result<()> {
+        match self.tables.follows(id) {
+            true => self.output.sink.truncate(&self.tables.table(id)?, Some(stamp)),
+            false => Ok(()),
+        }
+    }
+
+    /// Applies catalog changes, and tells the sink of those that cannot wait for a row or the commit.
+    #[cold]
+    fn step(&mut self, changes: Vec<Change>, lsn: Lsn) -> Result<()> {
+        let (database, stamp) = (self.committed.outcome.database, Some(self.stamp(lsn)));
+        let affected = self.tables.affected_by(database, &changes);
+        let mut before = BTreeMap::new();
+        for id in affected.iter().map(|&oid| TableId { database, oid }) {
+            let table = self.tables.follows(id).then(|| self.tables.table(id)).transpose()?;
+            self.altered.entry(id.oid).or_insert_with(|| table.clone());
+            before.extend(table.map(|table| (id, table)));
+        }
+        self.tables.apply(database, changes, &affected);
+
+        // Names are given up before they are taken.
+        for (&id, old) in &before {
+            let is_joining = old.relation.file.is_none() && self.tables.relation(id).is_some();
+            let stays = self.tables.relation(id).is_some_and(|new| is_visible(new)) || is_joining;
+            if !(stays && self.tables.is_wanted(id)) {
+                self.tables.set_followed(id, false);
+                self.output.sink.drop_table(old, stamp)?;
+            }
+        }
+        for id in affected.iter().map(|&oid| TableId { database, oid }) {
+            if let Some(old) = before.get(&id).filter(|_| self.tables.follows(id)) {
+                let new = self.tables.table(id)?;
+                if self.was_emptied(old, &new) {
+                    self.output.sink.begin_load(&new, stamp)?;
+                } else if (&old.schema, &old.name) != (&new.schema, &new.name) {
+                    self.output.sink.describe(&new, stamp)?;
+                }
+            } else if self.tables.relation(id).is_some_and(|new| is_visible(new))
+                && self.tables.is_wanted(id)
+            {
+                self.tables.set_followed(id, true);
+            }
+        }
+        Ok(())
+    }
+
+    /// A rewrite that gives no rows leaves nothing in WAL but a new file.
+    fn was_emptied(&self, old: &Table, new: &Table) -> bool {
+        let Some((old_file, file)) = old.relation.file.zip(new.relation.file) else { return false };
+        let is_filled = self.loaded_files.contains(&file.file)
+            || self.committed.transaction.copied_files.contains(&file.file)
+            || self.steps.rewritten_until.contains_key(&file);
+        let matters =
+            new.relation.kind == RelationKind::MaterializedView || !new.prints_old_rows_like(old);
+        old_file.file != file.file && !is_filled && matters
+    }
+}

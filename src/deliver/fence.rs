@@ -1,0 +1,202 @@
+//! The fence: what stands in for a timeline that has no answer.
+//!
+//! An object takes its state at commit from the first boundary that names it. That is used only if
+//! it provably reads every row that follows. Otherwise nothing of the transaction is emitted.
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::emit::{Step, Steps};
+use super::tables::Tables;
+use crate::catalog::{Catalog, Change, FileRole, Object, ObjectId};
+use crate::decode::{self, Table, TableId};
+use crate::error::{Error, Result};
+use crate::reorder::{Committed, RowRecord};
+use crate::wal::heap::{self, RowChange};
+use crate::wal::{Locator, Lsn, Oid};
+
+pub(super) struct Fence<'a> {
+    pub committed: Committed<'a>,
+    pub from: Lsn,
+    pub cause: String,
+}
+
+/// A followed table that the transaction changes.
+struct Changed {
+    before: Option<Arc<Table>>,
+    moved: bool,
+}
+
+impl Fence<'_> {
+    /// Moves changes from the commit's step to earlier ones, and checks every row against them.
+    pub fn complete(&self, steps: &mut Steps, tables: &mut Tables) -> Result<()> {
+        self.spread(steps);
+        let database = self.committed.outcome.database;
+        let mut changed = BTreeMap::new();
+        for (id, after) in steps.queue.iter().flat_map(|step| &step.changes).chain(&steps.last) {
+            let Some(id) = id.relation().map(|oid| TableId { database, oid }) else { continue };
+            let file = |object: &Object| object.relation()?.file;
+            let (old, new) =
+                (tables.relation(id).and_then(|it| it.file), after.as_ref().and_then(file));
+            if tables.follows(id) || old.is_none() && new.is_some() {
+                let before = old.map(|_| tables.table(id)).transpose()?;
+                changed.insert(id.oid, Changed { before, moved: old != new });
+            }
+        }
+        // A rehearsal on the catalog itself, as a copy would cost as much as the catalog is large.
+        let mut rehearsal = Rehearsal { tables, database, undo: Vec::new() };
+        let (mut queue, mut checked) = (steps.queue.clone(), HashMap::default());
+        let transients = std::mem::take(&mut steps.rewritten_until);
+        let result = self.committed.for_each(|record| {
+            if let Some(&until) =
+                transients.get(&record.locator).filter(|&&until| record.lsn < until)
+            {
+                steps.rewritten_until.insert(record.locator, until);
+            }
+            while let Some(step) = queue.pop_front_if(|step| step.is_before(record.lsn)) {
+                rehearsal.apply(step.changes);
+                checked.clear();
+            }
+            match record.lsn + 1 >= self.from {
+                true => self.check(rehearsal.tables, &changed, &mut checked, &record),
+                false => Ok(()),
+            }
+        });
+        rehearsal.undo();
+        steps.skips_unknown_files = true;
+        result
+    }
+
+    fn spread(&self, steps: &mut Steps) {
+        let boundaries = &self.committed.transaction.boundaries;
+        let (mut first_named, mut last_named) = (HashMap::default(), HashMap::default());
+        for boundary in boundaries.iter().filter(|boundary| boundary.order() >= self.from) {
+            for &oid in &boundary.changes.relations {
+                first_named.entry(oid).or_insert(boundary.order());
+                last_named.insert(oid, boundary.order());
+            }
+        }
+        let mut early: BTreeMap<Lsn, Vec<Change>> = BTreeMap::new();
+        for (id, object) in std::mem::take(&mut steps.last) {
+            let file = object.as_ref().and_then(|object| object.relation()?.file);
+            // A rewrite fills a transient table that has the new file's number, and then drops it.
+            let transient = file.filter(|file| Some(file.file) != id.relation());
+            if let Some((file, &until)) =
+                transient.and_then(|it| Some((it, last_named.get(&it.file)?)))
+            {
+                steps.rewritten_until.insert(file, until);
+            }
+            let named = |oid: Option<Oid>| first_named.get(&oid?).copied();
+            let at = match (id, &object) {
+                (ObjectId::Relation(_), Some(_)) if file.is_none() => Some(self.from),
+                (ObjectId::Relation(oid), _) => {
+                    named(Some(oid)).into_iter().chain(named(transient.map(|it| it.file))).min()
+                }
+                (_, object) => object.is_some().then_some(self.from),
+            };
+            at.map_or(&mut steps.last, |at| early.entry(at).or_default()).push((id, object));
+        }
+        steps.queue.extend(early.into_iter().map(|(at, changes)| Step { at, changes }));
+    }
+
+    fn check(
+        &self,
+        tables: &Tables,
+        changed: &BTreeMap<Oid, Changed>,
+        dropped_columns: &mut HashMap<Locator, Vec<i16>>,
+        record: &RowRecord<'_>,
+    ) -> Result<()> {
+        let tuples: Vec<_> = match heap::parse(record.kind, record.block, record.main) {
+            Ok(
+                RowChange::Insert(new)
+                | RowChange::Speculative(new)
+                | RowChange::Update { new, .. },
+            ) => {
+                vec![new]
+            }
+            Ok(RowChange::MultiInsert { tuples, .. }) => tuples.flatten().collect(),
+            Ok(RowChange::Delete(_)) => Vec::new(),
+            _ => return Ok(()),
+        };
+        let catalog = tables.catalog(record.locator.database);
+        let stop = |oid: Oid, why: &str| {
+            let before = changed[&oid].before.as_ref().map(ToString::to_string);
+            let name = catalog.names(oid).first().map(|(schema, name)| format!("{schema}.{name}"));
+            Err(self.ambiguous(
+                &name.or(before).unwrap_or_else(|| oid.to_string()),
+                record.lsn,
+                why,
+            ))
+        };
+        let oid = match catalog.file(record.locator) {
+            Some(FileRole::Rows(oid)) if changed.contains_key(&oid) => oid,
+            Some(_) => return Ok(()),
+            None => {
+                let had = |it: &Changed| it.before.as_ref().and_then(|table| table.relation.file);
+                let owner = changed.iter().find(|(_, it)| had(it) == Some(record.locator));
+                // A file of neither state is some table's that moved, if any such is followed.
+                let suspect = changed.iter().find(|(_, it)| it.moved && !tuples.is_empty());
+                return match owner.or(suspect) {
+                    Some((&oid, _)) => stop(oid, "its file did not last until the commit"),
+                    None => Ok(()),
+                };
+            }
+        };
+        if let Entry::Vacant(unchecked) = dropped_columns.entry(record.locator) {
+            let Changed { before, moved } = &changed[&oid];
+            if let Some(before) = before.as_ref().filter(|_| !moved)
+                && !Table::build(catalog, oid)?.prints_old_rows_like(before)
+            {
+                return stop(oid, "a column's type changed");
+            }
+            unchecked.insert(newly_dropped(catalog, oid, before.as_deref()));
+        }
+        let is_lost = |&attnum: &i16| tuples.iter().any(|tuple| !decode::is_null(tuple, attnum));
+        match dropped_columns[&record.locator].iter().any(is_lost) {
+            true => stop(oid, "it has a value in a column that was then dropped"),
+            false => Ok(()),
+        }
+    }
+
+    fn ambiguous(&self, table: &str, lsn: Lsn, why: &str) -> Error {
+        let Self { committed, cause, .. } = self;
+        let first_touch = committed.transaction.boundaries.first().map_or(lsn, |it| it.first_touch);
+        Error::permanent(format!(
+            "the shape of {table} is ambiguous from {first_touch} to {}, in transaction {}, and the \
+             row at {lsn} cannot be read with its shape at commit: {why}. There is no timeline \
+             because {cause}. Nothing of that transaction was emitted. Run `walpump reload {table}` \
+             and start again",
+            committed.span.start, committed.outcome.xid
+        ))
+    }
+}
+
+fn newly_dropped(catalog: &Catalog, oid: Oid, before: Option<&Table>) -> Vec<i16> {
+    let was_dropped = |index: usize| {
+        before.and_then(|table| table.relation.columns.get(index)).is_some_and(|it| it.is_dropped())
+    };
+    let columns = catalog.relation(oid).into_iter().flat_map(|relation| relation.columns.iter());
+    let dropped = columns.enumerate().filter(|&(index, it)| it.is_dropped() && !was_dropped(index));
+    dropped.map(|(index, _)| index as i16 + 1).collect()
+}
+
+struct Rehearsal<'a> {
+    tables: &'a mut Tables,
+    database: Oid,
+    undo: Vec<Change>,
+}
+
+impl Rehearsal<'_> {
+    fn apply(&mut self, changes: Vec<Change>) {
+        let catalog = self.tables.catalog_mut(self.database);
+        self.undo.extend(changes.into_iter().map(|change| (change.0, catalog.apply(change))));
+    }
+
+    fn undo(self) {
+        let catalog = self.tables.catalog_mut(self.database);
+        self.undo.into_iter().rev().for_each(|change| _ = catalog.apply(change));
+    }
+}

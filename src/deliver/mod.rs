@@ -1,0 +1,337 @@
+//! Takes committed transactions to the sink, and keeps the descriptors in step with them.
+
+mod emit;
+mod fence;
+mod selection;
+mod tables;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use selection::{Pattern, Selection};
+pub use tables::Roster;
+
+use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Need};
+use crate::decode::TableId;
+use crate::error::{Error, Result};
+use crate::pump::Boundary;
+use crate::reorder::{Committed, Committer};
+use crate::runtime::Stop;
+use crate::sink::Sink;
+use crate::wal::{Lsn, Oid, heap};
+use emit::{Emitter, Output, Step, Steps};
+use fence::Fence;
+use tables::{Tables, is_visible};
+
+pub struct Deliverer {
+    log: Arc<DescriptorLog>,
+    /// Entries taken from the log that lie ahead.
+    ahead: VecDeque<Entry>,
+    tables: Tables,
+    output: Output,
+    databases: Vec<Oid>,
+    /// Every commit that ends at or before this has gone to the sink.
+    delivered: Lsn,
+    /// No commit that starts at or after this is taken, once there is nothing else to wait for.
+    pub until: Lsn,
+    /// Ends a wait for the log. The transaction is then left for the next pass.
+    pub pass_stop: Stop,
+    /// Ends the emission of a transaction, and so the run.
+    run_stop: Stop,
+    in_transaction: bool,
+}
+
+/// Where an earlier run left off.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resume {
+    pub delivered: Lsn,
+    pub roster: Roster,
+}
+
+impl Deliverer {
+    pub fn new(
+        log: Arc<DescriptorLog>,
+        sink: Box<dyn Sink>,
+        databases: Vec<Oid>,
+        selection: Selection,
+        Resume { delivered, roster }: Resume,
+        run_stop: Stop,
+    ) -> Result<Self> {
+        let (mut ahead, mut catalogs) = (VecDeque::new(), Catalogs::default());
+        log.take_feed(&mut ahead);
+        while let Some(entry) = ahead.pop_front_if(|entry| entry.at <= delivered) {
+            catalogs.apply(entry);
+        }
+        let mut deliverer = Self {
+            log,
+            ahead,
+            tables: Tables::new(catalogs, roster),
+            output: Output::new(sink),
+            databases,
+            delivered,
+            until: Lsn::MAX,
+            pass_stop: Stop::default(),
+            run_stop,
+            in_transaction: false,
+        };
+        deliverer.select(selection)?;
+        Ok(deliverer)
+    }
+
+    pub fn sink(&mut self) -> &mut dyn Sink {
+        &mut *self.output.sink
+    }
+
+    pub fn resume(&self) -> Resume {
+        Resume { delivered: self.delivered, roster: self.tables.roster.clone() }
+    }
+
+    /// The rows emitted since the last call.
+    pub fn take_row_count(&mut self) -> u64 {
+        std::mem::take(&mut self.output.rows)
+    }
+
+    /// Every commit before `position` has been taken.
+    pub fn reach(&mut self, position: Lsn) -> Result<()> {
+        self.delivered = self.delivered.max(position);
+        if !self.is_settled() {
+            self.catch_up(self.delivered)?;
+        }
+        Ok(())
+    }
+
+    /// Whether every followed database is streaming.
+    pub fn is_settled(&self) -> bool {
+        self.databases.iter().all(|&database| self.start_of(database).is_some())
+    }
+
+    /// False after an error that left a transaction half emitted.
+    pub fn is_between_transactions(&self) -> bool {
+        !self.in_transaction
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        self.delivered >= self.until && self.is_settled()
+    }
+
+    fn start_of(&self, database: Oid) -> Option<Lsn> {
+        self.tables.catalogs.databases.get(&database)?.start
+    }
+
+    /// With other `--table` patterns than before, tables are chosen afresh by name.
+    fn select(&mut self, selection: Selection) -> Result<()> {
+        let is_new = self.tables.roster.selection.include != selection.include;
+        self.tables.roster.selection = selection;
+        for &id in &*Arc::clone(&self.tables.roster.tables) {
+            let names = self.tables.catalog(id.database).names(id.oid);
+            let selection = &self.tables.roster.selection;
+            let is_selected =
+                if is_new { selection.selects(&names) } else { !selection.excludes(&names) };
+            if !is_selected || !self.databases.contains(&id.database) {
+                self.tables.set_followed(id, false);
+            }
+        }
+        self.databases.clone().into_iter().try_for_each(|database| self.enrol(database))
+    }
+
+    /// Adds the tables that came to be without their transactions being emitted.
+    fn enrol(&mut self, database: Oid) -> Result<()> {
+        if self.start_of(database).is_none() || !self.databases.contains(&database) {
+            return Ok(());
+        }
+        let visible = self.tables.catalog(database).relations().filter(|(_, it)| is_visible(it));
+        let ids: Vec<_> = visible.map(|(oid, _)| TableId { database, oid }).collect();
+        for id in ids {
+            if !self.tables.follows(id) && self.tables.is_wanted(id) {
+                self.tables.set_followed(id, true);
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the entries up to `lsn` that no emitted transaction has taken for itself.
+    fn catch_up(&mut self, lsn: Lsn) -> Result<()> {
+        self.log.take_feed(&mut self.ahead);
+        while let Some(entry) = self.ahead.pop_front_if(|entry| entry.at <= lsn) {
+            let (at, database) = (entry.at, entry.database);
+            match &entry.event {
+                Event::Dropped if self.databases.contains(&database) => {
+                    self.ahead.push_front(entry);
+                    self.delivered = self.delivered.min(Lsn(at.0 - 1));
+                    return Err(self.dropped(database, at));
+                }
+                Event::Command { reached, .. } if reached.is_empty() => {
+                    self.tables.catalogs.apply(entry)
+                }
+                Event::Fenced { .. } | Event::Abort { .. } => self.tables.catalogs.apply(entry),
+                Event::Command { reached, .. } => {
+                    let affected = self.tables.affected_by(database, reached);
+                    self.tables.apply(database, reached.clone(), &affected);
+                    self.tables.catalogs.apply(entry);
+                }
+                _ => self.apply_unemitted(entry)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn apply_unemitted(&mut self, entry: Entry) -> Result<()> {
+        let database = entry.database;
+        let mut before = Vec::new();
+        if let Event::Commit { changes, .. } = &entry.event {
+            let oids = changes.iter().filter_map(|(id, _)| id.relation());
+            for id in oids.map(|oid| TableId { database, oid }) {
+                if self.tables.follows(id) {
+                    before.push(self.tables.table(id)?);
+                }
+            }
+        }
+        self.tables.catalogs.apply(entry);
+        self.tables.forget_plans();
+        for table in before {
+            if !self.tables.relation(table.id).is_some_and(|relation| is_visible(relation)) {
+                self.tables.set_followed(table.id, false);
+                self.output.sink.drop_table(&table, None)?;
+                self.output.sink.commit()?;
+            }
+        }
+        self.enrol(database)
+    }
+
+    fn dropped(&self, database: Oid, at: Lsn) -> Error {
+        let name = &self.tables.catalog(database).database.name;
+        Error::permanent(format!(
+            "database {name} was dropped at {at}. Everything before that is delivered. Leave it out \
+             of --database to follow the others, or run `walpump remove`"
+        ))
+    }
+
+    /// Whether the log may have something to say about this transaction.
+    fn needs_log(&self, committed: &Committed<'_>, is_emitted: bool) -> bool {
+        let catalogs = &self.tables.catalogs;
+        let boundaries = &committed.transaction.boundaries;
+        let needs =
+            |boundary: &Arc<Boundary>| !is_emitted || catalogs.need(boundary) != Need::Nothing;
+        boundaries.iter().any(needs) || self.blindness(committed.outcome.database).is_some()
+    }
+
+    fn blindness(&self, database: Oid) -> Option<&Blindness> {
+        self.tables.catalogs.databases.get(&database)?.blindness.as_ref()
+    }
+
+    /// The catalog changes of a transaction whose entries have all been taken from the log.
+    fn steps(&mut self, committed: Committed<'_>) -> Result<Steps> {
+        let (xid, end) = (committed.outcome.xid, committed.span.end);
+        let is_own = |entry: &mut Entry| {
+            entry.at == end
+                && matches!(entry.event, Event::Commit { top, .. } | Event::Blind { top, .. } if top == xid)
+        };
+        let mut steps = Steps::default();
+        match self.ahead.pop_front_if(is_own) {
+            Some(Entry { event: Event::Commit { changes, .. }, .. }) => steps.last = changes,
+            Some(blind) => self.apply_unemitted(blind)?,
+            None => {}
+        }
+        if let Some(blindness) = self.blindness(committed.outcome.database) {
+            self.check_blind(committed, blindness)?;
+            steps.skips_unknown_files = true;
+        }
+        let mut fence = None;
+        for Entry { at, event, .. } in self.tables.catalogs.take_timeline(xid) {
+            match event {
+                Event::Command { own, .. } => steps.queue.push_back(Step { at, changes: own }),
+                Event::Fenced { cause, .. } => {
+                    _ = fence.get_or_insert(Fence { committed, from: at, cause })
+                }
+                _ => {}
+            }
+        }
+        fence.map_or(Ok(()), |fence| fence.complete(&mut steps, &mut self.tables))?;
+        Ok(steps)
+    }
+
+    fn check_blind(&self, committed: Committed<'_>, blindness: &Blindness) -> Result<()> {
+        let database = committed.outcome.database;
+        let catalog = self.tables.catalog(database);
+        let named: Option<BTreeSet<_>> = blindness.relations.as_ref().map(|it| it.iter().collect());
+        let is_unknown = |&oid: &Oid| {
+            self.tables.follows(TableId { database, oid })
+                && named.as_ref().is_none_or(|named| named.contains(&oid))
+        };
+        committed.for_each(|record| {
+            let suspect = match catalog.file(record.locator) {
+                Some(FileRole::Rows(oid) | FileRole::Toast(oid)) => Some(oid).filter(is_unknown),
+                None if !heap::has_tuple(record.kind, record.main) => None,
+                // It may be the new file of any changed table. A new table is enrolled later.
+                None => catalog.relations().map(|(oid, _)| oid).find(is_unknown),
+            };
+            let Some((schema, name)) = suspect.map(|oid| catalog.names(oid)[0]) else {
+                return Ok(());
+            };
+            Err(Error::permanent(format!(
+                "the shape of {schema}.{name} is ambiguous at the row at {}: a change to it could \
+                 not be captured because {}. Nothing of transaction {} was emitted. Run \
+                 `walpump reload {schema}.{name}` and start again",
+                record.lsn, blindness.cause, committed.outcome.xid
+            )))
+        })
+    }
+}
+
+impl Committer for Deliverer {
+    #[inline]
+    fn follows(&self, database: Oid) -> bool {
+        self.databases.contains(&database)
+    }
+
+    fn commit(&mut self, committed: Committed<'_>) -> Result<bool> {
+        let (span, database) = (committed.span, committed.outcome.database);
+        if span.end <= self.delivered {
+            return Ok(true);
+        } else if self.run_stop.requested() {
+            return Ok(false);
+        } else if span.start >= self.until && self.is_settled() {
+            self.delivered = span.start;
+            return Ok(false);
+        }
+        let is_emitted =
+            |this: &Self| this.start_of(database).is_some_and(|start| span.end > start);
+        let mut steps = Steps::default();
+        // Until the start is known the log is asked at every commit, so that none slips past it.
+        if !is_emitted(self) {
+            self.catch_up(span.start)?;
+        }
+        if self.needs_log(&committed, is_emitted(self)) {
+            if !self.log.wait_covered(span.end, &self.pass_stop)? {
+                return Ok(false);
+            }
+            self.catch_up(span.start + 1)?;
+            if is_emitted(self) {
+                steps = self.steps(committed)?;
+            }
+        }
+        if is_emitted(self) {
+            self.in_transaction = true;
+            Emitter::new(&mut self.tables, &mut self.output, committed, steps)
+                .run(&self.run_stop)?;
+            self.in_transaction = false;
+        } else {
+            self.catch_up(span.end)?;
+        }
+        self.delivered = span.end;
+        Ok(true)
+    }
+
+    fn pass(&mut self, boundary: &Boundary) -> Result<bool> {
+        if boundary.at <= self.delivered {
+            return Ok(true);
+        } else if boundary.at > self.until && self.is_settled() {
+            self.delivered = self.until;
+            return Ok(false);
+        }
+        Ok(self.log.wait_covered(boundary.at, &self.pass_stop)?
+            && self.catch_up(boundary.at).map(|()| true)?)
+    }
+}

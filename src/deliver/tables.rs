@@ -1,0 +1,149 @@
+//! The catalogs as of the last delivered commit, which tables are followed, and their decode plans.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Selection;
+use crate::catalog::{
+    Catalog, Catalogs, Change, FileRole, Object, ObjectId, Relation, RelationKind,
+};
+use crate::decode::{Table, TableId};
+use crate::error::Result;
+use crate::wal::{Locator, Oid};
+
+/// The tables that are followed. A table stays in it through renames.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    /// What the tables were chosen by.
+    pub selection: Selection,
+    pub tables: Arc<BTreeSet<TableId>>,
+}
+
+/// What becomes of the rows in a file.
+#[derive(Clone)]
+pub(super) enum Target {
+    Rows(Arc<Table>),
+    /// They are this table's rewritten rows.
+    Rewrite(Arc<Table>),
+    /// The rows of the file's table are wanted, and so are these parts of them.
+    Toast,
+    Skip,
+    Unknown,
+}
+
+pub(super) struct Tables {
+    pub catalogs: Catalogs,
+    pub roster: Roster,
+    built: HashMap<TableId, Arc<Table>>,
+    targets: HashMap<Locator, Target>,
+}
+
+/// Whether WAL has the relation's rows, under its own name.
+pub(super) fn is_visible(relation: &Relation) -> bool {
+    relation.file.is_some()
+        && !relation.rewrite_of.is_some()
+        && relation.kind != RelationKind::RowType
+}
+
+impl Tables {
+    pub fn new(catalogs: Catalogs, roster: Roster) -> Self {
+        Self { catalogs, roster, built: HashMap::default(), targets: HashMap::default() }
+    }
+
+    pub fn catalog(&self, database: Oid) -> &Catalog {
+        &self.catalogs.databases[&database].catalog
+    }
+
+    pub fn catalog_mut(&mut self, database: Oid) -> &mut Catalog {
+        &mut self.catalogs.databases.get_mut(&database).expect("it is attached").catalog
+    }
+
+    pub fn relation(&self, id: TableId) -> Option<&Arc<Relation>> {
+        self.catalogs.databases.get(&id.database)?.catalog.relation(id.oid)
+    }
+
+    pub fn table(&mut self, id: TableId) -> Result<Arc<Table>> {
+        if let Some(table) = self.built.get(&id) {
+            return Ok(Arc::clone(table));
+        }
+        let table = Arc::new(Table::build(self.catalog(id.database), id.oid)?);
+        self.built.insert(id, Arc::clone(&table));
+        Ok(table)
+    }
+
+    pub fn follows(&self, id: TableId) -> bool {
+        self.roster.tables.contains(&id)
+    }
+
+    pub fn set_followed(&mut self, id: TableId, followed: bool) {
+        let tables = Arc::make_mut(&mut self.roster.tables);
+        _ = if followed { tables.insert(id) } else { tables.remove(&id) };
+        self.targets.clear();
+    }
+
+    /// Whether the table belongs in the roster under its present name.
+    pub fn is_wanted(&self, id: TableId) -> bool {
+        let names = self.catalog(id.database).names(id.oid);
+        let selection = &self.roster.selection;
+        if self.follows(id) { !selection.excludes(&names) } else { selection.selects(&names) }
+    }
+
+    /// The tables whose descriptors `changes` will touch.
+    pub fn affected_by(&self, database: Oid, changes: &[Change]) -> BTreeSet<Oid> {
+        let catalog = self.catalog(database);
+        let is_shared = |(id, new): &&Change| match (catalog.get(*id), new) {
+            (Some(old), Some(new)) if old == new => false,
+            (Some(Object::Relation(old)), Some(_)) => {
+                old.kind == RelationKind::Partitioned || catalog.type_(old.row_type).is_some()
+            }
+            (old, new) => old.is_some() && new.is_some(),
+        };
+        let shared: Vec<_> = changes.iter().filter(is_shared).map(|&(id, _)| id).collect();
+        let changed = changes.iter().map(|&(id, _)| id).chain(catalog.dependents(&shared));
+        changed.filter_map(ObjectId::relation).collect()
+    }
+
+    pub fn apply(&mut self, database: Oid, changes: Vec<Change>, affected: &BTreeSet<Oid>) {
+        let catalog = self.catalog_mut(database);
+        changes.into_iter().for_each(|change| _ = catalog.apply(change));
+        affected.iter().for_each(|&oid| _ = self.built.remove(&TableId { database, oid }));
+        self.targets.clear();
+    }
+
+    pub fn forget_plans(&mut self) {
+        self.built.clear();
+        self.targets.clear();
+    }
+
+    #[inline]
+    pub fn cached_target(&self, file: Locator) -> Option<&Target> {
+        self.targets.get(&file)
+    }
+
+    #[cold]
+    pub fn resolve(&mut self, file: Locator) -> Result<()> {
+        let database = file.database;
+        let target = match self.catalog(database).file(file) {
+            None => Target::Unknown,
+            Some(role @ (FileRole::Rows(oid) | FileRole::Toast(oid))) => {
+                let rewritten = self.catalog(database).relation(oid).map(|it| it.rewrite_of);
+                let rewritten = rewritten.filter(|oid| oid.is_some());
+                let id = TableId { database, oid: rewritten.unwrap_or(oid) };
+                // SET LOGGED fills a table that is not in the stream yet.
+                let joins =
+                    self.relation(id).is_some_and(|it| it.file.is_none()) && self.is_wanted(id);
+                match role {
+                    _ if !self.follows(id) && !joins => Target::Skip,
+                    FileRole::Toast(_) => Target::Toast,
+                    FileRole::Rows(_) if rewritten.is_some() => Target::Rewrite(self.table(id)?),
+                    FileRole::Rows(_) => Target::Rows(self.table(id)?),
+                }
+            }
+        };
+        self.targets.insert(file, target);
+        Ok(())
+    }
+}

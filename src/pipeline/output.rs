@@ -1,0 +1,114 @@
+//! Opens the sink that the operator named.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::catalog::{OutputFunction, Storage};
+use crate::decode::ForeignPrinter;
+use crate::error::{Error, Result};
+use crate::pgwire::PgError;
+use crate::runtime::Stop;
+use crate::shadow::{self, Access, Module, Printer};
+use crate::sink::{JsonLines, Sink, Target};
+use crate::wal::Oid;
+
+const SHADOW_PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SinkName {
+    Stdout,
+    Null,
+    File(PathBuf),
+}
+
+impl FromStr for SinkName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(match text {
+            "-" => Self::Stdout,
+            "null" => Self::Null,
+            "" => return Err(Error::usage("the sink is empty. Give -, null or a file")),
+            _ if text.contains("://") => {
+                return Err(Error::usage(
+                    "the sink is a URL of no known kind. Give -, null or a file",
+                ));
+            }
+            _ => Self::File(text.into()),
+        })
+    }
+}
+
+impl SinkName {
+    /// `shadow` prints the values of extension types.
+    pub(super) fn open(
+        &self,
+        state: Option<&[u8]>,
+        shadow: Option<Arc<Access>>,
+        stop: &Stop,
+    ) -> Result<Box<dyn Sink>> {
+        let printer =
+            Box::new(ShadowPrinter { shadow, sessions: HashMap::new(), stop: stop.clone() });
+        let target = match self {
+            Self::Stdout => Target::Stdout,
+            Self::Null => Target::Null,
+            Self::File(path) => Target::File(path.clone()),
+        };
+        Ok(Box::new(JsonLines::open(target, state, printer)?))
+    }
+}
+
+type Values<'a> = [(&'a OutputFunction, Storage, &'a [u8])];
+
+struct ShadowPrinter {
+    shadow: Option<Arc<Access>>,
+    sessions: HashMap<Oid, Printer>,
+    stop: Stop,
+}
+
+impl ShadowPrinter {
+    fn session(
+        &mut self,
+        access: &Access,
+        module: &Module,
+        database: Oid,
+    ) -> Result<&mut Printer, PgError> {
+        match self.sessions.entry(database) {
+            Entry::Occupied(open) => Ok(open.into_mut()),
+            Entry::Vacant(slot) => {
+                Ok(slot.insert(Printer::new(access.connect(database)?, module)?))
+            }
+        }
+    }
+}
+
+impl ForeignPrinter for ShadowPrinter {
+    fn print(&mut self, database: Oid, values: &Values<'_>) -> Result<Vec<Vec<u8>>> {
+        let unprintable = |cause: &str| {
+            Error::permanent(format!("only the shadow can print its type, and {cause}"))
+        };
+        let access = self
+            .shadow
+            .clone()
+            .ok_or_else(|| unprintable("a drain has none. Use `walpump run`"))?;
+        let module = access.module.as_ref().map_err(|cause| unprintable(cause))?;
+        let since = Instant::now();
+        while !self.stop.requested() && since.elapsed() < SHADOW_PATIENCE {
+            if self.sessions.contains_key(&database) || shadow::is_open(&access.state_dir) {
+                match self
+                    .session(&access, module, database)
+                    .and_then(|session| session.print(values))
+                {
+                    Err(error) if shadow::is_lost(&error) => _ = self.sessions.remove(&database),
+                    printed => return printed.map_err(Error::permanent),
+                }
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Err(Error::retry("the shadow, which prints extension types, is not open"))
+    }
+}

@@ -1,0 +1,192 @@
+//! One transaction's row records, in order: on disk, then in memory, then still in the batch.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::error::{Context, Result};
+use crate::pump::{Batch, Boundary, BoundaryKind, Record};
+use crate::wal::frame::Span;
+use crate::wal::xact::Outcome;
+use crate::wal::{Kind, Locator, Lsn, Oid, Xid};
+
+/// A recycled transaction keeps no more buffer than this.
+const KEPT_BYTES: usize = 32 << 10;
+const READ_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub struct RowRecord<'a> {
+    pub lsn: Lsn,
+    pub kind: Kind,
+    pub locator: Locator,
+    pub block: &'a [u8],
+    pub main: &'a [u8],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
+struct Stored {
+    lsn: Lsn,
+    locator: Locator,
+    block_bytes: u32,
+    main_bytes: u32,
+    kind: Kind,
+}
+
+impl Stored {
+    fn payload_bytes(&self) -> usize {
+        self.block_bytes as usize + self.main_bytes as usize
+    }
+
+    fn with<'a>(&self, payload: &'a [u8]) -> RowRecord<'a> {
+        let (block, main) = payload.split_at(self.block_bytes as usize);
+        RowRecord { lsn: self.lsn, kind: self.kind, locator: self.locator, block, main }
+    }
+}
+
+#[derive(Default)]
+pub struct Transaction {
+    pub(super) first: Lsn,
+    /// Unnamed, so that it goes with the process however that ends.
+    file: Option<File>,
+    file_bytes: usize,
+    memory: Vec<u8>,
+    /// Places in the current batch.
+    pub(super) waiting: Vec<usize>,
+    /// Where each subtransaction's records begin. Xids rise, so a subtree is always a tail.
+    savepoints: Vec<(Xid, usize)>,
+    /// Its command boundaries outside aborted subtransactions, then its commit boundary.
+    pub boundaries: Vec<Arc<Boundary>>,
+    /// New files that were filled with page images.
+    pub copied_files: BTreeSet<Oid>,
+}
+
+impl Transaction {
+    pub(super) fn begin(self, first: Lsn) -> Self {
+        Self { first, ..self }
+    }
+
+    pub(super) fn recycle(self) -> Self {
+        let Self { mut memory, mut waiting, .. } = self;
+        memory.clear();
+        memory.shrink_to(KEPT_BYTES);
+        waiting.clear();
+        Self { memory, waiting, ..Self::default() }
+    }
+
+    pub fn is_spilled(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// Returns the memory that it took.
+    #[inline]
+    pub(super) fn keep(&mut self, record: &Record<'_>) -> usize {
+        let (head, before) = (&record.head, self.memory.len());
+        let newest = self.savepoints.last().map_or(record.top, |&(xid, _)| xid);
+        if newest.precedes(head.xid) {
+            self.savepoints.push((head.xid, self.file_bytes + before));
+        }
+        let stored = Stored {
+            lsn: head.span.start,
+            locator: head.locator,
+            block_bytes: record.block.len() as u32,
+            main_bytes: record.main.len() as u32,
+            kind: head.kind,
+        };
+        for part in [stored.as_bytes(), record.block, record.main] {
+            self.memory.extend_from_slice(part);
+        }
+        self.memory.len() - before
+    }
+
+    pub(super) fn note(&mut self, boundary: &Arc<Boundary>) {
+        self.copied_files.extend(&boundary.copied_files);
+        let BoundaryKind::Abort { xid: aborted } = boundary.kind else {
+            return self.boundaries.push(Arc::clone(boundary));
+        };
+        let is_aborted = |boundary: &mut Arc<Boundary>| matches!(boundary.kind, BoundaryKind::Command { xid, .. } if !xid.precedes(aborted));
+        while self.boundaries.pop_if(is_aborted).is_some() {}
+    }
+
+    /// Drops the records of `xid` and its subtransactions. Returns the memory that they took.
+    pub(super) fn roll_back(&mut self, xid: Xid) -> usize {
+        let before = self.memory.len();
+        while let Some((_, offset)) = self.savepoints.pop_if(|(newest, _)| !newest.precedes(xid)) {
+            self.memory.truncate(offset.saturating_sub(self.file_bytes));
+            self.file_bytes = self.file_bytes.min(offset);
+        }
+        before - self.memory.len()
+    }
+
+    /// Returns the memory that it freed.
+    pub(super) fn spill(&mut self, dir: &Path) -> io::Result<usize> {
+        let file = self.file.take().map_or_else(|| tempfile::tempfile_in(dir), Ok)?;
+        self.file.insert(file).write_all_at(&self.memory, self.file_bytes as u64)?;
+        self.file_bytes += self.memory.len();
+        Ok(std::mem::take(&mut self.memory).len())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Committed<'a> {
+    pub outcome: Outcome<'a>,
+    /// The commit record.
+    pub span: Span,
+    pub transaction: &'a Transaction,
+    pub(super) batch: &'a Batch,
+}
+
+impl Committed<'_> {
+    /// Visits the row records in WAL order.
+    #[inline]
+    pub fn for_each(&self, mut visit: impl FnMut(RowRecord<'_>) -> Result<()>) -> Result<()> {
+        let Transaction { file, file_bytes, memory, waiting, .. } = self.transaction;
+        if let Some(file) = file {
+            read_back(file, *file_bytes, &mut visit)?;
+        }
+        let mut rest = memory.as_slice();
+        while let Ok((stored, after)) = Stored::ref_from_prefix(rest) {
+            let payload;
+            (payload, rest) = after.split_at(stored.payload_bytes());
+            visit(stored.with(payload))?;
+        }
+        waiting.iter().try_for_each(|&index| {
+            let Record { head, block, main, .. } = self.batch.record(index);
+            visit(RowRecord {
+                lsn: head.span.start,
+                kind: head.kind,
+                locator: head.locator,
+                block,
+                main,
+            })
+        })
+    }
+}
+
+fn read_back(
+    mut file: &File,
+    mut left: usize,
+    visit: &mut dyn FnMut(RowRecord<'_>) -> Result<()>,
+) -> Result<()> {
+    let doing = || "cannot read a spilled transaction back";
+    file.rewind().context(doing)?;
+    let mut reader = BufReader::with_capacity(READ_BYTES, file);
+    let (mut stored, mut payload) = (Stored::new_zeroed(), Vec::new());
+    while left > 0 {
+        reader.read_exact(stored.as_mut_bytes()).context(doing)?;
+        payload.resize(stored.payload_bytes(), 0);
+        reader.read_exact(&mut payload).context(doing)?;
+        left -= size_of::<Stored>() + payload.len();
+        visit(stored.with(&payload))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,273 @@
+//! Decides at each candidate boundary whether to hold, and logs what is read while it does.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry as Slot;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::publisher::Interrupted;
+use super::{Access, Capture, Unsent, Walsender, is_lost, is_open};
+use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Need};
+use crate::error::{Context, Error, Result};
+use crate::pgwire::PgError;
+use crate::pump::{Boundary, BoundaryKind, Changes};
+use crate::runtime::Stop;
+use crate::wal::{Lsn, Oid};
+
+/// The postmaster learns from replay by a signal that it may open. This is ample for that.
+const OPENING: Duration = Duration::from_secs(3);
+const RECONNECTS: u32 = 3;
+
+/// What the holds need of the run.
+pub struct Holds<'a> {
+    pub log: &'a DescriptorLog,
+    pub access: &'a Access,
+    pub databases: &'a [Oid],
+    /// Before this the shadow's catalogs may not be whole, or may lack a database.
+    pub attach_from: Lsn,
+    pub count: &'a AtomicU64,
+}
+
+pub(super) struct Holder<'a> {
+    holds: Holds<'a>,
+    walsender: &'a Walsender,
+    stop: &'a Stop,
+    sessions: HashMap<Oid, Capture>,
+    /// The shadow did not open when it was last waited for.
+    stayed_shut: bool,
+}
+
+/// Why nothing was read.
+enum Unread {
+    /// It never can be, at this position.
+    Unanswerable(String),
+    Failed(Error),
+    Unsent(Unsent),
+}
+
+impl From<Unsent> for Unread {
+    fn from(unsent: Unsent) -> Self {
+        Self::Unsent(unsent)
+    }
+}
+
+impl<'a> Holder<'a> {
+    pub fn new(holds: Holds<'a>, walsender: &'a Walsender, stop: &'a Stop) -> Self {
+        Self { holds, walsender, stop, sessions: HashMap::new(), stayed_shut: false }
+    }
+
+    /// `publish` sends the WAL up to the boundary, and is called only for a hold.
+    pub fn boundary(
+        &mut self,
+        boundary: &Boundary,
+        publish: impl FnOnce() -> Result<(), Unsent>,
+    ) -> Result<(), Interrupted> {
+        let log = self.holds.log;
+        let (at, top, database) = (boundary.order(), boundary.top, boundary.database);
+        let entry = |event| Entry { at, database, event };
+        let mut head = log.head();
+        // Several aborts can share one position, and one that is done leaves no timeline.
+        let is_abort = matches!(boundary.kind, BoundaryKind::Abort { .. });
+        if at < head.covered() || at == head.covered() && !is_abort {
+            return Ok(());
+        }
+        let (need, has_timeline) = (head.catalogs.need(boundary), head.catalogs.has_timeline(top));
+        let event = match (&boundary.kind, &need) {
+            (&BoundaryKind::Abort { xid }, _) => has_timeline.then_some(Event::Abort { top, xid }),
+            (BoundaryKind::DatabaseDropped { tablespaces }, _) => {
+                let followed = head.catalogs.databases.get(&database);
+                let home = followed.map(|followed| followed.catalog.database.tablespace);
+                self.sessions.remove(&database);
+                home.is_some_and(|home| tablespaces.contains(&home)).then_some(Event::Dropped)
+            }
+            (BoundaryKind::Commit { .. }, Need::Nothing) if has_timeline => {
+                Some(head.catalogs.event(boundary, Vec::new(), false))
+            }
+            (_, Need::Nothing) => None,
+            (&BoundaryKind::Command { xid, rewrote_catalog, .. }, _)
+                if let Some(cause) =
+                    self.obstacle(head.catalogs.is_fenced(top), rewrote_catalog) =>
+            {
+                Some(Event::Fenced { top, xid, cause })
+            }
+            _ => {
+                drop(head);
+                publish()?;
+                let events = self.hold(boundary, &need)?;
+                let mut head = log.head();
+                events.into_iter().try_for_each(|event| head.append(entry(event)))?;
+                head.sync()?;
+                drop(head);
+                log.advance(at);
+                return Ok(());
+            }
+        };
+        // These need no sync: they follow from WAL and earlier entries, wherever the shadow is.
+        Ok(event.map_or(Ok(()), |event| head.append(entry(event)))?)
+    }
+
+    /// Why a transaction's uncommitted catalog cannot be read.
+    fn obstacle(&self, is_fenced: bool, rewrote_catalog: bool) -> Option<String> {
+        match &self.holds.access.module {
+            Err(cause) => Some(cause.clone()),
+            Ok(_) if rewrote_catalog => {
+                Some("the transaction also rebuilt a system catalog".into())
+            }
+            Ok(_) => is_fenced.then(|| "an earlier read in the transaction failed".into()),
+        }
+    }
+
+    fn hold(&mut self, boundary: &Boundary, need: &Need) -> Result<Vec<Event>, Interrupted> {
+        let (top, is_move) = (boundary.top, boundary.kind == BoundaryKind::DatabaseMoved);
+        let writers = match &boundary.kind {
+            BoundaryKind::Command { writers, .. } => writers.as_slice(),
+            _ => &[],
+        };
+        if is_move {
+            // A session keeps the directory that it started in.
+            self.sessions.remove(&boundary.database);
+        }
+        self.holds.count.fetch_add(1, Relaxed);
+        let read = self.read_at(boundary.at, boundary.database, |capture| {
+            let moved = is_move.then(|| capture.database()).transpose()?;
+            match need {
+                Need::Read(wanted) => Ok((moved, capture.read(wanted, writers)?)),
+                _ => Ok((moved, capture.read_all()?)),
+            }
+        });
+        Ok(match (read, &boundary.kind) {
+            (Ok((moved, read)), _) => {
+                let catalogs = &self.holds.log.head().catalogs;
+                let event = catalogs.event(boundary, read, *need == Need::Everything);
+                [event].into_iter().chain(moved.map(Event::Moved)).collect()
+            }
+            (Err(Unread::Unsent(unsent)), _) => return Err(unsent.into()),
+            (Err(Unread::Unanswerable(cause)), &BoundaryKind::Command { xid, .. }) => {
+                vec![Event::Fenced { top, xid, cause }]
+            }
+            (Err(Unread::Failed(error)), &BoundaryKind::Command { xid, .. }) => {
+                vec![Event::Fenced { top, xid, cause: format!("reading it failed: {error}") }]
+            }
+            (Err(Unread::Unanswerable(cause)), _) => {
+                vec![Event::Blind {
+                    top,
+                    blindness: Blindness { cause, relations: named(boundary, need) },
+                }]
+            }
+            // The shadow stays here, so the next start can try again.
+            (Err(Unread::Failed(error)), _) => return Err(error.into()),
+        })
+    }
+
+    /// Whether a database waits for a capture of everything.
+    pub fn has_arrears(&self) -> bool {
+        self.arrears().is_some()
+    }
+
+    fn arrears(&self) -> Option<(Oid, bool)> {
+        let catalogs = &self.holds.log.head().catalogs;
+        let blind = catalogs.databases.iter().find(|(_, it)| it.blindness.is_some() && !it.dropped);
+        let new = self.holds.databases.iter().find(|oid| !catalogs.databases.contains_key(oid));
+        blind.map(|(&oid, _)| (oid, true)).or(new.map(|&oid| (oid, false)))
+    }
+
+    /// Attaches new databases and ends blind spans, if the shadow can answer at `published`.
+    pub fn settle(&mut self, published: Lsn) -> Result<(), Interrupted> {
+        while let Some((database, is_blind)) = self.arrears()
+            && published >= self.holds.log.head().covered()
+            && (is_blind || published >= self.holds.attach_from)
+            && is_open(&self.holds.access.state_dir)
+        {
+            let read = self.read_at(published, database, |capture| {
+                Ok((capture.database()?, capture.next_xid()?, capture.read_all()?))
+            });
+            let (about, horizon, objects) = match read {
+                Ok(read) => read,
+                Err(Unread::Unanswerable(_)) => break,
+                Err(Unread::Unsent(unsent)) => return Err(unsent.into()),
+                Err(Unread::Failed(error)) => return Err(error.into()),
+            };
+            let mut head = self.holds.log.head();
+            let entry = |event| Entry { at: published, database, event };
+            if is_blind {
+                let all = Boundary::of_database(BoundaryKind::DatabaseMoved, database, published);
+                let event = head.catalogs.event(&all, objects, true);
+                head.append(entry(event))?;
+                head.append(entry(Event::Moved(about)))?;
+            } else {
+                head.append(entry(Event::Attach { database: about, horizon, objects }))?;
+            }
+            head.sync()?;
+        }
+        Ok(())
+    }
+
+    /// Waits until replay stands at `at`, and reads there.
+    fn read_at<T>(
+        &mut self,
+        at: Lsn,
+        database: Oid,
+        mut read: impl FnMut(&mut Capture) -> Result<T, PgError>,
+    ) -> Result<T, Unread> {
+        let mut reconnects = 0;
+        loop {
+            self.walsender.wait_applied(at, self.stop)?;
+            if self.walsender.applied() > at {
+                return Err(Unread::Unanswerable("the shadow had already replayed past it".into()));
+            }
+            if !self.sessions.contains_key(&database) {
+                self.wait_open()?;
+            }
+            let error = match self.session(database).and_then(&mut read) {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            self.sessions.remove(&database);
+            if !is_lost(&error) || reconnects == RECONNECTS {
+                let failed =
+                    Err(error).context(|| format!("cannot read the shadow's catalog at {at}"));
+                return failed.map_err(Unread::Failed);
+            }
+            std::thread::sleep(Duration::from_millis(200) * reconnects);
+            reconnects += 1;
+        }
+    }
+
+    fn wait_open(&mut self) -> Result<(), Unread> {
+        let since = Instant::now();
+        while !is_open(&self.holds.access.state_dir) {
+            if self.stop.requested() {
+                return Err(Unsent::Stopped.into());
+            } else if self.stayed_shut || since.elapsed() > OPENING {
+                self.stayed_shut = true;
+                return Err(Unread::Unanswerable(
+                    "the restarted shadow needed more WAL to open".into(),
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+
+    fn session(&mut self, database: Oid) -> Result<&mut Capture, PgError> {
+        let access = self.holds.access;
+        match self.sessions.entry(database) {
+            Slot::Occupied(open) => Ok(open.into_mut()),
+            Slot::Vacant(slot) => {
+                let connection = access.connect(database)?;
+                Ok(slot.insert(Capture::new(connection, access.module.as_ref().ok())?))
+            }
+        }
+    }
+}
+
+/// The relations that a commit may have changed, unless it changed what many depend on.
+fn named(boundary: &Boundary, need: &Need) -> Option<Vec<Oid>> {
+    let (Need::Read(wanted), BoundaryKind::Commit { earlier }) = (need, &boundary.kind) else {
+        return None;
+    };
+    let only_relations =
+        wanted.labels.is_empty() && wanted.objects.iter().all(|id| id.relation().is_some());
+    let relations = |changes: &Changes| changes.relations.iter().copied().collect::<Vec<_>>();
+    only_relations.then(|| [relations(&boundary.changes), relations(earlier)].concat())
+}
