@@ -33,7 +33,9 @@ def pgbench(cluster: Cluster, script: Path, transactions: int, checkpoint_s: flo
         raise SystemExit("pgbench failed")
 
 
-def build(cluster: Cluster, work: Path, scale: float, checkpoint_s: float | None) -> Backlog:
+def build(
+    walpump: Path, cluster: Cluster, work: Path, scale: float, checkpoint_s: float | None
+) -> Backlog:
     """Also links the backlog's segments into `work/wal`. A finished backlog is used again."""
     saved = work / "backlog.json"
     if saved.exists():
@@ -41,9 +43,21 @@ def build(cluster: Cluster, work: Path, scale: float, checkpoint_s: float | None
     workload = WORKLOADS / "index-heavy"
     cluster.sql((workload / "schema.sql").read_text())
     cluster.sql("SELECT pg_create_physical_replication_slot('keep', true)")
+    cluster.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    catch_up = [
+        str(walpump),
+        *cluster.run_options(work / "state"),
+        "--sink",
+        "null",
+        "--until-lsn",
+        "current",
+    ]
+    subprocess.run(catch_up, check=True, stderr=subprocess.DEVNULL)
+    cluster.sql("SELECT pg_create_logical_replication_slot('peer', 'pgoutput')")
     # The backlog starts and ends with a segment, so that every side reads the same bytes.
     cluster.sql("CHECKPOINT; SELECT pg_switch_wal()")
     start = cluster.sql("SELECT pg_current_wal_lsn()")
+    subprocess.run(catch_up, check=True, stderr=subprocess.DEVNULL)
     pgbench(cluster, workload / "transaction.sql", int(320_000 * scale), checkpoint_s)
     end = cluster.sql("SELECT pg_switch_wal()")
     names = cluster.sql(f"SELECT pg_walfile_name('{start}'::pg_lsn + 1), pg_walfile_name('{end}')")

@@ -63,6 +63,9 @@ class Cluster:
     def stop(self) -> None:
         self.server_tool("pg_ctl", "-m", "fast", "-w", "stop")
 
+    def run_options(self, state: Path) -> list[str]:
+        return ["run", "--source", self.url, "--state", str(state), "--pg-bin", str(self.bin)]
+
     def psql(self) -> list[str | Path]:
         return [self.bin / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", self.url]
 

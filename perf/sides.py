@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -54,8 +55,43 @@ def waldump(bench: Bench) -> Run:
     return timed([bench.cluster.bin / "pg_waldump", "--stats", "-p", bench.work / "wal", *span])
 
 
+def to_json(bench: Bench) -> Run:
+    log = bench.work / "state/descriptors.log"
+    return walpump(
+        bench, "drain", bench.work / "wal", "--descriptors", log, "--sink", bench.work / "out.json"
+    )
+
+
+def live(bench: Bench) -> Run:
+    state, out = bench.work / "live", bench.work / "out.json"
+    shutil.rmtree(state, ignore_errors=True)
+    out.unlink(missing_ok=True)
+    subprocess.run(["cp", "-a", bench.work / "state", state], check=True)
+    return walpump(
+        bench, *bench.cluster.run_options(state), "--sink", out, "--until-lsn", bench.backlog.end
+    )
+
+
+def pgoutput(bench: Bench) -> Run:
+    """The server's own CPU time comes from /proc, in clock ticks."""
+    started = time.perf_counter()
+    stat = (
+        bench.cluster.sql(f"""
+        SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
+            'peer', '{bench.backlog.end}', NULL, 'proto_version', '1', 'publication_names', 'everything');
+        SELECT pg_read_file('/proc/self/stat')""")
+        .split(")")[-1]
+        .split()
+    )
+    cpu_seconds = (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
+    return Run(time.perf_counter() - started, cpu_seconds, 0)
+
+
 SIDES: dict[str, Callable[[Bench], Run]] = {
     "pg_waldump": waldump,
     "header-only": lambda bench: walpump(bench, "drain", bench.work / "wal"),
     "full-path": lambda bench: walpump(bench, "drain", bench.work / "wal", "--skip-attribution"),
+    "drain to JSON": to_json,
+    "live to JSON": live,
+    "pgoutput": pgoutput,
 }

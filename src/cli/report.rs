@@ -53,6 +53,8 @@ struct Report {
     header_only: u64,
     rows: u64,
     holds: u64,
+    hold_p50_us: u64,
+    hold_max_us: u64,
     pump_ns_per_record: f64,
     rmgrs: BTreeMap<String, RmgrReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -92,7 +94,7 @@ fn skip_reports(ledger: &SkipLedger) -> Vec<SkipReport> {
 impl Report {
     fn of(observed: &Observed, seconds: f64) -> Self {
         let stats = observed.pump();
-        let total = stats.total();
+        let (total, holds) = (stats.total(), observed.holds.histogram());
         let rmgrs = stats.by_rmgr().map(|(rmgr, counters, times)| {
             let report = RmgrReport {
                 records: counters.records,
@@ -112,7 +114,9 @@ impl Report {
             to_decoder: total.records - total.to_shadow,
             header_only: total.header_only,
             rows: observed.rows.load(Relaxed),
-            holds: observed.holds.load(Relaxed),
+            holds: holds.len(),
+            hold_p50_us: holds.value_at_quantile(0.5),
+            hold_max_us: holds.max(),
             pump_ns_per_record: stats.cpu.as_nanos() as f64 / total.records.max(1) as f64,
             rmgrs: rmgrs.collect(),
             skips: observed.skips().as_ref().map(skip_reports),

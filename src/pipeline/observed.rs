@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use crate::pump::SkipLedger;
 use crate::source::stream::StreamPositions;
-use crate::telemetry::PumpStats;
+use crate::telemetry::{Durations, PumpStats};
 
 #[derive(Default)]
 pub struct Observed {
@@ -13,7 +13,7 @@ pub struct Observed {
     skips: Mutex<Option<SkipLedger>>,
     pub stream: StreamPositions,
     pub rows: AtomicU64,
-    pub holds: AtomicU64,
+    pub holds: Durations,
 }
 
 impl Observed {

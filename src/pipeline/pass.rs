@@ -101,7 +101,7 @@ impl Pass<'_> {
             access: &setup.access,
             databases: &setup.databases,
             attach_from: self.checkpointer.saved.whole_from.max(setup.flush),
-            count: &observed.holds,
+            times: &observed.holds,
         };
         let reorder = Reorder::new(cluster.major, state.path.clone(), start.position());
         let (queue, batches) = Queue::new(&reorder);

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::publisher::Interrupted;
@@ -12,6 +11,7 @@ use crate::error::{Context, Error, Result};
 use crate::pgwire::PgError;
 use crate::pump::{Boundary, BoundaryKind, Changes};
 use crate::runtime::Stop;
+use crate::telemetry::Durations;
 use crate::wal::{Lsn, Oid};
 
 /// The postmaster learns from replay by a signal that it may open. This is ample for that.
@@ -25,7 +25,7 @@ pub struct Holds<'a> {
     pub databases: &'a [Oid],
     /// Before this the shadow's catalogs may not be whole, or may lack a database.
     pub attach_from: Lsn,
-    pub count: &'a AtomicU64,
+    pub times: &'a Durations,
 }
 
 pub(super) struct Holder<'a> {
@@ -92,6 +92,7 @@ impl<'a> Holder<'a> {
             }
             _ => {
                 drop(head);
+                let started = Instant::now();
                 publish()?;
                 let events = self.hold(boundary, &need)?;
                 let mut head = log.head();
@@ -99,6 +100,7 @@ impl<'a> Holder<'a> {
                 head.sync()?;
                 drop(head);
                 log.advance(at);
+                self.holds.times.record(started.elapsed());
                 return Ok(());
             }
         };
@@ -127,7 +129,6 @@ impl<'a> Holder<'a> {
             // A session keeps the directory that it started in.
             self.sessions.remove(&boundary.database);
         }
-        self.holds.count.fetch_add(1, Relaxed);
         let read = self.read_at(boundary.at, boundary.database, |capture| {
             let moved = is_move.then(|| capture.database()).transpose()?;
             match need {
