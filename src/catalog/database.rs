@@ -7,12 +7,13 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Charset, Object, ObjectId, Relation, Type};
-use crate::wal::{Locator, Oid};
+use crate::wal::{Locator, Major, Oid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Database {
     pub oid: Oid,
     pub name: String,
+    pub major: Major,
     pub tablespace: Oid,
     pub charset: Arc<Charset>,
 }

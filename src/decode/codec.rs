@@ -111,7 +111,9 @@ impl<'a> Resolver<'a> {
     fn resolve(&mut self, type_: &Type) -> Option<Codec> {
         Some(match &type_.form {
             TypeForm::Base(output) => match Scalar::from_symbol(&output.symbol) {
-                Some(scalar) if output.library.is_none() => Codec::Scalar(scalar),
+                Some(scalar) if output.library.is_none() => {
+                    Codec::Scalar(scalar.on_major(self.catalog.database.major))
+                }
                 _ => Codec::Foreign(Arc::new(output.clone()), type_.storage),
             },
             TypeForm::Enum(labels) => {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use crate::catalog::{Change, Charset, Database, Object, ObjectId, RelationKind, Storage, Wanted};
 use crate::pgwire::{Connection, PgError, Row};
 use crate::shadow::Module;
-use crate::wal::{Oid, Xid};
+use crate::wal::{Major, Oid, Xid};
 
 /// Leaves the planner only index scans, whatever the statistics say, and plans each statement once.
 const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = force_generic_plan;
@@ -22,7 +22,8 @@ const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = for
     SET enable_memoize = off";
 const SET_WRITERS: &str = "SELECT set_config('walpump.xids', $1, true)";
 const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
-const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding()
+const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding(),
+    current_setting('server_version_num')::int / 10000
     FROM pg_database WHERE datname = current_database()";
 
 const PG_CATALOG: Oid = Oid(11);
@@ -66,7 +67,10 @@ impl Capture {
         };
         // The name is in the encoding of whichever database it was created from.
         let name = row.get(1).unwrap_or_else(|_| name(&row, 1, &charset));
-        let database = Database { oid: row.get(0)?, name, tablespace: row.get(2)?, charset };
+        let major = Major::from_number(row.get(4)?);
+        let major =
+            major.ok_or_else(|| PgError::Protocol("the shadow's version is unknown".into()))?;
+        let database = Database { oid: row.get(0)?, name, major, tablespace: row.get(2)?, charset };
         Ok(self.database.insert(database).clone())
     }
 
