@@ -55,6 +55,21 @@ impl<'a> Follower<'a> {
         Self { source, url: source.url(), sink: sink.to_owned(), dir: Scratch::new() }
     }
 
+    /// Like [`Self::new`], with a file of its own for a sink.
+    pub fn to_file(source: &'a Source) -> Self {
+        let mut follower = Self::new(source, "");
+        follower.sink = follower.dir.join("changes.jsonl").to_str().unwrap().to_owned();
+        follower
+    }
+
+    pub fn source(&self) -> &'a Source {
+        self.source
+    }
+
+    pub fn sink_file(&self) -> &Path {
+        Path::new(&self.sink)
+    }
+
     pub fn with_url(mut self, url: String) -> Self {
         self.url = url;
         self

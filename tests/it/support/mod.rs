@@ -1,8 +1,10 @@
 //! What the tests share: installed majors, throwaway clusters and the binary under test.
 
+mod changes;
 mod fixtures;
 mod follower;
 mod majors;
+mod replica;
 mod session;
 mod source;
 mod system;
@@ -11,9 +13,11 @@ pub mod values;
 mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump};
+pub use changes::{Changes, Line};
 pub use fixtures::{files_in, fixture_dir, unpack_fixture};
 pub use follower::{Follower, files_below};
 pub use majors::{each_major, majors, newest, pg_bin, pg_tool};
+pub use replica::Replica;
 pub use session::Session;
 pub use source::{Source, SourceBuilder, Stop};
 pub use system::{Scratch, stdout_of, wait_until};

@@ -1,0 +1,182 @@
+//! Replays JSON lines into tables as a strict consumer would, and compares them with the source.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::Value;
+use walpump::pgwire::quote_ident;
+
+use super::values::OUTPUT_SETTINGS;
+use super::{Line, Source};
+
+/// A JSON object a line for each table whose rows are in WAL.
+const TABLES: &str = "
+WITH RECURSIVE base (oid, name) AS (
+    SELECT oid, typname FROM pg_type WHERE typtype <> 'd'
+    UNION ALL SELECT t.oid, base.name FROM pg_type t JOIN base ON t.typbasetype = base.oid
+)
+SELECT jsonb_build_object('oid', c.oid::int8, 'schema', nspname, 'table', relname,
+    'populated', relispopulated, 'columns', (
+        SELECT jsonb_agg(jsonb_build_object('attnum', attnum, 'name', attname, 'base', base.name)
+                         ORDER BY attnum)
+        FROM pg_attribute JOIN base ON base.oid = atttypid
+        WHERE attrelid = c.oid AND attnum > 0 AND attgenerated <> 'v'))
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relkind IN ('r', 'm') AND relpersistence = 'p' AND c.oid >= 16384;";
+
+/// Values by attnum.
+type Row = BTreeMap<u64, Value>;
+
+#[derive(Default)]
+pub struct Replica {
+    tables: BTreeMap<(String, u64), Table>,
+}
+
+struct Table {
+    schema: Line,
+    attnums: HashMap<String, u64>,
+    key: Vec<u64>,
+    /// By key, or by the whole row where there is none.
+    rows: HashMap<String, Vec<Row>>,
+}
+
+impl Replica {
+    pub(super) fn apply(&mut self, line: &Line) {
+        let id = line.table_id();
+        match (line.op(), self.tables.get_mut(&id)) {
+            ("schema", _) => {
+                let before = self.tables.remove(&id).map(|table| table.rows).unwrap_or_default();
+                self.tables.insert(id, Table::new(line, before.into_values().flatten()));
+            }
+            ("drop", _) => _ = self.tables.remove(&id),
+            ("truncate", table) => table.into_iter().for_each(|table| table.rows.clear()),
+            (_, table) => table.expect("a schema line comes first").change(line),
+        }
+    }
+
+    /// Compares names, columns and rows of the tables whose [`Line::name`] is `followed`.
+    /// The replica may hold no other table of `database`.
+    #[track_caller]
+    pub fn assert_equals(&self, source: &Source, database: &str, followed: impl Fn(&str) -> bool) {
+        let listed = source.sql_in(database, TABLES);
+        let listed = listed.lines().map(|line| Line(serde_json::from_str(line).unwrap()));
+        let listed: Vec<_> = listed.filter(|table| followed(&table.name())).collect();
+        for ((_, oid), table) in self.tables.iter().filter(|((db, _), _)| db == database) {
+            let is_listed = listed.iter().any(|table| table["oid"] == *oid);
+            assert!(is_listed, "{} is not a followed table of the source", table.schema.name());
+        }
+        let queries: String = listed.iter().map(rows_query).collect();
+        let printed = source.sql_in(database, &format!("{OUTPUT_SETTINGS}{queries}"));
+        let mut printed = printed.lines();
+        for table in &listed {
+            let rows = printed.by_ref().take_while(|&line| line != "end");
+            let expected = rows.map(|line| parse_row(table, line)).collect();
+            let replayed = self.tables.get(&(database.to_owned(), table["oid"].as_u64().unwrap()));
+            if let Some(Table { schema, .. }) = replayed {
+                assert_eq!(schema.name(), table.name());
+                assert_eq!(schema.column_names(), table.column_names(), "of {}", table.name());
+            }
+            let found = replayed.into_iter().flat_map(|table| table.rows.values().flatten());
+            assert_same_rows(&table.name(), found.cloned().collect(), expected);
+        }
+    }
+}
+
+impl Table {
+    fn new(schema: &Line, older_rows: impl Iterator<Item = Row>) -> Self {
+        let columns = schema.list("columns");
+        let names = schema.column_names().into_iter().map(str::to_owned);
+        let attnums: HashMap<_, _> = names.zip(columns.iter().map(attnum)).collect();
+        let key = schema.list("key").iter().map(|name| attnums[name.as_str().unwrap()]).collect();
+        let mut table = Self { schema: schema.clone(), attnums, key, rows: HashMap::new() };
+        for mut older in older_rows {
+            let value = |column: &Value| {
+                let kept = older.remove(&attnum(column));
+                (attnum(column), kept.unwrap_or_else(|| column["missing"].clone()))
+            };
+            // The rows of a rewrite are about to be truncated, and need not fit the new key.
+            let row = columns.iter().map(value).collect();
+            table.rows.entry(table.identity(&row)).or_default().push(row);
+        }
+        table
+    }
+
+    fn identity(&self, row: &Row) -> String {
+        match self.key.is_empty() {
+            true => format!("{row:?}"),
+            false => format!("{:?}", self.key.iter().map(|at| row.get(at)).collect::<Vec<_>>()),
+        }
+    }
+
+    fn row(&self, values: &Value) -> Option<Row> {
+        let values = values.as_object()?.iter();
+        Some(values.map(|(name, value)| (self.attnums[name], value.clone())).collect())
+    }
+
+    fn change(&mut self, line: &Line) {
+        let (new, old) = (self.row(&line["new"]), self.row(&line["old"]));
+        let mut row = Row::new();
+        if matches!(line.op(), "update" | "delete") {
+            let named = old.as_ref().or(new.as_ref().filter(|_| !self.key.is_empty()));
+            let identity = named.map(|named| self.identity(named));
+            let taken = identity.and_then(|identity| self.rows.get_mut(&identity)?.pop());
+            row = taken.unwrap_or_else(|| panic!("there is no such row: {}", line.0));
+            let is_true = old.iter().flatten().all(|(attnum, value)| row[attnum] == *value);
+            assert!(is_true, "the old row was {row:?}: {}", line.0);
+        }
+        if let Some(new) = new {
+            row.extend(new);
+            let same = self.rows.entry(self.identity(&row)).or_default();
+            assert!(same.is_empty() || self.key.is_empty(), "duplicate key: {}", line.0);
+            same.push(row);
+        }
+    }
+}
+
+fn attnum(column: &Value) -> u64 {
+    column["attnum"].as_u64().unwrap()
+}
+
+/// Prints each row as a JSON array of its values' output, and then `end`.
+fn rows_query(table: &Line) -> String {
+    let value = |column: &Value| {
+        let name = quote_ident(column["name"].as_str().unwrap());
+        let cast = if column["base"].as_str().unwrap().starts_with("reg") { "::oid" } else { "" };
+        format!("CASE num_nulls({name}) WHEN 0 THEN format('%s', {name}{cast}) END")
+    };
+    let values = table.list("columns").iter().map(value).collect::<Vec<_>>().join(", ");
+    let [schema, name] = ["schema", "table"].map(|key| quote_ident(table.text(key)));
+    let rows = format!("SELECT to_json(ARRAY[{values}]::text[]) FROM ONLY {schema}.{name};");
+    let rows = if table["populated"] == true { &rows } else { "" };
+    format!("{rows} SELECT 'end';\n")
+}
+
+fn parse_row(table: &Line, printed: &str) -> Row {
+    let texts: Vec<Option<String>> = serde_json::from_str(printed).unwrap();
+    let value = |column: &Value, text: String| match column["base"].as_str().unwrap() {
+        "bool" => Value::Bool(text == "t"),
+        "int2" | "int4" | "int8" | "oid" | "xid8" | "float4" | "float8" => {
+            serde_json::from_str(&text).unwrap_or(Value::String(text))
+        }
+        _ => Value::String(text),
+    };
+    let columns = table.list("columns").iter().zip(texts);
+    columns
+        .map(|(it, text)| (attnum(it), text.map_or(Value::Null, |text| value(it, text))))
+        .collect()
+}
+
+#[track_caller]
+fn assert_same_rows(table: &str, found: Vec<Row>, expected: Vec<Row>) {
+    let mut surplus = BTreeMap::<String, i64>::new();
+    for (rows, weight) in [(found, 1), (expected, -1)] {
+        for row in rows {
+            *surplus.entry(serde_json::to_string(&row).unwrap()).or_default() += weight;
+        }
+    }
+    let first = |sign| surplus.iter().find(|(_, n)| n.signum() == sign).map_or("", |(row, _)| row);
+    let (extra, lacking) = (first(1), first(-1));
+    assert!(
+        extra.is_empty() && lacking.is_empty(),
+        "{table} differs\nonly replayed: {extra:.2000}\nonly in the source: {lacking:.2000}"
+    );
+}
