@@ -1,7 +1,8 @@
 //! What is read from a live shadow, against what the source says of itself.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::Command;
 
 use walpump::catalog::{
     Catalog, Change, Identity, Missing, ObjectId, OutputFunction, RelationKind, Storage, TypeForm,
@@ -9,9 +10,11 @@ use walpump::catalog::{
 };
 use walpump::pgwire::{ConnInfo, Connection};
 use walpump::shadow::{self, Binaries, Capture, Module, Owner, Printer};
-use walpump::wal::{Oid, Xid};
+use walpump::wal::{Major, Oid, Xid};
 
-use crate::support::{Follower, Running, Scratch, Source, each_major, newest, pg_bin};
+use crate::support::{
+    Follower, Running, Scratch, Source, each_major, newest, pg_bin, stdout_of, wait_until,
+};
 
 /// The lines of [`describe`], from the server's relation cache where it offers that.
 const OWN_VIEW: &str = "
@@ -161,6 +164,52 @@ fn uncommitted_ddl_reads_as_its_own_session_sees_it() {
 
 const NEXT_XID: &str = "SELECT pg_snapshot_xmax(pg_current_snapshot())";
 
+#[test]
+fn heap_of_a_running_rewrite_names_its_table() {
+    each_major(|major| {
+        let source = Source::new(major);
+        source.sql("CREATE TABLE t (a int); INSERT INTO t VALUES (1)");
+        let mut rig = Rig::new(&source);
+        let (table, mut writer, mut blocker) =
+            (rig.oid("t", "regclass"), source.session(), source.session());
+        blocker.run("SELECT pg_advisory_lock(1)");
+        let writers = numbers(&writer.run("BEGIN; SELECT txid_current()"));
+        writer.start("ALTER TABLE t ALTER a TYPE text USING pg_advisory_lock(a)::text");
+        wait_until("the rewrite blocks", || {
+            source.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1"
+        });
+        rig.replay();
+        let mut capture = rig.capture("app");
+        let tables = (table.0 + 1..table.0 + 20).map(Oid).collect();
+        let changes = capture.read(&Wanted { tables, ..Wanted::default() }, &writers).unwrap();
+        let seen = catalog(&mut capture, changes);
+        let (_, heap) = seen.relations().find(|(_, heap)| heap.rewrite_of == table).unwrap();
+        assert_eq!((heap.kind, heap.columns[0].storage.length), (RelationKind::Table, -1));
+        blocker.run("SELECT pg_advisory_unlock(1)");
+        writer.finish();
+        let file = writer.run("SELECT pg_relation_filenode('t')");
+        assert_eq!(heap.file.unwrap().file.to_string(), file);
+    });
+}
+
+#[test]
+fn generated_and_nullable_columns_are_told_by_what_rows_can_hold() {
+    each_major(|major| {
+        let source = Source::new(major);
+        let recent = major >= Major::V18;
+        let (generated, rule) =
+            if recent { ("VIRTUAL", "NOT NULL a") } else { ("STORED", "CHECK (a IS NOT NULL)") };
+        source.sql(&format!(
+            "CREATE TABLE t (a int, b int GENERATED ALWAYS AS (a) {generated});
+            INSERT INTO t VALUES (NULL); ALTER TABLE t ADD {rule} NOT VALID"
+        ));
+        let rig = Rig::new(&source);
+        let all = committed(&mut rig.capture("app"));
+        let columns = &all.relations().next().unwrap().1.columns;
+        assert_eq!((columns[0].nullable, columns[1].is_virtual), (true, recent));
+    });
+}
+
 const EVERY_KIND: &str = "
 SET allow_in_place_tablespaces = on; CREATE TABLESPACE elsewhere LOCATION '';
 CREATE TYPE mood AS ENUM ('sad', 'ok'); CREATE TYPE pair AS (m mood, n int);
@@ -244,8 +293,13 @@ fn missing_values_print_as_on_the_source_even_after_their_extension_is_dropped()
         let mut rig = Rig::new(&source);
         let (expected, oid) = (source.sql("TABLE t"), rig.oid("t", "regclass"));
         let plain = committed(&mut Capture::new(rig.connect("app"), None).unwrap());
-        let texts = plain.relation(oid).unwrap().columns.iter().map(|it| it.missing.clone());
-        assert!(texts.eq(expected.split('|').map(|text| Some(Missing::Text(text.into())))));
+        for (column, text) in plain.relation(oid).unwrap().columns.iter().zip(expected.split('|')) {
+            let missing = match output(&plain, column.type_oid).0.symbol.as_str() {
+                "textout" => Missing::Stored(text.into()),
+                _ => Missing::Text(text.into()),
+            };
+            assert_eq!(column.missing, Some(missing));
+        }
 
         let all = committed(&mut rig.capture("app"));
         let columns = all.relation(oid).unwrap().columns.iter();
@@ -365,4 +419,18 @@ fn module_is_rebuilt_only_for_another_server() {
         assert_eq!(first, second);
         assert_ne!(earlier.replace(first.0), Some(second.0));
     });
+}
+
+#[test]
+fn installation_without_headers_is_told_what_to_install() {
+    let dir = Scratch::new();
+    let (postgres, state) = (dir.join("postgres"), dir.join("state"));
+    // Copied by another process: a file that one of our threads has open cannot be run.
+    fs::write(dir.join("script"), "#!/bin/sh\necho 'postgres (PostgreSQL) 15.1'").unwrap();
+    stdout_of(Command::new("cp").arg(dir.join("script")).arg(&postgres));
+    fs::set_permissions(&postgres, fs::Permissions::from_mode(0o755)).unwrap();
+    let binaries = Binaries::find(Major::V15, Some(&dir)).unwrap();
+    let owner = Owner::prepare_state_dir(&state).unwrap();
+    let error = Module::build(&state, &binaries, &owner).unwrap_err();
+    assert!(error.to_string().contains("postgresql-server-dev"), "{error}");
 }

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use super::{Reading, bytea, damaged, only};
-use crate::catalog::{Missing, Object, ObjectId, Storage, TypeForm};
+use crate::catalog::{Missing, Object, ObjectId, OutputFunction, Storage, TypeForm};
 use crate::pgwire::{Connection, PgError};
 use crate::wal::Oid;
 
 /// Dimension count, data offset, element type, length and lower bound.
 const ARRAY_HEADER_BYTES: usize = 20;
 const LENGTH_WORD_BYTES: usize = 4;
+
+/// Output functions whose text is the datum itself, which then need not have a UTF-8 equivalent.
+const STORED_AS_PRINTED: [&str; 4] = ["textout", "varcharout", "bpcharout", "json_out"];
 
 const PRINTED: &str = "SELECT array_to_string(attmissingval, '') FROM pg_attribute WHERE attrelid = $1 AND attnum = $2";
 const SENT: &str =
@@ -44,7 +47,7 @@ pub fn read_printed(connection: &mut Connection, reading: &mut Reading) -> Resul
             read => read?,
         };
         if let Some(Some(Object::Relation(relation))) = reading.found.get_mut(&id) {
-            // No such type has an empty datum, so a row that needs the value fails to decode.
+            // Not NULL: a row that needs this value must fail to decode.
             let unreadable = Missing::Stored(Vec::new());
             Arc::make_mut(relation).columns[index].missing = Some(missing.unwrap_or(unreadable));
         }
@@ -76,6 +79,11 @@ fn read_one(
     if let Some(TypeForm::Enum(labels)) = form {
         let label = labels.iter().find(|(_, label)| *label == charset.to_utf8_lossy(printed));
         return Ok(label.map(|(oid, _)| as_stored(oid.0)));
+    }
+    if let Some(TypeForm::Base(OutputFunction { library: None, symbol })) = form
+        && STORED_AS_PRINTED.contains(&symbol.as_str())
+    {
+        return Ok(Some(Missing::Stored(printed.to_vec())));
     }
     let converted = charset.append_utf8(printed, &mut text).ok();
     Ok(converted.and_then(|()| String::from_utf8(text).ok()).map(Missing::Text))
