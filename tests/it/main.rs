@@ -12,3 +12,4 @@ mod replay;
 mod run;
 mod scalars;
 mod segments;
+mod tuples;

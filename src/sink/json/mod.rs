@@ -5,6 +5,8 @@ mod encoder;
 mod file;
 mod layout;
 mod output;
+#[cfg(test)]
+mod tests;
 mod value;
 
 use std::collections::hash_map::Entry;
