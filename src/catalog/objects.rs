@@ -94,6 +94,8 @@ pub enum Missing {
     Stored(Vec<u8>),
     /// As PostgreSQL printed it, which is all that can be had without the module.
     Text(String),
+    /// Printing it failed, so a row that needs it cannot be decoded.
+    Unreadable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,12 +20,17 @@ pub enum Value<'a> {
 
 impl TableColumn {
     /// The value in rows that are older than the column.
-    pub fn missing_value(&self) -> Value<'_> {
-        match &self.missing {
+    pub fn missing_value(&self) -> Result<Value<'_>, BadValue> {
+        Ok(match &self.missing {
             None => Value::Null,
             Some(Missing::Stored(datum)) => Value::Datum(datum),
             Some(Missing::Text(text)) => Value::Text(text.as_bytes()),
-        }
+            Some(Missing::Unreadable) => {
+                return Err(BadValue::new(
+                    "its value in older rows could not be read without the module",
+                ));
+            }
+        })
     }
 }
 
@@ -114,7 +119,7 @@ impl RowReader {
                 }
                 Attribute::Null | Attribute::Absent if part == Part::OldKey => continue,
                 Attribute::Null => Value::Null,
-                Attribute::Absent => column.missing_value(),
+                Attribute::Absent => column.missing_value().map_err(fault)?,
             };
             visit(index, value).map_err(fault)?;
         }

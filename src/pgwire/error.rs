@@ -5,6 +5,8 @@ use std::io;
 
 use crate::error::Error;
 
+const FEATURE_NOT_SUPPORTED: &str = "0A000";
+
 #[derive(Debug)]
 pub enum PgError {
     Io(io::Error),
@@ -94,6 +96,7 @@ impl From<PgError> for Error {
     fn from(error: PgError) -> Self {
         match error.remedy() {
             Some(remedy) => Self::retry(format_args!("{error}. {remedy}")),
+            None if error.sqlstate() == Some(FEATURE_NOT_SUPPORTED) => Self::permanent(error),
             None => Self::retry(error),
         }
     }

@@ -338,7 +338,7 @@ fn capture_without_the_module_keeps_oids_and_survives_an_absent_library() {
             committed(capture).relation(rig.oid("t", "regclass")).unwrap().columns.clone()
         });
         assert_eq!(with[..3], without[..3]);
-        assert_eq!(without[3].missing, Some(Missing::Stored(Vec::new())));
+        assert_eq!(without[3].missing, Some(Missing::Unreadable));
         assert!(plain.read(&Wanted::default(), &[Xid(1000)]).is_err());
     });
 }

@@ -47,9 +47,7 @@ pub fn read_printed(connection: &mut Connection, reading: &mut Reading) -> Resul
             read => read?,
         };
         if let Some(Some(Object::Relation(relation))) = reading.found.get_mut(&id) {
-            // Not NULL: a row that needs this value must fail to decode.
-            let unreadable = Missing::Stored(Vec::new());
-            Arc::make_mut(relation).columns[index].missing = Some(missing.unwrap_or(unreadable));
+            Arc::make_mut(relation).columns[index].missing = missing.or(Some(Missing::Unreadable));
         }
     }
     Ok(())

@@ -123,7 +123,10 @@ impl Encoder {
                 r#",{{"attnum":{attnum},"name":{name},"type":{type_},"nullable":{nullable},"missing":"#
             );
             block.bytes.extend(head.bytes());
-            write_value(layout, index, column.missing_value(), stamp, &mut self.scratch, block)
+            (column.missing_value())
+                .and_then(|value| {
+                    write_value(layout, index, value, stamp, &mut self.scratch, block)
+                })
                 .map_err(|cause| table.unreadable(Some(index), stamp, cause))?;
             block.bytes.push(b'}');
         }
