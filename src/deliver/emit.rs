@@ -140,6 +140,8 @@ pub(super) struct Emitter<'a> {
     altered: BTreeMap<Oid, Option<Arc<Table>>>,
     /// The files whose rows were emitted as a load.
     loaded_files: BTreeSet<Oid>,
+    /// A table may have been made unlogged, emptied and logged again between two boundaries.
+    was_unlogged: bool,
 }
 
 impl<'a> Emitter<'a> {
@@ -150,7 +152,9 @@ impl<'a> Emitter<'a> {
         steps: Steps,
     ) -> Self {
         let (altered, loaded_files) = Default::default();
-        Self { tables, output, committed, steps, altered, loaded_files }
+        let mut boundaries = committed.transaction.boundaries.iter();
+        let was_unlogged = boundaries.any(|boundary| boundary.changes.created_unlogged_file);
+        Self { tables, output, committed, steps, altered, loaded_files, was_unlogged }
     }
 
     pub fn run(mut self, stop: &Stop) -> Result<()> {
@@ -294,8 +298,10 @@ impl<'a> Emitter<'a> {
         let is_filled = self.loaded_files.contains(&file.file)
             || self.committed.transaction.copied_files.contains(&file.file)
             || self.steps.rewritten_until.contains_key(&file);
-        let matters =
-            new.relation.kind == RelationKind::MaterializedView || !new.prints_old_rows_like(old);
+        // Otherwise the table was empty before, or a TRUNCATE says so itself.
+        let matters = new.relation.kind == RelationKind::MaterializedView
+            || !new.prints_old_rows_like(old)
+            || self.was_unlogged;
         old_file.file != file.file && !is_filled && matters
     }
 }

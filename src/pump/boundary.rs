@@ -15,6 +15,8 @@ pub struct Changes {
     pub labels: BTreeSet<Oid>,
     /// Some of the relations may be new and logged. Temporary tables never set this.
     pub created_file: bool,
+    /// Some may have been unlogged for a while, and changed without a trace in WAL.
+    pub created_unlogged_file: bool,
 }
 
 impl Changes {
@@ -32,6 +34,7 @@ impl Changes {
         self.schemas.extend(&other.schemas);
         self.labels.extend(&other.labels);
         self.created_file |= other.created_file;
+        self.created_unlogged_file |= other.created_unlogged_file;
     }
 }
 

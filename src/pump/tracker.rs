@@ -3,6 +3,7 @@
 //! A catalog's new file is written before anything says whose it is. But the exclusive lock on the
 //! catalog is logged first, so the tracker keeps what a tree creates once it holds such a lock.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -11,17 +12,19 @@ use super::files::{Keep, KeptFiles};
 use super::trees::Trees;
 use super::{Boundary, BoundaryKind, Reason, Record, RecordSink, Verdict};
 use crate::wal::cluster_records::{
-    self, CopyDatabase, CreateFile, MAIN_FORK, RunningXacts, TruncateFile,
+    self, CopyDatabase, CreateFile, INIT_FORK, MAIN_FORK, RunningXacts, TruncateFile,
 };
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{Fields, Malformed};
 use crate::wal::xact::{Invalidations, Outcome};
-use crate::wal::{Kind, Locator, Oid, Rmgr, Xid, heap};
+use crate::wal::{Kind, Locator, Lsn, Oid, Rmgr, Xid, heap};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tracker {
     pub(super) files: KeptFiles,
     pub(super) trees: Trees,
+    /// Databases that were copied to another tablespace, and are not yet removed from the old one.
+    moving: BTreeSet<Oid>,
     xid_ceiling: Xid,
 }
 
@@ -34,7 +37,7 @@ fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
 impl Tracker {
     pub fn new(kept: impl IntoIterator<Item = (Locator, Keep)>) -> Self {
         let files = kept.into_iter().collect::<std::collections::BTreeMap<_, _>>().into();
-        Self { files, trees: Trees::default(), xid_ceiling: Xid::NONE }
+        Self { files, trees: Trees::default(), moving: BTreeSet::new(), xid_ceiling: Xid::NONE }
     }
 
     /// The highest xid in any record's header so far.
@@ -83,12 +86,26 @@ impl Tracker {
             Kind::COMMIT | Kind::COMMIT_PREPARED => {
                 let commit = self.outcome(cluster, record)?;
                 record.top = commit.xid;
-                raise(self.trees.commit(cluster.major, &commit, record.head.span.end), sink);
+                let end = record.head.span.end;
+                let boundary = self.trees.commit(cluster.major, &commit, end);
+                if commit.changed_directories {
+                    self.raise_moves(end, sink);
+                } else {
+                    raise(boundary, sink);
+                }
             }
             _ if record.head.locator.file.is_some() => {}
             _ => self.blockless(cluster, record, sink)?,
         }
         Ok(())
+    }
+
+    /// A move copies before it has an xid, so any commit of its kind may be the one that ends it.
+    #[cold]
+    fn raise_moves(&self, end: Lsn, sink: &mut impl RecordSink) {
+        for &database in &self.moving {
+            raise(Some(Boundary::of_database(BoundaryKind::DatabaseMoved, database, end)), sink);
+        }
     }
 
     #[inline(never)]
@@ -174,13 +191,14 @@ impl Tracker {
                 let CopyDatabase { source, target } = main.take()?;
                 self.files.copy_directory(source, target);
                 if source.database == target.database {
-                    self.trees.open(head.xid).moved_database = target.database;
+                    self.moving.insert(target.database);
                 }
             }
             Kind::DROP_DATABASE => {
                 let (database, tablespaces) = cluster_records::dropped_directories(record.main)?;
                 self.files
                     .retain(|it| it.database != database || !tablespaces.contains(&it.tablespace));
+                self.moving.remove(&database);
                 let kind = BoundaryKind::DatabaseDropped { tablespaces };
                 raise(Some(Boundary::of_database(kind, database, head.span.end)), sink);
             }
@@ -190,6 +208,9 @@ impl Tracker {
     }
 
     fn create_file(&mut self, xid: Xid, &CreateFile { locator, fork }: &CreateFile) {
+        if fork == INIT_FORK {
+            self.trees.unlogged_file_created(xid);
+        }
         if locator.file < Oid::FIRST_USER || fork != MAIN_FORK {
             return;
         }

@@ -17,7 +17,6 @@ pub(super) struct Tree {
     pub rewrote_catalog: bool,
     /// It is filling this database from a template, through WAL.
     pub new_database: Oid,
-    pub moved_database: Oid,
     /// Relations that it locked exclusively or created: only these can change shape.
     pub owned: BTreeSet<Oid>,
     pub created_file: bool,
@@ -98,6 +97,12 @@ impl Trees {
         }
     }
 
+    pub fn unlogged_file_created(&mut self, xid: Xid) {
+        if let Some(tree) = self.get(xid) {
+            tree.fresh.created_unlogged_file = true;
+        }
+    }
+
     pub fn file_dropped(&mut self, file: Oid) {
         self.unclaimed_files.remove(&file);
     }
@@ -153,13 +158,6 @@ impl Trees {
         let mut tree = self.trees.remove(&commit.xid).unwrap_or_default();
         if commit.invalidations.is_empty() && tree.named.is_empty() {
             return None;
-        }
-        if tree.moved_database.is_some() {
-            return Some(Boundary::of_database(
-                BoundaryKind::DatabaseMoved,
-                tree.moved_database,
-                end,
-            ));
         }
         // Also when no change is known: the tree may have begun before the pump first did.
         tree.database = commit.database;

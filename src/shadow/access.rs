@@ -19,15 +19,21 @@ pub struct Access {
 
 impl Access {
     pub fn connect(&self, database: Oid) -> Result<Connection, PgError> {
-        const OID: &str = "SELECT oid FROM pg_database WHERE datname = current_database()";
-        for (_, name) in self.names.iter().filter(|&&(oid, _)| oid == database) {
+        const NAME: &str =
+            "SELECT datname, datname = current_database() FROM pg_database WHERE oid = $1";
+        // After a rename, any other database can tell the new name.
+        let (own, others): (Vec<_>, Vec<_>) = self.names.iter().partition(|it| it.0 == database);
+        for (oid, name) in own.into_iter().chain(others) {
             let mut connection = match connect(&self.state_dir, &self.superuser, name) {
                 Err(error) if error.sqlstate() == Some(UNDEFINED_DATABASE) => continue,
+                Err(error) if *oid != database && !is_lost(&error) => continue,
                 connected => connected?,
             };
-            if connection.simple(OID)?.iter().any(|row| row.get(0).ok() == Some(database)) {
-                return Ok(connection);
-            }
+            let Some(row) = connection.query(NAME, &[&database.to_string()])?.pop() else { break };
+            return match row.flag(1)? {
+                true => Ok(connection),
+                false => connect(&self.state_dir, &self.superuser, &row.get::<String>(0)?),
+            };
         }
         let message =
             format!("the shadow has no database {database} under a name that walpump knows");

@@ -35,6 +35,8 @@ pub(super) struct Holder<'a> {
     sessions: HashMap<Oid, Capture>,
     /// The shadow did not open when it was last waited for.
     stayed_shut: bool,
+    /// Where the last hold was.
+    held: Lsn,
 }
 
 /// Why nothing was read.
@@ -53,7 +55,14 @@ impl From<Unsent> for Unread {
 
 impl<'a> Holder<'a> {
     pub fn new(holds: Holds<'a>, walsender: &'a Walsender, stop: &'a Stop) -> Self {
-        Self { holds, walsender, stop, sessions: HashMap::new(), stayed_shut: false }
+        Self {
+            holds,
+            walsender,
+            stop,
+            sessions: HashMap::new(),
+            stayed_shut: false,
+            held: Lsn::NONE,
+        }
     }
 
     /// `publish` sends the WAL up to the boundary, and is called only for a hold.
@@ -68,7 +77,8 @@ impl<'a> Holder<'a> {
         let mut head = log.head();
         // Several aborts can share one position, and one that is done leaves no timeline.
         let is_abort = matches!(boundary.kind, BoundaryKind::Abort { .. });
-        if at < head.covered() || at == head.covered() && !is_abort {
+        // So can the moves of several databases.
+        if at < head.covered() || at == head.covered() && !is_abort && at != self.held {
             return Ok(());
         }
         let (need, has_timeline) = (head.catalogs.need(boundary), head.catalogs.has_timeline(top));
@@ -100,6 +110,7 @@ impl<'a> Holder<'a> {
                 head.sync()?;
                 drop(head);
                 log.advance(at);
+                self.held = at;
                 self.holds.times.record(started.elapsed());
                 return Ok(());
             }

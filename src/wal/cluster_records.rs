@@ -6,6 +6,8 @@ use super::record::{Fields, Malformed, items};
 use super::{Locator, Oid, Xid};
 
 pub const MAIN_FORK: u32 = 0;
+/// Only an unlogged relation has one.
+pub const INIT_FORK: u32 = 3;
 
 #[derive(FromBytes, Immutable, KnownLayout)]
 #[repr(C)]

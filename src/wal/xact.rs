@@ -13,6 +13,7 @@ const DROPPED_FILES: u32 = 0x004;
 const INVALIDATIONS: u32 = 0x008;
 const PREPARED: u32 = 0x010;
 const DROPPED_STATS: u32 = 0x100;
+const FORCED_SYNC: u32 = 1 << 31;
 
 /// A commit or an abort.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +23,8 @@ pub struct Outcome<'a> {
     /// Microseconds since 2000-01-01 UTC.
     pub time: i64,
     pub database: Oid,
+    /// It made, moved or removed the directory of a database or a tablespace.
+    pub changed_directories: bool,
     subxids: &'a [u8],
     dropped_files: &'a [u8],
     pub invalidations: Invalidations<'a>,
@@ -44,7 +47,8 @@ impl<'a> Outcome<'a> {
         list(DROPPED_STATS, major.stats_item_bytes())?;
         let invalidations = Invalidations(list(INVALIDATIONS, size_of::<Message>())?);
         let xid = if flags & PREPARED != 0 { fields.take()? } else { xid };
-        Ok(Self { xid, time, database, subxids, dropped_files, invalidations })
+        let changed_directories = flags & FORCED_SYNC != 0;
+        Ok(Self { xid, time, database, changed_directories, subxids, dropped_files, invalidations })
     }
 
     pub fn subxids(&self) -> impl Iterator<Item = Xid> + use<'a> {
