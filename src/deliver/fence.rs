@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::emit::{Step, Steps};
 use super::tables::Tables;
-use crate::catalog::{Catalog, Change, FileRole, Object, ObjectId};
+use crate::catalog::{Catalog, Change, FileRole, Identity, Object, ObjectId, Relation};
 use crate::decode::{self, Table, TableId};
 use crate::error::{Error, Result};
 use crate::reorder::{Committed, RowRecord};
@@ -28,12 +28,29 @@ pub(super) struct Fence<'a> {
 struct Changed {
     before: Option<Arc<Table>>,
     moved: bool,
+    /// From here on, updates and deletes surely name their row by the key at commit.
+    keyed_from: Lsn,
+}
+
+/// `last_named` has the last boundary at which each relation may have changed.
+fn keyed_from(
+    oid: Oid,
+    before: Option<&Table>,
+    after: Option<&Relation>,
+    last_named: &HashMap<Oid, Lsn>,
+) -> Lsn {
+    let named = |oid| last_named.get(&oid).copied().unwrap_or(Lsn::NONE);
+    match (before.map(|table| &table.relation), after) {
+        (Some(old), Some(new)) if (&old.key, old.identity) == (&new.key, new.identity) => Lsn::NONE,
+        (None, Some(new)) if new.identity != Identity::Full => named(new.key_index),
+        _ => named(oid),
+    }
 }
 
 impl Fence<'_> {
     /// Moves changes from the commit's step to earlier ones, and checks every row against them.
     pub fn complete(&self, steps: &mut Steps, tables: &mut Tables) -> Result<()> {
-        self.spread(steps);
+        let last_named = self.spread(steps);
         let database = self.committed.outcome.database;
         let mut changed = BTreeMap::new();
         for (id, after) in steps.queue.iter().flat_map(|step| &step.changes).chain(&steps.last) {
@@ -43,7 +60,9 @@ impl Fence<'_> {
                 (tables.relation(id).and_then(|it| it.file), after.as_ref().and_then(file));
             if tables.follows(id) || old.is_none() && new.is_some() {
                 let before = old.map(|_| tables.table(id)).transpose()?;
-                changed.insert(id.oid, Changed { before, moved: old != new });
+                let after = after.as_ref().and_then(Object::relation).map(Arc::as_ref);
+                let keyed_from = keyed_from(id.oid, before.as_deref(), after, &last_named);
+                changed.insert(id.oid, Changed { before, moved: old != new, keyed_from });
             }
         }
         // A rehearsal on the catalog itself, as a copy would cost as much as the catalog is large.
@@ -70,7 +89,8 @@ impl Fence<'_> {
         result
     }
 
-    fn spread(&self, steps: &mut Steps) {
+    /// Returns the last boundary that names each relation.
+    fn spread(&self, steps: &mut Steps) -> HashMap<Oid, Lsn> {
         let boundaries = &self.committed.transaction.boundaries;
         let (mut first_named, mut last_named) = (HashMap::default(), HashMap::default());
         for boundary in boundaries.iter().filter(|boundary| boundary.order() >= self.from) {
@@ -87,7 +107,8 @@ impl Fence<'_> {
             if let Some((file, &until)) =
                 transient.and_then(|it| Some((it, last_named.get(&it.file)?)))
             {
-                steps.rewritten_until.insert(file, until);
+                // The row that follows that boundary is no longer the rewrite's.
+                steps.rewritten_until.insert(file, Lsn(until.0 - 1));
             }
             let named = |oid: Option<Oid>| first_named.get(&oid?).copied();
             let at = match (id, &object) {
@@ -100,6 +121,7 @@ impl Fence<'_> {
             at.map_or(&mut steps.last, |at| early.entry(at).or_default()).push((id, object));
         }
         steps.queue.extend(early.into_iter().map(|(at, changes)| Step { at, changes }));
+        last_named
     }
 
     fn check(
@@ -109,7 +131,9 @@ impl Fence<'_> {
         dropped_columns: &mut HashMap<Locator, Vec<i16>>,
         record: &RowRecord<'_>,
     ) -> Result<()> {
-        let tuples: Vec<_> = match heap::parse(record.kind, record.block, record.main) {
+        let change = heap::parse(record.kind, record.block, record.main);
+        let names_row = matches!(change, Ok(RowChange::Update { .. } | RowChange::Delete(_)));
+        let tuples: Vec<_> = match change {
             Ok(
                 RowChange::Insert(new)
                 | RowChange::Speculative(new)
@@ -131,22 +155,34 @@ impl Fence<'_> {
                 why,
             ))
         };
+        let is_followed = |oid: Oid, it: &Changed| {
+            it.before.is_some() || tables.is_wanted(TableId { database: catalog.database.oid, oid })
+        };
         let oid = match catalog.file(record.locator) {
-            Some(FileRole::Rows(oid)) if changed.contains_key(&oid) => oid,
+            Some(FileRole::Rows(oid))
+                if changed.get(&oid).is_some_and(|it| is_followed(oid, it)) =>
+            {
+                oid
+            }
             Some(_) => return Ok(()),
             None => {
                 let had = |it: &Changed| it.before.as_ref().and_then(|table| table.relation.file);
                 let owner = changed.iter().find(|(_, it)| had(it) == Some(record.locator));
                 // A file of neither state is some table's that moved, if any such is followed.
-                let suspect = changed.iter().find(|(_, it)| it.moved && !tuples.is_empty());
+                let suspect = changed
+                    .iter()
+                    .find(|&(&oid, it)| it.moved && !tuples.is_empty() && is_followed(oid, it));
                 return match owner.or(suspect) {
                     Some((&oid, _)) => stop(oid, "its file did not last until the commit"),
                     None => Ok(()),
                 };
             }
         };
+        if names_row && record.lsn + 1 < changed[&oid].keyed_from {
+            return stop(oid, "it may name its row by another key");
+        }
         if let Entry::Vacant(unchecked) = dropped_columns.entry(record.locator) {
-            let Changed { before, moved } = &changed[&oid];
+            let Changed { before, moved, .. } = &changed[&oid];
             if let Some(before) = before.as_ref().filter(|_| !moved)
                 && !Table::build(catalog, oid)?.prints_old_rows_like(before)
             {
