@@ -150,6 +150,12 @@ impl Catalogs {
         entries
     }
 
+    /// The object as the tree of `top` sees it.
+    pub(super) fn object(&self, database: Oid, top: Xid, id: ObjectId) -> Option<&Object> {
+        View { followed: self.databases.get(&database)?, timeline: self.timelines.get(&top) }
+            .get(id)
+    }
+
     fn view(&self, boundary: &Boundary) -> Option<View<'_>> {
         let followed = self.databases.get(&boundary.database).filter(|it| !it.dropped)?;
         Some(View { followed, timeline: self.timelines.get(&boundary.top) })
@@ -212,12 +218,12 @@ struct View<'a> {
     timeline: Option<&'a Timeline>,
 }
 
-impl View<'_> {
-    fn own(&self, id: ObjectId) -> Option<&Option<Object>> {
+impl<'a> View<'a> {
+    fn own(&self, id: ObjectId) -> Option<&'a Option<Object>> {
         self.timeline?.latest.get(&id)
     }
 
-    fn get(&self, id: ObjectId) -> Option<&Object> {
+    fn get(&self, id: ObjectId) -> Option<&'a Object> {
         self.own(id).map_or_else(|| self.followed.catalog.get(id), Option::as_ref)
     }
 

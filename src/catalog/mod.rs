@@ -6,7 +6,9 @@
 mod catalogs;
 mod charset;
 mod database;
+mod descriptor;
 mod entry;
+pub mod history;
 mod log;
 mod objects;
 

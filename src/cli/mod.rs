@@ -4,6 +4,7 @@ mod drain;
 mod report;
 mod run;
 mod tables;
+mod timeline;
 
 use std::process::ExitCode;
 
@@ -24,12 +25,14 @@ const EXIT_STATUS: &str =
 enum Command {
     Drain(drain::Args),
     Run(run::Args),
+    Timeline(timeline::Args),
 }
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Drain(args) => args.run(),
         Command::Run(args) => args.run(),
+        Command::Timeline(args) => args.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

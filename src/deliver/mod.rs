@@ -2,6 +2,7 @@
 
 mod emit;
 mod fence;
+mod lookup;
 mod selection;
 mod tables;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use lookup::find_tables;
 pub use selection::{Pattern, Selection};
 pub use tables::Roster;
 
