@@ -4,6 +4,7 @@ pub mod support;
 
 mod capture;
 mod connect;
+mod ddl;
 mod first_start;
 mod fixtures;
 mod harness;

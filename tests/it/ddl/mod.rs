@@ -1,0 +1,58 @@
+//! Schema changes: each row is decoded under the descriptor it was written with.
+
+mod cases;
+mod concurrent;
+mod databases;
+mod fence;
+mod holds;
+mod log;
+mod selection;
+mod timeline;
+
+use std::path::PathBuf;
+
+use walpump::catalog::{LOG_FILE, LogContents};
+use walpump::wal::Major;
+
+use crate::support::{Follower, Outcome, Running, Source, Walpump};
+
+const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
+/// Makes the records of open transactions durable, and so sends them.
+const FLUSH: &str = "SELECT pg_logical_emit_message(true, 'flush', '')";
+
+/// It keeps its WAL, for [`drain`], and has the tablespace `spare`.
+fn source(major: Major) -> Source {
+    let builder = Source::builder(major).setting("wal_keep_size", "1GB");
+    let source = builder.setting("allow_in_place_tablespaces", "on").start();
+    source.sql("CREATE TABLESPACE spare LOCATION ''");
+    source
+}
+
+fn log_path(follower: &Follower) -> PathBuf {
+    follower.state().join(LOG_FILE)
+}
+
+fn read_log(follower: &Follower) -> LogContents {
+    LogContents::read(&log_path(follower)).unwrap()
+}
+
+/// Decodes the source's WAL offline, to stdout.
+fn drain(follower: &Follower) -> Walpump {
+    let wal = follower.source().data_dir().join("pg_wal");
+    Walpump::new("drain").arg(wal).option("--descriptors", log_path(follower))
+}
+
+fn until_current(follower: &Follower) -> Walpump {
+    follower.command().option("--until-lsn", "current")
+}
+
+fn timeline(follower: &Follower, table: &str) -> Outcome {
+    Walpump::new("timeline").arg(table).option("--state", follower.state()).run()
+}
+
+/// Stops a run in which the shadow has passed every boundary, and lets another deliver the rest.
+fn finish(follower: &Follower, mut running: Running) {
+    follower.wait_for_replay(&mut running);
+    running.terminate().succeeds();
+    follower.catch_up();
+}
