@@ -151,10 +151,9 @@ impl Pass<'_> {
             }
             let StartUp { is_over, until, .. } = self.start_up;
             news.handover.set_until(until);
-            if is_over
-                && self.checkpointer.has_arrived
-                && until.is_some_and(|until| applied >= until)
-            {
+            // The shadow skips a segment switch's padding, so it can be there before the log is.
+            let reached = applied.min(self.setup.log.head().covered());
+            if is_over && self.checkpointer.has_arrived && until.is_some_and(|it| reached >= it) {
                 return Ok(Some(Ended::Arrived));
             } else if self.run.stop.requested() {
                 return Ok(Some(Ended::Stopped));
