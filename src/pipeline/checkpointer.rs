@@ -82,8 +82,9 @@ impl<'a> Checkpointer<'a> {
             (self.needs_from, self.has_arrived) = (delivery.needs_from, delivery.has_arrived);
         }
         let (applied, furthest) = (self.walsender.applied(), self.walsender.furthest());
-        let is_usable =
-            |mark: &Mark| mark.serves_from <= applied && mark.position() <= self.needs_from;
+        // The shadow and the decoder can each be ahead of the log, over a segment switch's padding.
+        let latest = self.needs_from.min(self.log.head().covered());
+        let is_usable = |mark: &Mark| mark.serves_from <= applied && mark.position() <= latest;
         if let Some(mark) = self.marks.drain(..self.marks.partition_point(is_usable)).next_back() {
             next.mark = mark;
         }
