@@ -136,8 +136,8 @@ pub(super) struct Emitter<'a> {
     output: &'a mut Output,
     committed: Committed<'a>,
     steps: Steps,
-    /// The followed tables that steps have touched, as they were before. `None`: not followed.
-    altered: BTreeMap<Oid, Option<Arc<Table>>>,
+    /// The tables that steps have touched, or that were loaded.
+    altered: BTreeSet<Oid>,
     /// The files whose rows were emitted as a load.
     loaded_files: BTreeSet<Oid>,
     /// A table may have been made unlogged, emptied and logged again between two boundaries.
@@ -166,20 +166,33 @@ impl<'a> Emitter<'a> {
             false => self.record(&record),
         })?;
         let end = committed.span.start;
-        self.take_steps(end)?;
+        // Behind the fence, some belong to the commit's own boundary, which is past its start.
+        while let Some(step) = self.steps.queue.pop_front() {
+            self.step(step.changes, end)?;
+        }
         if !self.steps.last.is_empty() {
             let last = std::mem::take(&mut self.steps.last);
             self.step(last, end)?;
         }
-        for (oid, _) in std::mem::take(&mut self.altered) {
-            if self.tables.follows(self.id(oid)) {
-                self.output
-                    .sink
-                    .describe(&self.tables.table(self.id(oid))?, Some(self.stamp(end)))?;
-            }
+        for oid in std::mem::take(&mut self.altered) {
+            self.conclude(self.id(oid), self.stamp(end))?;
         }
         self.output.toast.clear();
         self.output.sink.commit()
+    }
+
+    /// Tells the sink what the commit leaves of an altered table.
+    fn conclude(&mut self, id: TableId, stamp: Stamp) -> Result<()> {
+        if !self.tables.follows(id) {
+            return Ok(());
+        }
+        let table = self.tables.table(id)?;
+        if is_visible(&table.relation) {
+            return self.output.sink.describe(&table, Some(stamp));
+        }
+        // It was logged, and so loaded, only for a part of the transaction.
+        self.tables.set_followed(id, false);
+        self.output.sink.drop_table(&table, Some(stamp))
     }
 
     fn id(&self, oid: Oid) -> TableId {
@@ -226,6 +239,7 @@ impl<'a> Emitter<'a> {
                 let table = Arc::clone(table);
                 if self.loaded_files.insert(locator.file) {
                     self.tables.set_followed(table.id, true);
+                    self.altered.insert(table.id.oid);
                     self.output.sink.begin_load(&table, Some(stamp))?;
                 }
                 self.output.change(&table, Op::Load, stamp, change)
@@ -261,7 +275,7 @@ impl<'a> Emitter<'a> {
         let mut before = BTreeMap::new();
         for id in affected.iter().map(|&oid| TableId { database, oid }) {
             let table = self.tables.follows(id).then(|| self.tables.table(id)).transpose()?;
-            self.altered.entry(id.oid).or_insert_with(|| table.clone());
+            self.altered.insert(id.oid);
             before.extend(table.map(|table| (id, table)));
         }
         self.tables.apply(database, changes, &affected);
@@ -294,7 +308,7 @@ impl<'a> Emitter<'a> {
 
     /// A rewrite that gives no rows leaves nothing in WAL but a new file.
     fn was_emptied(&self, old: &Table, new: &Table) -> bool {
-        let Some((old_file, file)) = old.relation.file.zip(new.relation.file) else { return false };
+        let Some(file) = new.relation.file else { return false };
         let is_filled = self.loaded_files.contains(&file.file)
             || self.committed.transaction.copied_files.contains(&file.file)
             || self.steps.rewritten_until.contains_key(&file);
@@ -302,6 +316,6 @@ impl<'a> Emitter<'a> {
         let matters = new.relation.kind == RelationKind::MaterializedView
             || !new.prints_old_rows_like(old)
             || self.was_unlogged;
-        old_file.file != file.file && !is_filled && matters
+        old.relation.file.is_none_or(|old| old.file != file.file) && !is_filled && matters
     }
 }

@@ -156,7 +156,8 @@ impl Fence<'_> {
             ))
         };
         let is_followed = |oid: Oid, it: &Changed| {
-            it.before.is_some() || tables.is_wanted(TableId { database: catalog.database.oid, oid })
+            let id = TableId { database: catalog.database.oid, oid };
+            it.before.is_some() || tables.relation(id).is_some() && tables.is_wanted(id)
         };
         let oid = match catalog.file(record.locator) {
             Some(FileRole::Rows(oid))

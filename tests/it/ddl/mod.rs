@@ -6,6 +6,7 @@ mod databases;
 mod fence;
 mod holds;
 mod log;
+mod random;
 mod selection;
 mod timeline;
 

@@ -66,3 +66,9 @@ SAVEPOINT s; CREATE TABLE c (no text); INSERT INTO c VALUES ('no'); ROLLBACK TO 
 CREATE TABLE c AS SELECT 1 AS n;
 COMMIT;
 -- > schema c n | insert c 1
+
+-- case: another table changes after the last row
+CREATE TABLE u (id int);
+BEGIN; ALTER TABLE t ADD w int; INSERT INTO t VALUES (1, 'a', 1); ALTER TABLE u ADD n int; COMMIT;
+INSERT INTO u VALUES (2, 2);
+-- > schema u id | schema t id,v,w | insert t 1,a,1 | schema u id,n | insert u 2,2

@@ -136,3 +136,9 @@ BEGIN; ALTER TABLE t ALTER id TYPE bigint; CLUSTER t USING t_pkey; COMMIT;
 
 -- case: moving an empty table emits nothing
 VACUUM FULL t; CLUSTER t USING t_pkey; ALTER TABLE t SET TABLESPACE spare;
+
+-- case: a table is logged for a part of one transaction
+CREATE UNLOGGED TABLE u (id int); INSERT INTO u VALUES (1);
+BEGIN; ALTER TABLE u SET LOGGED; ALTER TABLE u SET UNLOGGED; COMMIT;
+BEGIN; ALTER TABLE u SET LOGGED; ALTER TABLE u SET UNLOGGED; DELETE FROM u; ALTER TABLE u SET LOGGED; COMMIT;
+-- > schema u id | truncate u | load u 1 | drop u | schema u id | truncate u | load u 1 | truncate u
