@@ -124,6 +124,10 @@ impl Transaction {
             self.memory.truncate(offset.saturating_sub(self.file_bytes));
             self.file_bytes = self.file_bytes.min(offset);
         }
+        // The budget counts only what is held, so the rest must not stay allocated.
+        if self.memory.capacity() > KEPT_BYTES.max(4 * self.memory.len()) {
+            self.memory.shrink_to(KEPT_BYTES);
+        }
         before - self.memory.len()
     }
 
