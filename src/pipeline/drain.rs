@@ -1,5 +1,7 @@
 //! Pumps a directory of segments, with no server.
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -81,13 +83,20 @@ impl Drain<'_> {
                  between. Add the segments from {} on, or take the log of a later run",
                 input.name_at(covered)
             )));
+        } else if start + input.expected_bytes() as usize <= log.header.from {
+            return Err(Error::permanent(format!(
+                "{name} starts at {}, after this WAL ends. Give later segments, from {} on",
+                log.header.from,
+                input.name_at(log.header.from)
+            )));
         } else if start > log.header.from {
             eprintln!(
                 "walpump: a transaction that began before {start} will lack its earlier rows"
             );
         }
-        if let SinkName::File(path) = self.sink {
-            std::fs::File::create(path).context(|| format!("cannot write {}", path.display()))?;
+        if let SinkName::File(sink) = self.sink {
+            let segments = input.starts_after(Lsn::NONE).filter_map(|start| input.path_at(start));
+            empty_sink(sink, segments.chain([path]))?;
         }
         let databases = log.head().catalogs.databases.keys().copied().collect();
         let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
@@ -111,6 +120,17 @@ impl Drain<'_> {
         }
         Ok(reader.position())
     }
+}
+
+fn empty_sink<'a>(sink: &Path, mut inputs: impl Iterator<Item = &'a Path>) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    if let Some(existing) = identity(sink)
+        && let Some(input) = inputs.find(|input| identity(input) == Some(existing))
+    {
+        let input = input.display();
+        return Err(Error::usage(format!("--sink would replace {input}. Name another file")));
+    }
+    File::create(sink).map(drop).context(|| format!("cannot write {}", sink.display()))
 }
 
 fn write_chunks(mut out: OutDir<'_>, filtered: Consumer<Chunk>) -> Result<()> {
