@@ -10,6 +10,7 @@ mod fixtures;
 mod harness;
 mod pump;
 mod replay;
+mod rows;
 mod run;
 mod scalars;
 mod segments;

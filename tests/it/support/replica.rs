@@ -23,6 +23,9 @@ SELECT jsonb_build_object('oid', c.oid::int8, 'schema', nspname, 'table', relnam
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'm') AND relpersistence = 'p' AND c.oid >= 16384;";
 
+const NUMBERS: [&str; 9] =
+    ["int2", "int4", "int8", "oid", "xid", "cid", "xid8", "float4", "float8"];
+
 /// Values by attnum.
 type Row = BTreeMap<u64, Value>;
 
@@ -137,6 +140,7 @@ fn attnum(column: &Value) -> u64 {
 }
 
 /// Prints each row as a JSON array of its values' output, and then `end`.
+/// It is in hex because psql drops some characters.
 fn rows_query(table: &Line) -> String {
     let value = |column: &Value| {
         let name = quote_ident(column["name"].as_str().unwrap());
@@ -145,16 +149,18 @@ fn rows_query(table: &Line) -> String {
     };
     let values = table.list("columns").iter().map(value).collect::<Vec<_>>().join(", ");
     let [schema, name] = ["schema", "table"].map(|key| quote_ident(table.text(key)));
-    let rows = format!("SELECT to_json(ARRAY[{values}]::text[]) FROM ONLY {schema}.{name};");
+    let json = format!("convert_to(to_json(ARRAY[{values}]::text[])::text, 'UTF8')");
+    let rows = format!("SELECT encode({json}, 'hex') FROM ONLY {schema}.{name};");
     let rows = if table["populated"] == true { &rows } else { "" };
     format!("{rows} SELECT 'end';\n")
 }
 
 fn parse_row(table: &Line, printed: &str) -> Row {
-    let texts: Vec<Option<String>> = serde_json::from_str(printed).unwrap();
+    let texts: Vec<Option<String>> =
+        serde_json::from_slice(&hex::decode(printed).unwrap()).unwrap();
     let value = |column: &Value, text: String| match column["base"].as_str().unwrap() {
         "bool" => Value::Bool(text == "t"),
-        "int2" | "int4" | "int8" | "oid" | "xid8" | "float4" | "float8" => {
+        base if NUMBERS.contains(&base) || base.starts_with("reg") => {
             serde_json::from_str(&text).unwrap_or(Value::String(text))
         }
         _ => Value::String(text),

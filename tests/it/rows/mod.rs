@@ -1,0 +1,16 @@
+//! Committed rows, from a source's WAL to JSON lines.
+
+mod identity;
+mod offline;
+mod transactions;
+mod types;
+mod workload;
+
+use crate::support::{Follower, Source};
+
+/// A follower that has been through its first start, and is not running.
+fn attached(source: &Source) -> Follower<'_> {
+    let follower = Follower::to_file(source);
+    follower.catch_up();
+    follower
+}
