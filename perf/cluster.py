@@ -64,7 +64,17 @@ class Cluster:
         self.server_tool("pg_ctl", "-m", "fast", "-w", "stop")
 
     def run_options(self, state: Path) -> list[str]:
-        return ["run", "--source", self.url, "--state", str(state), "--pg-bin", str(self.bin)]
+        return [
+            "run",
+            "--source",
+            self.url,
+            "--state",
+            str(state),
+            "--pg-bin",
+            str(self.bin),
+            "--initial-load",
+            "none",
+        ]
 
     def psql(self) -> list[str | Path]:
         return [self.bin / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", self.url]

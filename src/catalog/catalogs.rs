@@ -102,6 +102,10 @@ impl Catalogs {
             }
             Event::Moved(database) => followed.catalog.database = database,
             Event::Dropped => followed.dropped = true,
+            Event::Detached => {
+                self.databases.remove(&entry.database);
+                self.timelines.retain(|_, it| it.entries[0].database != entry.database);
+            }
         }
     }
 

@@ -62,6 +62,8 @@ pub enum Event {
     /// The database has another default tablespace.
     Moved(Database),
     Dropped,
+    /// The database is no longer followed.
+    Detached,
 }
 
 /// What is unknown from an uncaptured commit until the next capture of everything.

@@ -142,7 +142,11 @@ impl Teller<'_> {
             Event::Dropped if self.committed.is_some() => {
                 self.enforce(at, Xid::NONE, vec!["its database was dropped".into()]);
             }
-            Event::Covered | Event::Start { .. } | Event::Moved(_) | Event::Dropped => {}
+            Event::Covered
+            | Event::Start { .. }
+            | Event::Moved(_)
+            | Event::Dropped
+            | Event::Detached => {}
         }
     }
 

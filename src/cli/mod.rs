@@ -1,6 +1,7 @@
 //! The command line: one file per command, and what is printed.
 
 mod drain;
+mod reload;
 mod report;
 mod run;
 mod tables;
@@ -26,6 +27,7 @@ enum Command {
     Drain(drain::Args),
     Run(run::Args),
     Timeline(timeline::Args),
+    Reload(reload::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -33,6 +35,7 @@ pub fn main() -> ExitCode {
         Command::Drain(args) => args.run(),
         Command::Run(args) => args.run(),
         Command::Timeline(args) => args.run(),
+        Command::Reload(args) => args.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

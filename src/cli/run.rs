@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::report::ReportArgs;
 use super::tables::TableArgs;
+use crate::deliver::Pattern;
 use crate::error::Result;
 use crate::pgwire::ConnInfo;
 use crate::pipeline::run::{Run, Until};
@@ -30,6 +31,21 @@ pub struct Args {
     /// Exit once everything up to this position is delivered and replayed
     #[arg(long, value_name = "LSN|current", value_parser = parse_until)]
     until_lsn: Option<Until>,
+    /// Whether the rows that tables already have are emitted first, as `load` lines
+    #[arg(
+        long,
+        value_name = "copy|none",
+        default_value = "copy",
+        ignore_case = true,
+        hide_possible_values = true
+    )]
+    initial_load: InitialLoad,
+    /// Follow this database instead of the URL's. May be repeated, and need not exist yet
+    #[arg(long, value_name = "NAME")]
+    database: Vec<String>,
+    /// Also replay these tables in the shadow, where psql can read them. Fixed at the first start
+    #[arg(long, value_name = "PATTERN")]
+    shadow_rel: Vec<Pattern>,
     /// The PostgreSQL binaries for the shadow, of the source's major version
     #[arg(long, value_name = "DIR")]
     pg_bin: Option<PathBuf>,
@@ -42,6 +58,12 @@ pub struct Args {
     report: ReportArgs,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum InitialLoad {
+    Copy,
+    None,
+}
+
 fn parse_until(text: &str) -> Result<Until, String> {
     match text.trim().eq_ignore_ascii_case("current") {
         true => Ok(Until::Current),
@@ -52,8 +74,13 @@ fn parse_until(text: &str) -> Result<Until, String> {
 impl Args {
     pub fn run(self) -> Result<()> {
         self.report.around(|observed| {
+            let source = &ConnInfo::parse(&self.source)?;
+            let own_database = [source.database().to_owned()];
             let run = Run {
-                source: &ConnInfo::parse(&self.source)?,
+                source,
+                databases: if self.database.is_empty() { &own_database } else { &self.database },
+                shadow_rels: &self.shadow_rel,
+                initial_load: self.initial_load == InitialLoad::Copy,
                 state: &self.state,
                 sink: &self.sink.parse()?,
                 selection: &self.tables.selection(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::tables::{Tables, Target, is_visible};
+use super::tables::{Owed, Tables, Target, is_visible};
 use crate::catalog::{Change, Identity, RelationKind};
 use crate::decode::{NewRow, Op, Row, Stamp, Table, TableId, Toast};
 use crate::error::{Error, Result};
@@ -114,6 +114,20 @@ impl Output {
         Ok(())
     }
 
+    /// Gives the sink the rows in some lines of COPY text, and returns how many they were.
+    pub fn load(&mut self, table: &Arc<Table>, lines: &[u8]) -> Result<u64> {
+        let (before, mut start) = (self.rows, 0);
+        for end in memchr::memchr_iter(b'\n', lines) {
+            let new = NewRow::Text(&lines[start..end]);
+            self.sink.row(
+                table,
+                &Row { op: Op::Load, stamp: None, new, old: OldRow::None, toast: &self.toast },
+            )?;
+            (self.rows, start) = (self.rows + 1, end + 1);
+        }
+        self.sink.commit().map(|()| self.rows - before)
+    }
+
     #[cold]
     fn warn_of_identity(&mut self, table: &Table) {
         if self.warned_of_identity.insert(table.id) {
@@ -136,7 +150,7 @@ pub(super) struct Emitter<'a> {
     output: &'a mut Output,
     committed: Committed<'a>,
     steps: Steps,
-    /// The tables that steps have touched, or that were loaded.
+    /// The tables that are new, have changed name or shape, or were loaded.
     altered: BTreeSet<Oid>,
     /// The files whose rows were emitted as a load.
     loaded_files: BTreeSet<Oid>,
@@ -183,7 +197,7 @@ impl<'a> Emitter<'a> {
 
     /// Tells the sink what the commit leaves of an altered table.
     fn conclude(&mut self, id: TableId, stamp: Stamp) -> Result<()> {
-        if !self.tables.follows(id) {
+        if !self.tables.emits(id) {
             return Ok(());
         }
         let table = self.tables.table(id)?;
@@ -238,9 +252,7 @@ impl<'a> Emitter<'a> {
             (Target::Rows(table) | Target::Rewrite(table), change) => {
                 let table = Arc::clone(table);
                 if self.loaded_files.insert(locator.file) {
-                    self.tables.set_followed(table.id, true);
-                    self.altered.insert(table.id.oid);
-                    self.output.sink.begin_load(&table, Some(stamp))?;
+                    self.begin_load(&table, Some(stamp))?;
                 }
                 self.output.change(&table, Op::Load, stamp, change)
             }
@@ -260,8 +272,15 @@ impl<'a> Emitter<'a> {
         }
     }
 
+    fn begin_load(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        self.tables.set_followed(table.id, true);
+        self.tables.loaded(table.id, None);
+        self.altered.insert(table.id.oid);
+        self.output.sink.begin_load(table, stamp)
+    }
+
     fn truncate(&mut self, id: TableId, stamp: Stamp) -> Result<()> {
-        match self.tables.follows(id) {
+        match self.tables.emits(id) {
             true => self.output.sink.truncate(&self.tables.table(id)?, Some(stamp)),
             false => Ok(()),
         }
@@ -272,10 +291,14 @@ impl<'a> Emitter<'a> {
     fn step(&mut self, changes: Vec<Change>, lsn: Lsn) -> Result<()> {
         let (database, stamp) = (self.committed.outcome.database, Some(self.stamp(lsn)));
         let affected = self.tables.affected_by(database, &changes);
-        let mut before = BTreeMap::new();
+        let (mut before, mut had_rows) = (BTreeMap::new(), BTreeSet::new());
         for id in affected.iter().map(|&oid| TableId { database, oid }) {
-            let table = self.tables.follows(id).then(|| self.tables.table(id)).transpose()?;
-            self.altered.insert(id.oid);
+            let relation = self.tables.relation(id);
+            if relation.is_some_and(|it| is_visible(it)) {
+                had_rows.insert(id);
+            }
+            let is_followed = relation.is_some() && self.tables.follows(id);
+            let table = is_followed.then(|| self.tables.table(id)).transpose()?;
             before.extend(table.map(|table| (id, table)));
         }
         self.tables.apply(database, changes, &affected);
@@ -291,19 +314,47 @@ impl<'a> Emitter<'a> {
         }
         for id in affected.iter().map(|&oid| TableId { database, oid }) {
             if let Some(old) = before.get(&id).filter(|_| self.tables.follows(id)) {
-                let new = self.tables.table(id)?;
-                if self.was_emptied(old, &new) {
-                    self.output.sink.begin_load(&new, stamp)?;
-                } else if (&old.schema, &old.name) != (&new.schema, &new.name) {
-                    self.output.sink.describe(&new, stamp)?;
-                }
+                self.alter(old, stamp)?;
             } else if self.tables.relation(id).is_some_and(|new| is_visible(new))
                 && self.tables.is_wanted(id)
             {
-                self.tables.set_followed(id, true);
+                // A rename or an attach can bring a table with rows into the selection.
+                self.tables.enrol(id, had_rows.contains(&id));
+                self.altered.insert(id.oid);
             }
         }
         Ok(())
+    }
+
+    fn alter(&mut self, old: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        let new = self.tables.table(old.id)?;
+        if !self.tables.emits(old.id) {
+            return Ok(());
+        } else if self.was_emptied(old, &new) {
+            return self.begin_load(&new, stamp);
+        }
+        // A copy of the table stores the missing values in the rows, and the catalog forgets them.
+        let is_copied = new.relation.file != old.relation.file
+            && new
+                .relation
+                .file
+                .is_some_and(|it| self.committed.transaction.copied_files.contains(&it.file));
+        if is_copied && self.altered.contains(&old.id.oid) {
+            self.output.sink.describe(old, stamp)?;
+        }
+        if old.shape() != new.shape() {
+            self.altered.insert(old.id.oid);
+        }
+        // A rewrite later in the transaction settles this debt by itself.
+        if !new.prints_old_rows_like(old)
+            || is_copied && new.relation.columns.len() > old.relation.columns.len()
+        {
+            self.tables.owe(old.id, Owed::Fresher);
+        }
+        match (&old.schema, &old.name) == (&new.schema, &new.name) {
+            true => Ok(()),
+            false => self.output.sink.describe(&new, stamp),
+        }
     }
 
     /// A rewrite that gives no rows leaves nothing in WAL but a new file.

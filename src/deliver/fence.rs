@@ -58,7 +58,7 @@ impl Fence<'_> {
             let file = |object: &Object| object.relation()?.file;
             let (old, new) =
                 (tables.relation(id).and_then(|it| it.file), after.as_ref().and_then(file));
-            if tables.follows(id) || old.is_none() && new.is_some() {
+            if tables.emits(id) || old.is_none() && new.is_some() && !tables.follows(id) {
                 let before = old.map(|_| tables.table(id)).transpose()?;
                 let after = after.as_ref().and_then(Object::relation).map(Arc::as_ref);
                 let keyed_from = keyed_from(id.oid, before.as_deref(), after, &last_named);

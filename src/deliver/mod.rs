@@ -2,18 +2,23 @@
 
 mod emit;
 mod fence;
+mod load;
+mod loader;
 mod lookup;
+mod select_list;
 mod selection;
 mod tables;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use load::LoadSource;
 pub use lookup::find_tables;
 pub use selection::{Pattern, Selection};
-pub use tables::Roster;
+pub use tables::{Owed, Roster};
 
 use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Need};
 use crate::decode::TableId;
@@ -22,9 +27,10 @@ use crate::pump::Boundary;
 use crate::reorder::{Committed, Committer};
 use crate::runtime::Stop;
 use crate::sink::Sink;
-use crate::wal::{Lsn, Oid, heap};
+use crate::wal::{Lsn, Oid, Xid, heap};
 use emit::{Emitter, Output, Step, Steps};
 use fence::Fence;
+use load::{Loads, Stream};
 use tables::{Tables, is_visible};
 
 pub struct Deliverer {
@@ -33,6 +39,8 @@ pub struct Deliverer {
     ahead: VecDeque<Entry>,
     tables: Tables,
     output: Output,
+    /// `None` offline.
+    loads: Option<Loads>,
     databases: Vec<Oid>,
     /// Every commit that ends at or before this has gone to the sink.
     delivered: Lsn,
@@ -43,6 +51,13 @@ pub struct Deliverer {
     /// Ends the emission of a transaction, and so the run.
     run_stop: Stop,
     in_transaction: bool,
+}
+
+/// What to deliver.
+pub struct Scope {
+    pub databases: Vec<Oid>,
+    pub selection: Selection,
+    pub load: Option<LoadSource>,
 }
 
 /// Where an earlier run left off.
@@ -56,8 +71,7 @@ impl Deliverer {
     pub fn new(
         log: Arc<DescriptorLog>,
         sink: Box<dyn Sink>,
-        databases: Vec<Oid>,
-        selection: Selection,
+        Scope { databases, selection, load }: Scope,
         Resume { delivered, roster }: Resume,
         run_stop: Stop,
     ) -> Result<Self> {
@@ -66,10 +80,12 @@ impl Deliverer {
         while let Some(entry) = ahead.pop_front_if(|entry| entry.at <= delivered) {
             catalogs.apply(entry);
         }
+        let loads_at_first = load.as_ref().map(|it| it.loads_at_first.clone()).unwrap_or_default();
         let mut deliverer = Self {
             log,
             ahead,
-            tables: Tables::new(catalogs, roster),
+            tables: Tables::new(catalogs, roster, loads_at_first),
+            loads: load.map(Loads::new),
             output: Output::new(sink),
             databases,
             delivered,
@@ -101,12 +117,57 @@ impl Deliverer {
         if !self.is_settled() {
             self.catch_up(self.delivered)?;
         }
+        self.tables.forget_seams_before(self.delivered);
         Ok(())
     }
 
-    /// Whether every followed database is streaming.
+    /// Leaves out the table's changes until it has been loaded again.
+    pub fn reload(&mut self, id: TableId) {
+        let is_unseen = self.tables.relation(id).is_none() && self.databases.contains(&id.database);
+        if let Some(loads) = self.loads.as_mut().filter(|_| is_unseen || self.tables.follows(id)) {
+            loads.restart_for(id);
+            self.tables.owe(id, Owed::Rows);
+        }
+    }
+
+    /// Takes a step of the load, if one is owed, waiting up to `patience` for it. `open` lists the
+    /// transactions that have not committed so far.
+    pub fn load(&mut self, open: impl FnOnce() -> Vec<Xid>, patience: Duration) -> Result<()> {
+        self.with_loads(|loads, stream| loads.advance(stream, open, patience))
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.loads.as_ref().is_some_and(Loads::is_copying)
+    }
+
+    fn with_loads(
+        &mut self,
+        work: impl FnOnce(&mut Loads, &mut Stream<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let Self { loads: Some(loads), tables, output, .. } = self else { return Ok(()) };
+        work(loads, &mut Stream { tables, output, delivered: self.delivered, stop: &self.run_stop })
+    }
+
+    /// Whether the transaction changes a table that is being loaded.
+    fn meets_load(&self, committed: Committed<'_>, steps: &Steps) -> Result<bool> {
+        let database = committed.outcome.database;
+        let Some(group) = self.loads.as_ref().and_then(|loads| loads.group_in(database)) else {
+            return Ok(false);
+        };
+        let mut changes = steps.queue.iter().map(|step| &step.changes).chain([&steps.last]);
+        let mut meets = changes.any(|it| !self.tables.affected_by(database, it).is_disjoint(group));
+        let catalog = self.tables.catalog(database);
+        committed.for_each(|record| {
+            meets |= matches!(catalog.file(record.locator), Some(FileRole::Rows(oid)) if group.contains(&oid));
+            Ok(())
+        })?;
+        Ok(meets)
+    }
+
+    /// Whether every followed database is streaming, and no load is owed.
     pub fn is_settled(&self) -> bool {
         self.databases.iter().all(|&database| self.start_of(database).is_some())
+            && !(self.loads.is_some() && self.tables.owes_rows())
     }
 
     /// False after an error that left a transaction half emitted.
@@ -127,7 +188,8 @@ impl Deliverer {
         let is_new = self.tables.roster.selection.include != selection.include;
         self.tables.roster.selection = selection;
         for &id in &*Arc::clone(&self.tables.roster.tables) {
-            let names = self.tables.catalog(id.database).names(id.oid);
+            let followed = self.tables.catalogs.databases.get(&id.database);
+            let names = followed.map(|it| it.catalog.names(id.oid)).unwrap_or_default();
             let selection = &self.tables.roster.selection;
             let is_selected =
                 if is_new { selection.selects(&names) } else { !selection.excludes(&names) };
@@ -147,7 +209,7 @@ impl Deliverer {
         let ids: Vec<_> = visible.map(|(oid, _)| TableId { database, oid }).collect();
         for id in ids {
             if !self.tables.follows(id) && self.tables.is_wanted(id) {
-                self.tables.set_followed(id, true);
+                self.tables.enrol(id, true);
             }
         }
         Ok(())
@@ -181,22 +243,30 @@ impl Deliverer {
 
     fn apply_unemitted(&mut self, entry: Entry) -> Result<()> {
         let database = entry.database;
-        let mut before = Vec::new();
-        if let Event::Commit { changes, .. } = &entry.event {
-            let oids = changes.iter().filter_map(|(id, _)| id.relation());
-            for id in oids.map(|oid| TableId { database, oid }) {
-                if self.tables.follows(id) {
+        let (mut before, mut ends_blindness) = (Vec::new(), false);
+        if let Event::Commit { top, changes, .. } = &entry.event {
+            ends_blindness = !top.is_some() && self.blindness(database).is_some();
+            for oid in self.tables.affected_by(database, changes) {
+                let id = TableId { database, oid };
+                if self.tables.follows(id) && self.tables.relation(id).is_some() {
                     before.push(self.tables.table(id)?);
                 }
             }
+        } else if entry.event == Event::Detached {
+            let tables = Arc::clone(&self.tables.roster.tables);
+            let detached = tables.iter().filter(|id| id.database == database);
+            detached.for_each(|&id| self.tables.set_followed(id, false));
         }
         self.tables.catalogs.apply(entry);
         self.tables.forget_plans();
-        for table in before {
-            if !self.tables.relation(table.id).is_some_and(|relation| is_visible(relation)) {
-                self.tables.set_followed(table.id, false);
-                self.output.sink.drop_table(&table, None)?;
+        for old in before {
+            if !self.tables.relation(old.id).is_some_and(|relation| is_visible(relation)) {
+                self.tables.set_followed(old.id, false);
+                self.output.sink.drop_table(&old, None)?;
                 self.output.sink.commit()?;
+            } else if ends_blindness {
+                // What the change did to the rows went unseen.
+                self.tables.owe(old.id, Owed::Fresher);
             }
         }
         self.enrol(database)
@@ -224,7 +294,7 @@ impl Deliverer {
     }
 
     /// The catalog changes of a transaction whose entries have all been taken from the log.
-    fn steps(&mut self, committed: Committed<'_>) -> Result<Steps> {
+    fn steps<'a>(&mut self, committed: Committed<'a>) -> Result<(Steps, Option<Fence<'a>>)> {
         let (xid, end) = (committed.outcome.xid, committed.span.end);
         let is_own = |entry: &mut Entry| {
             entry.at == end
@@ -236,10 +306,6 @@ impl Deliverer {
             Some(blind) => self.apply_unemitted(blind)?,
             None => {}
         }
-        if let Some(blindness) = self.blindness(committed.outcome.database) {
-            self.check_blind(committed, blindness)?;
-            steps.skips_unknown_files = true;
-        }
         let mut fence = None;
         for Entry { at, event, .. } in self.tables.catalogs.take_timeline(xid) {
             match event {
@@ -250,8 +316,30 @@ impl Deliverer {
                 _ => {}
             }
         }
+        Ok((steps, fence))
+    }
+
+    #[inline]
+    fn emit(
+        &mut self,
+        committed: Committed<'_>,
+        mut steps: Steps,
+        fence: Option<Fence<'_>>,
+    ) -> Result<()> {
+        let (xid, commit) = (committed.outcome.xid, committed.span.start);
+        if self.meets_load(committed, &steps)? {
+            self.with_loads(|loads, stream| loads.before_commit(stream, xid, commit))?;
+        }
+        self.tables.begin_transaction(xid, commit);
+        if let Some(blindness) = self.blindness(committed.outcome.database) {
+            self.check_blind(committed, blindness)?;
+            steps.skips_unknown_files = true;
+        }
         fence.map_or(Ok(()), |fence| fence.complete(&mut steps, &mut self.tables))?;
-        Ok(steps)
+        self.in_transaction = true;
+        Emitter::new(&mut self.tables, &mut self.output, committed, steps).run(&self.run_stop)?;
+        self.in_transaction = false;
+        Ok(())
     }
 
     fn check_blind(&self, committed: Committed<'_>, blindness: &Blindness) -> Result<()> {
@@ -259,7 +347,7 @@ impl Deliverer {
         let catalog = self.tables.catalog(database);
         let named: Option<BTreeSet<_>> = blindness.relations.as_ref().map(|it| it.iter().collect());
         let is_unknown = |&oid: &Oid| {
-            self.tables.follows(TableId { database, oid })
+            self.tables.emits(TableId { database, oid })
                 && named.as_ref().is_none_or(|named| named.contains(&oid))
         };
         committed.for_each(|record| {
@@ -300,7 +388,7 @@ impl Committer for Deliverer {
         }
         let is_emitted =
             |this: &Self| this.start_of(database).is_some_and(|start| span.end > start);
-        let mut steps = Steps::default();
+        let (mut steps, mut fence) = (Steps::default(), None);
         // Until the start is known the log is asked at every commit, so that none slips past it.
         if !is_emitted(self) {
             self.catch_up(span.start)?;
@@ -311,14 +399,11 @@ impl Committer for Deliverer {
             }
             self.catch_up(span.start + 1)?;
             if is_emitted(self) {
-                steps = self.steps(committed)?;
+                (steps, fence) = self.steps(committed)?;
             }
         }
         if is_emitted(self) {
-            self.in_transaction = true;
-            Emitter::new(&mut self.tables, &mut self.output, committed, steps)
-                .run(&self.run_stop)?;
-            self.in_transaction = false;
+            self.emit(committed, steps, fence)?;
         } else {
             self.catch_up(span.end)?;
         }

@@ -1,6 +1,6 @@
 //! The catalogs as of the last delivered commit, which tables are followed, and their decode plans.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,7 +12,8 @@ use crate::catalog::{
 };
 use crate::decode::{Table, TableId};
 use crate::error::Result;
-use crate::wal::{Locator, Oid};
+use crate::source::reading::Snapshot;
+use crate::wal::{Locator, Lsn, Oid, Xid};
 
 /// The tables that are followed. A table stays in it through renames.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +21,18 @@ pub struct Roster {
     /// What the tables were chosen by.
     pub selection: Selection,
     pub tables: Arc<BTreeSet<TableId>>,
+    /// Those that wait for a load.
+    pub owed: Arc<BTreeMap<TableId, Owed>>,
+    /// Those whose load has the changes of commits that the stream has yet to pass.
+    seams: Arc<BTreeMap<TableId, Arc<Snapshot>>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Owed {
+    /// The sink has the rows, but they would print differently now. Changes go on meanwhile.
+    Fresher,
+    /// The sink lacks rows. Changes are left out, as the load will have them.
+    Rows,
 }
 
 /// What becomes of the rows in a file.
@@ -37,8 +50,12 @@ pub(super) enum Target {
 pub(super) struct Tables {
     pub catalogs: Catalogs,
     pub roster: Roster,
+    /// The databases whose tables are loaded when they are first followed.
+    loads_at_first: Vec<Oid>,
     built: HashMap<TableId, Arc<Table>>,
     targets: HashMap<Locator, Target>,
+    /// The transaction that is being emitted, and its commit.
+    current: (Xid, Lsn),
 }
 
 /// Whether WAL has the relation's rows, under its own name.
@@ -49,8 +66,9 @@ pub(super) fn is_visible(relation: &Relation) -> bool {
 }
 
 impl Tables {
-    pub fn new(catalogs: Catalogs, roster: Roster) -> Self {
-        Self { catalogs, roster, built: HashMap::default(), targets: HashMap::default() }
+    pub fn new(catalogs: Catalogs, roster: Roster, loads_at_first: Vec<Oid>) -> Self {
+        let (built, targets, current) = Default::default();
+        Self { catalogs, roster, loads_at_first, built, targets, current }
     }
 
     pub fn catalog(&self, database: Oid) -> &Catalog {
@@ -80,8 +98,69 @@ impl Tables {
 
     pub fn set_followed(&mut self, id: TableId, followed: bool) {
         let tables = Arc::make_mut(&mut self.roster.tables);
-        _ = if followed { tables.insert(id) } else { tables.remove(&id) };
+        if followed {
+            tables.insert(id);
+        } else {
+            tables.remove(&id);
+            self.loaded(id, None);
+        }
         self.targets.clear();
+    }
+
+    /// Whether the current transaction's changes to the table go to the sink.
+    pub fn emits(&self, id: TableId) -> bool {
+        let (xid, commit) = self.current;
+        self.follows(id)
+            && self.roster.owed.get(&id) != Some(&Owed::Rows)
+            && self.roster.seams.get(&id).is_none_or(|snapshot| !snapshot.sees(xid, commit))
+    }
+
+    #[inline]
+    pub fn begin_transaction(&mut self, xid: Xid, commit: Lsn) {
+        self.current = (xid, commit);
+        if !self.roster.seams.is_empty() {
+            self.targets.clear();
+        }
+    }
+
+    pub fn enrol(&mut self, id: TableId, has_rows: bool) {
+        match has_rows && self.loads_at_first.contains(&id.database) {
+            true => self.owe(id, Owed::Rows),
+            false => self.set_followed(id, true),
+        }
+    }
+
+    /// The table need not exist yet: it may be one that a stuck transaction creates.
+    pub fn owe(&mut self, id: TableId, owed: Owed) {
+        let entry = Arc::make_mut(&mut self.roster.owed).entry(id).or_insert(owed);
+        *entry = owed.max(*entry);
+        self.set_followed(id, true);
+    }
+
+    pub fn loaded(&mut self, id: TableId, seam: Option<Arc<Snapshot>>) {
+        Arc::make_mut(&mut self.roster.owed).remove(&id);
+        let seams = Arc::make_mut(&mut self.roster.seams);
+        _ = match seam {
+            Some(snapshot) => seams.insert(id, snapshot),
+            None => seams.remove(&id),
+        };
+        self.targets.clear();
+    }
+
+    pub fn can_load(&self, id: TableId) -> bool {
+        self.roster.owed.contains_key(&id) && self.relation(id).is_some_and(|it| is_visible(it))
+    }
+
+    #[inline]
+    pub fn owes_rows(&self) -> bool {
+        self.roster.owed.keys().any(|&id| self.can_load(id))
+    }
+
+    pub fn forget_seams_before(&mut self, lsn: Lsn) {
+        if self.roster.seams.values().any(|snapshot| snapshot.end <= lsn) {
+            Arc::make_mut(&mut self.roster.seams).retain(|_, snapshot| snapshot.end > lsn);
+            self.targets.clear();
+        }
     }
 
     /// Whether the table belongs in the roster under its present name.
@@ -136,7 +215,7 @@ impl Tables {
                 let joins =
                     self.relation(id).is_some_and(|it| it.file.is_none()) && self.is_wanted(id);
                 match role {
-                    _ if !self.follows(id) && !joins => Target::Skip,
+                    _ if !(self.emits(id) || joins && !self.follows(id)) => Target::Skip,
                     FileRole::Toast(_) => Target::Toast,
                     FileRole::Rows(_) if rewritten.is_some() => Target::Rewrite(self.table(id)?),
                     FileRole::Rows(_) => Target::Rows(self.table(id)?),

@@ -73,12 +73,13 @@ impl<'a> Checkpointer<'a> {
     ) -> Result<()> {
         self.marks.extend(marks);
         self.deliveries.extend(delivery);
-        let mut next = self.saved.clone();
+        let (mut next, mut answered) = (self.saved.clone(), Vec::new());
         while let Some(delivery) = self.deliveries.front_mut()
             && (delivery.barrier.is_durable)()?
             && let Some(delivery) = self.deliveries.pop_front()
         {
             (next.resume, next.sink) = (delivery.resume, Some(delivery.barrier.state));
+            answered = delivery.answered;
             (self.needs_from, self.has_arrived) = (delivery.needs_from, delivery.has_arrived);
         }
         let (applied, furthest) = (self.walsender.applied(), self.walsender.furthest());
@@ -88,7 +89,7 @@ impl<'a> Checkpointer<'a> {
         if let Some(mark) = self.marks.drain(..self.marks.partition_point(is_usable)).next_back() {
             next.mark = mark;
         }
-        if next == self.saved && !is_last {
+        if next == self.saved && !is_last && answered.is_empty() {
             return Ok(());
         }
         if furthest > next.reached.1 {
@@ -97,6 +98,8 @@ impl<'a> Checkpointer<'a> {
         self.log.sync()?;
         self.state.save_checkpoint(&next)?;
         self.saved = next;
+        // One that is already gone was answered by an earlier checkpoint too.
+        answered.iter().for_each(|request| _ = std::fs::remove_file(request));
         self.observed.stream.released.advance(self.saved.mark.read_from());
         self.log.compact(self.saved.mark.position())
     }

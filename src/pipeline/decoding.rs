@@ -1,5 +1,6 @@
 //! The decoder's thread: reorder, decode and sink.
 
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::RecvTimeoutError;
 
 use super::Observed;
+use super::requests::reload_requests;
 use crate::deliver::{Deliverer, Resume};
 use crate::error::Result;
 use crate::pump::Batch;
@@ -16,9 +18,12 @@ use crate::sink::Barrier;
 use crate::wal::Lsn;
 
 const BARRIER_EVERY: Duration = Duration::from_secs(1);
+/// A load that a crash cuts short starts again, so what it has written is best not kept.
+const BARRIER_EVERY_IN_LOAD: Duration = Duration::from_secs(60);
+const LOOK_FOR_REQUESTS_EVERY: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_millis(100);
 /// While something is due that no batch will announce.
-const IMPATIENT: Duration = Duration::from_millis(2);
+const IMPATIENT: Duration = Duration::from_millis(1);
 
 /// What the decoder had done at a barrier. It may be saved once the barrier is durable.
 pub struct Delivery {
@@ -27,6 +32,8 @@ pub struct Delivery {
     pub needs_from: Lsn,
     pub has_arrived: bool,
     pub barrier: Barrier,
+    /// The requests that `resume` has taken up.
+    pub answered: Vec<PathBuf>,
 }
 
 /// Between the decoder and whoever saves checkpoints.
@@ -51,6 +58,32 @@ pub struct Decoding<'a> {
     pub reorder: Reorder,
     pub observed: &'a Observed,
     pub handover: &'a Handover,
+    pub requests: Option<&'a mut Requests>,
+}
+
+/// Watches the state directory for `walpump reload`.
+pub struct Requests {
+    dir: PathBuf,
+    looked: Option<Instant>,
+    taken: Vec<PathBuf>,
+}
+
+impl Requests {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { dir: state_dir.into(), looked: None, taken: Vec::new() }
+    }
+
+    fn pass_to(&mut self, deliverer: &mut Deliverer) -> Result<()> {
+        if self.looked.is_none_or(|looked| looked.elapsed() > LOOK_FOR_REQUESTS_EVERY) {
+            let requests = reload_requests(&self.dir)?;
+            for (_, id) in requests.iter().filter(|(path, _)| !self.taken.contains(path)) {
+                deliverer.reload(*id);
+            }
+            self.taken = requests.into_iter().map(|(path, _)| path).collect();
+            self.looked = Some(Instant::now());
+        }
+        Ok(())
+    }
 }
 
 impl Decoding<'_> {
@@ -71,14 +104,25 @@ impl Decoding<'_> {
     }
 
     fn take_batches(&mut self, batches: &Consumer<Batch>) -> Result<()> {
-        let (mut handed, mut handed_at) = (Lsn::NONE, Instant::now());
-        let mut is_taking = true;
-        while is_taking && !self.deliverer.has_arrived() {
-            let patience = if self.deliverer.is_settled() { IDLE } else { IMPATIENT };
-            let batch = batches.take_within(patience);
+        let (mut handed_at, mut is_taking) = (Instant::now(), true);
+        while is_taking {
+            self.requests.iter_mut().try_for_each(|it| it.pass_to(self.deliverer))?;
             let until = *self.handover.until.lock().expect("no holder panics");
             self.deliverer.until = until.unwrap_or(Lsn::MAX);
-            match batch {
+            if self.deliverer.has_arrived() {
+                break;
+            }
+            let (is_settled, is_copying) =
+                (self.deliverer.is_settled(), self.deliverer.is_copying());
+            // Whichever of the load and the stream is the likelier to have news is waited on.
+            let [for_load, for_batch] = match is_copying {
+                true if batches.waiting() == 0 => [IMPATIENT, Duration::ZERO],
+                _ => [Duration::ZERO, if is_settled { IDLE } else { IMPATIENT }],
+            };
+            if !is_settled {
+                self.deliverer.load(|| self.reorder.open_xids(), for_load)?;
+            }
+            match batches.take_within(for_batch) {
                 Ok(batch) => {
                     is_taking = self.reorder.take(&batch, self.deliverer)?;
                     batches.pass(batch);
@@ -91,9 +135,11 @@ impl Decoding<'_> {
                 self.deliverer.sink().flush()?;
             }
             self.count_rows();
-            if self.reorder.position() > handed && handed_at.elapsed() > BARRIER_EVERY {
+            if handed_at.elapsed() > if is_copying { BARRIER_EVERY_IN_LOAD } else { BARRIER_EVERY }
+            {
+                // A sink is also asked when idle: its file may have been rotated.
                 self.hand_over()?;
-                (handed, handed_at) = (self.reorder.position(), Instant::now());
+                handed_at = Instant::now();
             }
         }
         // The shadow may have further to go, so the pump must not be held up.
@@ -115,6 +161,7 @@ impl Decoding<'_> {
             resume: self.deliverer.resume(),
             needs_from: self.reorder.oldest().map_or(position, |(first, _)| first.min(position)),
             has_arrived: self.deliverer.has_arrived(),
+            answered: self.requests.as_ref().map(|it| it.taken.clone()).unwrap_or_default(),
         };
         *self.handover.delivery.lock().expect("no holder panics") = Some(delivery);
         Ok(())

@@ -10,7 +10,7 @@ use super::out_dir::OutDir;
 use super::pumping::pump_chunks;
 use super::{DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, SinkName, join};
 use crate::catalog::DescriptorLog;
-use crate::deliver::{Deliverer, Resume, Roster, Selection};
+use crate::deliver::{Deliverer, Resume, Roster, Scope, Selection};
 use crate::error::{Context, Error, Result};
 use crate::pump::{Chunk, Mark, Queue, Tracker};
 use crate::reorder::Reorder;
@@ -52,7 +52,7 @@ impl Drain<'_> {
             let decoding = deliverer.as_mut().map(|deliverer| {
                 let reorder = Reorder::new(cluster.major, std::env::temp_dir(), serves_from);
                 let (queue, batches) = Queue::new(&reorder);
-                let decoding = Decoding { deliverer, reorder, observed, handover };
+                let decoding = Decoding { deliverer, reorder, observed, handover, requests: None };
                 (queue, cores.spawn(scope, "decoder", DECODER_SLOT, || decoding.run(batches)))
             });
             let (queue, decoder) = decoding.unzip();
@@ -102,7 +102,13 @@ impl Drain<'_> {
         let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
         let (sink, selection) =
             (self.sink.open(None, None, &Stop::default())?, self.selection.clone());
-        Deliverer::new(Arc::new(log), sink, databases, selection, resume, Stop::default())
+        Deliverer::new(
+            Arc::new(log),
+            sink,
+            Scope { databases, selection, load: None },
+            resume,
+            Stop::default(),
+        )
     }
 
     /// Returns where the files end.

@@ -1,6 +1,7 @@
 //! Wires the stages together, for `drain` and for `run`.
 
 mod checkpointer;
+mod databases;
 mod decoding;
 pub mod drain;
 mod keeper;
@@ -9,6 +10,7 @@ mod out_dir;
 mod output;
 mod pass;
 mod pumping;
+pub mod requests;
 pub mod run;
 mod setup;
 mod start_up;

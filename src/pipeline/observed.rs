@@ -1,17 +1,18 @@
 //! What the stages have done so far, for progress, reports and metrics.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::pump::SkipLedger;
 use crate::source::stream::StreamPositions;
-use crate::telemetry::{Durations, PumpStats};
+use crate::telemetry::{Durations, LoadProgress, PumpStats};
 
 #[derive(Default)]
 pub struct Observed {
     pump: Mutex<PumpStats>,
     skips: Mutex<Option<SkipLedger>>,
     pub stream: StreamPositions,
+    pub load: Arc<LoadProgress>,
     pub rows: AtomicU64,
     pub holds: Durations,
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crossbeam::queue::SegQueue;
 
 use super::checkpointer::Checkpointer;
-use super::decoding::{Decoding, Handover};
+use super::decoding::{Decoding, Handover, Requests};
 use super::keeper::Keeper;
 use super::pumping::pump_chunks;
 use super::run::Run;
@@ -35,6 +35,8 @@ pub enum Ended {
     /// The shadow has reconnected, and asks for WAL that this pass is beyond.
     ShadowBehind,
     Limits(Limits),
+    /// A pending database now exists.
+    DatabaseCreated,
 }
 
 /// What outlives a pass, apart from the decoder's state.
@@ -54,6 +56,7 @@ struct News {
     history: History,
     marks: SegQueue<Mark>,
     handover: Handover,
+    hold: Hold,
 }
 
 fn source_error(error: Error) -> Result<Ended> {
@@ -61,7 +64,7 @@ fn source_error(error: Error) -> Result<Ended> {
 }
 
 impl Pass<'_> {
-    pub fn run(&mut self, deliverer: &mut Deliverer) -> Result<Ended> {
+    pub fn run(&mut self, deliverer: &mut Deliverer, requests: &mut Requests) -> Result<Ended> {
         let Self { run, setup, observed, .. } = *self;
         let (start, origin) = (self.checkpointer.rewind(), &setup.origin);
         match Stream::open(
@@ -74,7 +77,7 @@ impl Pass<'_> {
             Ok(stream) => {
                 self.check_history(&stream.history, stream.flush)?;
                 self.walsender.follow(stream.history.clone());
-                self.run_stages(stream, start, deliverer)
+                self.run_stages(stream, start, deliverer, requests)
             }
             Err(error) => source_error(error),
         }
@@ -85,6 +88,7 @@ impl Pass<'_> {
         stream: Stream<'_>,
         start: Mark,
         deliverer: &mut Deliverer,
+        requests: &mut Requests,
     ) -> Result<Ended> {
         let Self { state, setup, walsender, observed, .. } = *self;
         let (cluster, stop, hold) = (setup.origin.cluster, &Stop::default(), Hold::default());
@@ -92,21 +96,29 @@ impl Pass<'_> {
             history: stream.history.clone(),
             marks: SegQueue::new(),
             handover: Handover::default(),
+            hold: hold.clone(),
         };
         news.handover.set_until(self.start_up.until);
+        hold.set_database_pending(!setup.databases.pending.is_empty());
         let (limits, serves_from) = (self.keeper.limits(), start.serves_from);
         let publisher = Publisher { walsender, hold: hold.clone(), limits, serves_from, stop };
         let holds = Holds {
             log: &setup.log,
             access: &setup.access,
-            databases: &setup.databases,
+            databases: &setup.databases.oids(),
             attach_from: self.checkpointer.saved.whole_from.max(setup.flush),
             times: &observed.holds,
         };
         let reorder = Reorder::new(cluster.major, state.path.clone(), start.position());
         let (queue, batches) = Queue::new(&reorder);
         deliverer.pass_stop = stop.clone();
-        let decoding = Decoding { deliverer, reorder, observed, handover: &news.handover };
+        let decoding = Decoding {
+            deliverer,
+            reorder,
+            observed,
+            handover: &news.handover,
+            requests: Some(requests),
+        };
         let (intake, chunks) = Chunk::ring();
         let (chunks, filtered) = chunks.then();
         let cores = Cores::allowed();
@@ -146,8 +158,13 @@ impl Pass<'_> {
             self.keeper.check(self.walsender.furthest())?;
             self.save(news, false)?;
             let applied = self.walsender.applied();
-            if let Err(error) = self.start_up.proceed(self.observed, applied) {
-                return source_error(error).map(Some);
+            let proceeded = self.start_up.proceed(self.observed, applied);
+            match proceeded
+                .and_then(|()| self.start_up.finds_pending(news.hold.take_catalog_changed()))
+            {
+                Ok(true) => return Ok(Some(Ended::DatabaseCreated)),
+                Ok(false) => {}
+                Err(error) => return source_error(error).map(Some),
             }
             let StartUp { is_over, until, .. } = self.start_up;
             news.handover.set_until(until);

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use super::Observed;
 use super::checkpointer::Checkpointer;
+use super::decoding::Requests;
 use super::keeper::Keeper;
 use super::output::SinkName;
 use super::pass::{Ended, Pass};
 use super::setup::{Setup, set_up};
 use super::start_up::StartUp;
-use super::state::StateDir;
-use crate::deliver::{Deliverer, Selection};
+use super::state::{Checkpoint, StateDir};
+use crate::deliver::{Deliverer, LoadSource, Pattern, Scope, Selection};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::runtime::Stop;
@@ -34,42 +35,73 @@ pub struct Run<'a> {
     pub source: &'a ConnInfo,
     pub state: &'a Path,
     pub sink: &'a SinkName,
+    pub databases: &'a [String],
     pub selection: &'a Selection,
+    pub shadow_rels: &'a [Pattern],
+    pub initial_load: bool,
     pub pg_bin: Option<&'a Path>,
     pub use_module: bool,
     pub until: Option<Until>,
     pub stop: &'a Stop,
 }
 
+enum Followed {
+    Arrived,
+    /// Set-up is to be done again, with one more database.
+    DatabaseCreated,
+}
+
 impl Run<'_> {
     pub fn run(&self, observed: &Observed) -> Result<()> {
-        match self.follow(observed) {
-            // Whatever was under way gives up with an error.
-            Err(_) if self.stop.requested() && self.until.is_none() => Ok(()),
-            result => result,
+        let state = StateDir::lock(self.state)?;
+        loop {
+            match self.follow(&state, observed) {
+                Ok(Followed::DatabaseCreated) => {}
+                Ok(Followed::Arrived) => return Ok(()),
+                // Whatever was under way gives up with an error.
+                Err(_) if self.stop.requested() && self.until.is_none() => return Ok(()),
+                Err(error) => return Err(error),
+            }
         }
     }
 
-    fn follow(&self, observed: &Observed) -> Result<()> {
-        let state = StateDir::lock(self.state)?;
-        let (setup, checkpoint) = set_up(self, &state)?;
-        let Setup { origin, binaries, log, access, databases, .. } = &setup;
+    fn scope(&self, setup: &Setup, checkpoint: &Checkpoint, observed: &Observed) -> Scope {
+        let followed = setup.databases.followed.iter();
+        let loaded = followed
+            .clone()
+            .filter(|(_, name)| self.initial_load || checkpoint.awaited.contains(name));
+        let load = LoadSource {
+            databases: followed
+                .map(|(oid, name)| (*oid, self.source.with_database(name)))
+                .collect(),
+            loads_at_first: loaded.map(|&(oid, _)| oid).collect(),
+            progress: Arc::clone(&observed.load),
+        };
+        Scope {
+            databases: setup.databases.oids(),
+            selection: self.selection.clone(),
+            load: Some(load),
+        }
+    }
+
+    fn follow(&self, state: &StateDir, observed: &Observed) -> Result<Followed> {
+        let (setup, checkpoint) = set_up(self, state)?;
+        let Setup { origin, binaries, log, access, .. } = &setup;
         let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
-        let keeper = Keeper::start(&state, binaries, origin.cluster.major, checkpoint.limits)?;
+        let keeper = Keeper::start(state, binaries, origin.cluster.major, checkpoint.limits)?;
         let sink =
             self.sink.open(checkpoint.sink.as_deref(), Some(Arc::clone(access)), self.stop)?;
         let mut deliverer = Deliverer::new(
             Arc::clone(log),
             sink,
-            databases.clone(),
-            self.selection.clone(),
+            self.scope(&setup, &checkpoint, observed),
             checkpoint.resume.clone(),
             self.stop.clone(),
         )?;
-        let mut checkpointer = Checkpointer::new(&state, log, &walsender, observed, checkpoint);
+        let mut checkpointer = Checkpointer::new(state, log, &walsender, observed, checkpoint);
         checkpointer.save_sink(deliverer.sink().barrier()?)?;
         let start_up = StartUp::new(self, &setup);
-        let (run, state, setup, walsender) = (self, &state, &setup, &walsender);
+        let (run, setup, walsender) = (self, &setup, &walsender);
         let mut pass =
             Pass { run, state, setup, walsender, observed, keeper, checkpointer, start_up };
         let result = self.repeat(&mut pass, &mut deliverer);
@@ -83,16 +115,18 @@ impl Run<'_> {
         result
     }
 
-    fn repeat(&self, pass: &mut Pass<'_>, deliverer: &mut Deliverer) -> Result<()> {
+    fn repeat(&self, pass: &mut Pass<'_>, deliverer: &mut Deliverer) -> Result<Followed> {
+        let mut requests = Requests::new(&pass.state.path);
         let (mut backoff, mut last_complaint) = (Duration::ZERO, None);
         while self.sleep(backoff) {
             let before = pass.observed.stream.received.get();
-            let ended = pass.run(deliverer)?;
+            let ended = pass.run(deliverer, &mut requests)?;
             if pass.observed.stream.received.get() != before {
                 (backoff, last_complaint) = (Duration::ZERO, None);
             }
             match ended {
-                Ended::Arrived => return Ok(()),
+                Ended::Arrived => return Ok(Followed::Arrived),
+                Ended::DatabaseCreated => return Ok(Followed::DatabaseCreated),
                 Ended::Stopped | Ended::ShadowBehind => {}
                 Ended::Limits(limits) => {
                     eprintln!("walpump: the source has raised its limits; restarting the shadow");

@@ -2,25 +2,25 @@
 
 use std::sync::Arc;
 
+use super::databases::Databases;
 use super::run::Run;
 use super::state::{Checkpoint, Origin, StateDir};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
 use crate::deliver::{Resume, Roster};
 use crate::error::{Error, Result};
-use crate::pgwire::{ConnInfo, Connection};
+use crate::pgwire::Connection;
 use crate::pump::{Keep, Mark, Tracker};
-use crate::runtime::Stop;
 use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
 use crate::source::{checks, slot};
+use crate::wal::Lsn;
 use crate::wal::frame::Cursor;
-use crate::wal::{Lsn, Oid};
 
 pub struct Setup {
     pub origin: Origin,
     pub binaries: Binaries,
     pub log: Arc<DescriptorLog>,
     pub access: Arc<Access>,
-    pub databases: Vec<Oid>,
+    pub databases: Databases,
     /// The source's flush position when it was checked.
     pub flush: Lsn,
 }
@@ -45,12 +45,19 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     }
     let mut checkpoint = match checkpoint {
         Some(checkpoint) => checkpoint,
-        None => first_start(run.source, state, &origin, run.stop)?,
+        None => first_start(run, state, &origin)?,
     };
     checkpoint.limits = checkpoint.limits.max(facts.limits);
     let log = open_log(state, &checkpoint)?;
-    let is_ours = |(_, name): &&(Oid, String)| name == run.source.database();
-    let databases = facts.databases.iter().filter(is_ours).map(|&(oid, _)| oid).collect();
+    let databases = Databases::resolve(run.databases, &facts.databases, &log)?;
+    for name in &databases.pending {
+        eprintln!(
+            "walpump: database {name} does not exist. It will be followed once it is created"
+        );
+        if !checkpoint.awaited.contains(name) {
+            checkpoint.awaited.push(name.clone());
+        }
+    }
     let mut names = facts.databases;
     let logged = |(&oid, it): (_, &Followed)| (oid, it.catalog.database.name.clone());
     names.extend(log.head().catalogs.databases.iter().map(logged));
@@ -88,15 +95,11 @@ fn module(run: &Run<'_>, state: &StateDir, binaries: &Binaries) -> Result<Module
     })
 }
 
-fn first_start(
-    source: &ConnInfo,
-    state: &StateDir,
-    origin: &Origin,
-    stop: &Stop,
-) -> Result<Checkpoint> {
+fn first_start(run: &Run<'_>, state: &StateDir, origin: &Origin) -> Result<Checkpoint> {
+    let source = run.source;
     eprintln!("walpump: first start: making slot {} and copying the catalogs", origin.slot);
     slot::create(&mut Connection::open_replication(source)?, &origin.slot)?;
-    let made = copy_catalogs(source, state, origin, stop);
+    let made = copy_catalogs(run, state, origin);
     if made.is_err()
         && let Ok(mut connection) = Connection::open_replication(source)
     {
@@ -106,13 +109,8 @@ fn first_start(
     made
 }
 
-fn copy_catalogs(
-    source: &ConnInfo,
-    state: &StateDir,
-    origin: &Origin,
-    stop: &Stop,
-) -> Result<Checkpoint> {
-    let keep_going = || !stop.requested();
+fn copy_catalogs(run: &Run<'_>, state: &StateDir, origin: &Origin) -> Result<Checkpoint> {
+    let (source, keep_going) = (run.source, || !run.stop.requested());
     let backup = datadir::create(&state.path.join(DATA_DIR), &state.owner, source, &keep_going)?;
     let checkpoint = Checkpoint {
         mark: Mark {
@@ -123,6 +121,8 @@ fn copy_catalogs(
         reached: (backup.timeline, backup.start),
         whole_from: backup.end.max(backup.seed.as_of),
         limits: Default::default(),
+        awaited: Vec::new(),
+        shadow_rels: run.shadow_rels.to_vec(),
         resume: Resume { delivered: backup.start, roster: Roster::default() },
         sink: None,
     };

@@ -22,12 +22,23 @@ pub struct StartUp<'a> {
     pub until: Option<Lsn>,
     asked: Option<Instant>,
     waiting_for: Vec<String>,
+    /// When the source may last have created a database, and when it was last asked.
+    catalog_changed: Instant,
+    looked: Instant,
 }
 
 impl<'a> StartUp<'a> {
     pub fn new(run: &'a Run<'a>, setup: &'a Setup) -> Self {
-        let mut start_up =
-            Self { run, setup, is_over: false, until: None, asked: None, waiting_for: Vec::new() };
+        let mut start_up = Self {
+            run,
+            setup,
+            is_over: false,
+            until: None,
+            asked: None,
+            waiting_for: Vec::new(),
+            catalog_changed: Instant::now(),
+            looked: Instant::now(),
+        };
         match run.until {
             Some(Until::Lsn(until)) => start_up.set_until(until),
             Some(Until::Current) if start_up.unstarted().is_empty() => {
@@ -49,7 +60,7 @@ impl<'a> StartUp<'a> {
         let catalogs = &self.setup.log.head().catalogs;
         let is_unstarted =
             |oid: &Oid| catalogs.databases.get(oid).is_none_or(|it| it.start.is_none());
-        self.setup.databases.iter().copied().filter(is_unstarted).collect()
+        self.setup.databases.oids().into_iter().filter(is_unstarted).collect()
     }
 
     /// Errors of class `Retry` mean that the source is lost.
@@ -70,6 +81,20 @@ impl<'a> StartUp<'a> {
         self.is_over = true;
         eprintln!("walpump: streaming; the shadow is open at {applied}");
         Ok(())
+    }
+
+    /// Whether a pending database has been created. A commit shows in WAL before it does in SQL.
+    pub fn finds_pending(&mut self, catalog_changed: bool) -> Result<bool> {
+        if catalog_changed {
+            self.catalog_changed = Instant::now();
+        }
+        let pending = &self.setup.databases.pending;
+        let interval = ASK_EVERY.max(self.catalog_changed.elapsed() / 2);
+        if pending.is_empty() || self.looked.elapsed() < interval {
+            return Ok(false);
+        }
+        self.looked = Instant::now();
+        checks::any_database_exists(self.run.source, pending)
     }
 
     fn start(&mut self, database: Oid, observed: &Observed) -> Result<()> {

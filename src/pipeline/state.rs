@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::deliver::Resume;
+use crate::deliver::{Pattern, Resume};
 use crate::error::{Context, Error, Result};
 use crate::pump::Mark;
 use crate::shadow::Owner;
@@ -41,9 +41,23 @@ pub struct Checkpoint {
     /// The shadow's catalogs are not whole before it has replayed this far.
     pub whole_from: Lsn,
     pub limits: Limits,
+    /// Databases that were named before they existed. They are loaded when they attach.
+    pub awaited: Vec<String>,
+    /// The tables that the shadow was made to keep.
+    pub shadow_rels: Vec<Pattern>,
     pub resume: Resume,
     /// The sink's own record of where it is.
     pub sink: Option<Vec<u8>>,
+}
+
+impl Checkpoint {
+    /// Reads it without the lock, so also beside a running walpump.
+    pub fn of(state_dir: &Path) -> Result<Self> {
+        CHECKPOINT.load(&state_dir.join(CHECKPOINT.name))?.ok_or_else(|| {
+            let path = state_dir.display();
+            Error::usage(format!("{path} is not the state directory of a run that has started"))
+        })
+    }
 }
 
 /// Held by one walpump at a time.

@@ -24,12 +24,18 @@ struct Shared {
     /// An event is queued before its chunk is, so the publisher cannot pass one unseen.
     events: SegQueue<Event>,
     database_pending: AtomicBool,
+    catalog_changed: AtomicBool,
 }
 
 impl Hold {
     /// Says whether a followed database is named but not yet created.
     pub fn set_database_pending(&self, pending: bool) {
         self.0.database_pending.store(pending, Ordering::Relaxed);
+    }
+
+    /// Whether a commit has changed a catalog since the last call, as creating a database does.
+    pub fn take_catalog_changed(&self) -> bool {
+        self.0.catalog_changed.swap(false, Ordering::Relaxed)
     }
 
     pub fn next_event(&self) -> Option<Event> {
@@ -55,6 +61,7 @@ impl RecordSink for Hold {
     }
 
     fn boundary(&mut self, boundary: &Arc<Boundary>) {
+        self.0.catalog_changed.store(true, Ordering::Relaxed);
         self.0.events.push(Event::Boundary(Arc::clone(boundary)));
     }
 }

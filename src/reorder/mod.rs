@@ -75,6 +75,10 @@ impl Reorder {
         self.open.iter().map(|(&xid, open)| (open.first, xid)).min_by_key(|&(first, _)| first)
     }
 
+    pub fn open_xids(&self) -> Vec<Xid> {
+        self.open.keys().copied().collect()
+    }
+
     /// Hands over the transactions that commit in `batch`. False: the committer has had enough.
     pub fn take(&mut self, batch: &Batch, committer: &mut impl Committer) -> Result<bool> {
         for (index, queued) in batch.iter().enumerate() {

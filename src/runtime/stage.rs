@@ -6,7 +6,9 @@ use std::thread::{Builder, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use core_affinity::CoreId;
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::time::ClockId;
+use nix::unistd::Pid;
 
 /// The CPUs that this process may use.
 pub struct Cores(Vec<CoreId>);
@@ -35,6 +37,17 @@ impl Cores {
             work()
         };
         Builder::new().name(name.into()).spawn_scoped(scope, pinned).expect("a thread can start")
+    }
+
+    /// Starts a thread that may use every allowed CPU, even if its parent is pinned.
+    pub fn spawn_unpinned(&self, name: &str, work: impl FnOnce() + Send + 'static) {
+        let mut allowed = CpuSet::new();
+        self.0.iter().for_each(|core| _ = allowed.set(core.id));
+        let unpinned = move || {
+            _ = sched_setaffinity(Pid::from_raw(0), &allowed);
+            work();
+        };
+        Builder::new().name(name.into()).spawn(unpinned).expect("a thread can start");
     }
 }
 

@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use super::{DATA_DIR, Owner, PORT, STATE_DIR_IN_SHADOW, WALSENDER_PORT};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError};
+use crate::source::PRINT_SETTINGS;
 use crate::wal::{Limits, Major, SegmentSize};
 
 #[derive(Clone, Copy, Debug)]
@@ -70,11 +71,6 @@ const SESSION: &[(&str, &str)] = &[
     ("standard_conforming_strings", "on"),
     ("quote_all_identifiers", "off"),
     ("array_nulls", "on"),
-    ("TimeZone", "UTC"),
-    ("DateStyle", "ISO, MDY"),
-    ("IntervalStyle", "postgres"),
-    ("bytea_output", "hex"),
-    ("extra_float_digits", "1"),
     ("lc_messages", "C"),
     ("log_statement", "none"),
     ("log_duration", "off"),
@@ -101,7 +97,7 @@ pub fn connect(state_dir: &Path, superuser: &str, database: &str) -> Result<Conn
     let major = version.trim().parse().ok().and_then(Major::from_number);
     let recent = if major >= Some(Major::V17) { SESSION_SINCE_17 } else { &[] };
     let local = ConnInfo::local(&state_dir, PORT, superuser, database);
-    let settings = SESSION.iter().chain(recent);
+    let settings = SESSION.iter().chain(PRINT_SETTINGS).chain(recent);
     Connection::open(&settings.fold(local, |info, (name, value)| info.with_setting(name, value)))
 }
 

@@ -78,6 +78,11 @@ pub fn identify(replication: &mut Connection) -> Result<(SystemId, Timeline, Lsn
     Ok((row.get(0)?, row.get(1)?, row.get(2)?))
 }
 
+pub fn any_database_exists(source: &ConnInfo, names: &[String]) -> Result<bool> {
+    let rows = session::open(source)?.simple("SELECT datname FROM pg_database")?;
+    Ok(rows.iter().any(|row| names.contains(&session::shared_name(row, 0))))
+}
+
 pub fn flush_position(source: &ConnInfo) -> Result<Lsn> {
     Ok(identify(&mut Connection::open_replication(source)?)?.2)
 }

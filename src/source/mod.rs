@@ -2,9 +2,12 @@
 
 pub mod backup;
 pub mod checks;
+pub mod reading;
 pub mod seed;
 pub mod segments;
 mod session;
 pub mod slot;
 pub mod stream;
 pub mod writers;
+
+pub use session::PRINT_SETTINGS;

@@ -7,6 +7,16 @@ use crate::pgwire::{ConnInfo, Connection, PgError, Reply, Row};
 
 pub(super) const POLL: Duration = Duration::from_millis(50);
 
+/// What the text of a value depends on.
+pub const PRINT_SETTINGS: &[(&str, &str)] = &[
+    ("TimeZone", "UTC"),
+    ("DateStyle", "ISO, MDY"),
+    ("IntervalStyle", "postgres"),
+    ("bytea_output", "hex"),
+    ("extra_float_digits", "1"),
+    ("lc_monetary", "C"),
+];
+
 /// A SQL session that no `ALTER ROLE` or `ALTER DATABASE ... SET` can mislead or cut short.
 pub(super) fn open(source: &ConnInfo) -> Result<Connection, PgError> {
     let info = (source.clone().with_setting("search_path", "pg_catalog"))
@@ -15,6 +25,11 @@ pub(super) fn open(source: &ConnInfo) -> Result<Connection, PgError> {
         .with_setting("lock_timeout", "0")
         .with_setting("idle_session_timeout", "0");
     Connection::open(&info)
+}
+
+/// For sessions whose values must print as walpump prints them.
+pub(super) fn printing(source: &ConnInfo) -> ConnInfo {
+    PRINT_SETTINGS.iter().fold(source.clone(), |info, (name, value)| info.with_setting(name, value))
 }
 
 pub(super) fn next_reply<'a>(

@@ -1,7 +1,9 @@
 //! Counters and histograms. Stages write them; reports and metrics read them.
 
 mod durations;
+mod load_progress;
 mod pump_stats;
 
 pub use durations::Durations;
+pub use load_progress::{Load, LoadProgress};
 pub use pump_stats::{Counters, PumpStats};

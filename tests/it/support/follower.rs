@@ -46,13 +46,20 @@ pub struct Follower<'a> {
     source: &'a Source,
     url: String,
     sink: String,
+    initial_load: &'static str,
     dir: Scratch,
 }
 
 impl<'a> Follower<'a> {
     /// Follows `app` as the superuser. Nothing runs yet.
     pub fn new(source: &'a Source, sink: &str) -> Self {
-        Self { source, url: source.url(), sink: sink.to_owned(), dir: Scratch::new() }
+        Self {
+            source,
+            url: source.url(),
+            sink: sink.to_owned(),
+            initial_load: "none",
+            dir: Scratch::new(),
+        }
     }
 
     /// Like [`Self::new`], with a file of its own for a sink.
@@ -68,6 +75,12 @@ impl<'a> Follower<'a> {
 
     pub fn sink_file(&self) -> &Path {
         Path::new(&self.sink)
+    }
+
+    /// Without this, rows that are there at the first start are left out.
+    pub fn with_load(mut self) -> Self {
+        self.initial_load = "copy";
+        self
     }
 
     pub fn with_url(mut self, url: String) -> Self {
@@ -97,7 +110,7 @@ impl<'a> Follower<'a> {
 
     /// Adds the source, state, sink and report to `run`.
     pub fn arguments(&self, run: Walpump) -> Walpump {
-        run.args(["--source", &self.url, "--sink", &self.sink])
+        run.args(["--source", &self.url, "--sink", &self.sink, "--initial-load", self.initial_load])
             .option("--state", self.state())
             .option("--report", self.dir.join("report.json"))
     }

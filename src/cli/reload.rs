@@ -1,0 +1,60 @@
+//! `walpump reload`.
+
+use std::path::PathBuf;
+
+use crate::catalog::history;
+use crate::catalog::{LOG_FILE, LogContents};
+use crate::decode::TableId;
+use crate::deliver::find_tables;
+use crate::error::{Error, Result};
+use crate::pipeline::requests::request_reload;
+use crate::pipeline::state::Checkpoint;
+
+/// Load one table again, without disturbing the others
+///
+/// The table's changes are left out until its rows have been read anew, and these replace what the
+/// sink has. A running walpump begins at once, and a stopped one when it next starts.
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  walpump reload public.orders --state /var/lib/walpump")]
+pub struct Args {
+    /// schema.table, or a table's bare name
+    table: String,
+    /// The state directory of `walpump run`
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The table's database, if several have such a table
+    #[arg(long, value_name = "NAME")]
+    database: Option<String>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let roster = Checkpoint::of(&self.state)?.resume.roster;
+        let known = history::known_tables(&LogContents::read(&self.state.join(LOG_FILE))?.entries);
+        let tables = find_tables(&known, &self.table, self.database.as_deref())?;
+        let id = |table: &history::KnownTable| TableId { database: table.database, oid: table.oid };
+        let is_followed = |table: &history::KnownTable| {
+            let is_selected =
+                |(schema, name): &(String, String)| roster.selection.selects(&[(schema, name)]);
+            roster.tables.contains(&id(table)) || table.names.iter().any(is_selected)
+        };
+        if !is_followed(tables[0]) {
+            let table = &self.table;
+            return Err(Error::usage(format!(
+                "{table} is not followed. Add it with --table, which loads it"
+            )));
+        }
+        // A stuck transaction may have dropped an earlier table of this name, and needs that too.
+        let dropped =
+            tables[1..].iter().filter(|it| it.name.is_none() && roster.tables.contains(&id(it)));
+        for table in [&tables[0]].into_iter().chain(dropped) {
+            request_reload(&self.state, id(table))?;
+        }
+        eprintln!(
+            "walpump: {} will be loaded again. `walpump status` shows how far that is",
+            self.table
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! Copies the rows of a reading's tables, in parallel by block range.
+
+use std::ops::Range;
+
+use crossbeam::queue::SegQueue;
+
+use super::{BEGIN, LOCK_NOT_AVAILABLE, Reading, SourceTable, explain, open_reader};
+use crate::error::{Error, Result};
+use crate::pgwire::{Connection, PgError, Reply, quote_literal};
+use crate::source::session;
+
+const PIECE_BLOCKS: u32 = 2048;
+const MOST_SESSIONS: usize = 4;
+const LINES_BYTES: usize = 256 << 10;
+
+/// For each table, what to select. Column number `n` is called `cn`.
+pub type Selects = Vec<String>;
+
+/// Some rows of one table.
+pub struct Copied {
+    /// Its place in the reading's tables.
+    pub table: usize,
+    /// In COPY's text format, each with its newline.
+    pub lines: Vec<u8>,
+    /// How many of the table's blocks this finishes.
+    pub blocks: u32,
+}
+
+struct Work<'a> {
+    tables: &'a [SourceTable],
+    selects: &'a Selects,
+    pieces: SegQueue<(usize, Range<u32>)>,
+    keep_going: &'a (dyn Fn() -> bool + Sync),
+    take: &'a (dyn Fn(Copied) -> bool + Sync),
+}
+
+impl Reading {
+    /// `take` is called on several threads, and may wait. False ends the copy with an error.
+    pub fn copy(
+        mut self,
+        selects: &Selects,
+        keep_going: &(dyn Fn() -> bool + Sync),
+        take: &(dyn Fn(Copied) -> bool + Sync),
+    ) -> Result<()> {
+        let work =
+            Work { tables: &self.tables, selects, pieces: SegQueue::new(), keep_going, take };
+        for (index, table) in self.tables.iter().enumerate() {
+            for start in (0..table.blocks).step_by(PIECE_BLOCKS as usize) {
+                work.pieces
+                    .push((index, start..start.saturating_add(PIECE_BLOCKS).min(table.blocks)));
+            }
+        }
+        let blocks: usize = self.tables.iter().map(|table| table.blocks as usize).sum();
+        let sessions = blocks.div_ceil(PIECE_BLOCKS as usize).min(MOST_SESSIONS);
+        let share = format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&self.exported));
+        let help = || {
+            // The leader can do it all if the source has no room for more sessions.
+            let Ok(mut session) = open_reader(&self.source) else { return Ok(()) };
+            session.simple(&share)?;
+            work.copy_pieces(&mut session)
+        };
+        std::thread::scope(|scope| {
+            let helpers: Vec<_> = (1..sessions).map(|_| scope.spawn(help)).collect();
+            let led = work.copy_pieces(&mut self.leader);
+            helpers
+                .into_iter()
+                .fold(led, |all, one| all.and(one.join().expect("a copy does not panic")))
+        })?;
+        // What a helper gave back.
+        work.copy_pieces(&mut self.leader)
+    }
+}
+
+impl Work<'_> {
+    fn copy_pieces(&self, session: &mut Connection) -> Result<()> {
+        while let Some((table, blocks)) = self.pieces.pop() {
+            match self.copy_piece(session, table, &blocks) {
+                Ok(true) => {}
+                // DDL waits for the leader's lock, and this session would wait behind the DDL.
+                Err(error) if error.sqlstate() == Some(LOCK_NOT_AVAILABLE) => {
+                    self.pieces.push((table, blocks));
+                    break;
+                }
+                failed => {
+                    while self.pieces.pop().is_some() {}
+                    let name = &self.tables[table].name;
+                    return Err(failed
+                        .map_or_else(|it| explain(name, it), |_| Error::retry("asked to stop")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// False: asked to stop.
+    fn copy_piece(
+        &self,
+        session: &mut Connection,
+        table: usize,
+        blocks: &Range<u32>,
+    ) -> Result<bool, PgError> {
+        let SourceTable { name, types, .. } = &self.tables[table];
+        let live = (1..).zip(types).filter(|(_, type_)| type_.is_some());
+        let aliases = live.map(|(number, _)| format!("c{number}")).collect::<Vec<_>>().join(",");
+        let aliases = if aliases.is_empty() { aliases } else { format!("({aliases})") };
+        session.send(&format!(
+            "COPY (SELECT {} FROM ONLY {name} t {aliases} WHERE ctid >= '({},0)' AND ctid < '({},0)') TO STDOUT",
+            self.selects[table], blocks.start, blocks.end
+        ))?;
+        let mut lines = Vec::with_capacity(2 * LINES_BYTES);
+        loop {
+            while !session.wait_readable(session::POLL)? {
+                if !(self.keep_going)() {
+                    return Ok(false);
+                }
+            }
+            match session.next_reply()? {
+                Reply::CopyData(line) => lines.extend_from_slice(line),
+                Reply::Ready => {
+                    return Ok((self.take)(Copied { table, lines, blocks: blocks.len() as u32 }));
+                }
+                _ => {}
+            }
+            if lines.len() >= LINES_BYTES {
+                let lines = std::mem::replace(&mut lines, Vec::with_capacity(2 * LINES_BYTES));
+                if !(self.take)(Copied { table, lines, blocks: 0 }) {
+                    return Ok(false);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Reads tables of the source through one SQL snapshot.
+
+mod copy;
+mod snapshot;
+
+use std::fmt::Display;
+
+pub use copy::{Copied, Selects};
+pub use snapshot::Snapshot;
+
+use super::session;
+use crate::error::{Error, Result};
+use crate::pgwire::{ConnInfo, Connection, PgError, Row};
+use crate::wal::{Oid, Xid};
+
+/// A group of tables shares a snapshot up to this many blocks, going by the planner's estimate.
+const GROUP_BLOCKS: u64 = 32 << 10;
+const LOCK_NOT_AVAILABLE: &str = "55P03";
+
+const LIST: &str = "SELECT oid, oid::regclass, relkind = 'm', greatest(relpages, 0) FROM pg_class \
+    WHERE oid = ANY ($1::oid[]) AND relpersistence = 'p' ORDER BY array_position($1::oid[], oid)";
+
+/// Those that have written, or may have, to one of the tables. A lock outlasts its commit record.
+const WRITERS: &str = "
+    SELECT DISTINCT x.transactionid, coalesce('process ' || x.pid, 'prepared')
+    FROM (SELECT * FROM pg_locks) t JOIN pg_locks x USING (virtualtransaction)
+    WHERE t.locktype = 'relation' AND t.relation = ANY ($1::oid[]) AND t.granted
+      AND t.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND t.mode IN ('RowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock')
+      AND x.locktype = 'transactionid' AND x.mode = 'ExclusiveLock'
+      AND NOT EXISTS (SELECT FROM pg_locks o WHERE o.virtualtransaction = x.virtualtransaction
+                      AND o.mode = 'ExclusiveLock' AND o.transactionid = ANY ($2::xid[]))";
+
+/// The functions see the present, and the columns see the snapshot.
+const DESCRIBE: &str = "
+    SELECT c.oid::regclass, c.relfilenode, c.relfilenode = pg_relation_filenode(c.oid),
+           c.relispopulated, pg_relation_size(c.oid) / 8192,
+           array_to_string(ARRAY(SELECT atttypid FROM pg_attribute
+                                 WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum), ' ')
+    FROM unnest($1::oid[]) WITH ORDINALITY u (oid, place) JOIN pg_class c USING (oid) ORDER BY place";
+
+#[derive(Clone, Debug, Default)]
+pub struct SourceTable {
+    pub oid: Oid,
+    /// Qualified and quoted.
+    pub name: String,
+    is_view: bool,
+    /// The rest is known once the snapshot is taken.
+    pub file: Oid,
+    /// By column number, with [`Oid::NONE`] for a dropped column.
+    pub types: Vec<Oid>,
+    /// Zero for a materialized view that is not populated.
+    pub blocks: u32,
+}
+
+pub struct Reading {
+    source: ConnInfo,
+    leader: Connection,
+    pub tables: Vec<SourceTable>,
+    exported: String,
+}
+
+fn array<T: Display>(items: impl Iterator<Item = T>) -> String {
+    format!("{{{}}}", items.map(|item| item.to_string()).collect::<Vec<_>>().join(","))
+}
+
+fn changed() -> Error {
+    Error::retry("a table was altered on the source just before its snapshot")
+}
+
+impl Reading {
+    /// Takes as many of `oids`, from the front, as make a group. Tables that are gone are left out.
+    pub fn open(source: &ConnInfo, oids: &[Oid]) -> Result<Self> {
+        let source = session::printing(source);
+        let mut leader = open_reader(&source)?;
+        let (mut tables, mut blocks) = (Vec::new(), 0);
+        for row in leader.query(LIST, &[&array(oids.iter())])? {
+            blocks += row.get::<u64>(3)?;
+            if blocks > GROUP_BLOCKS && !tables.is_empty() {
+                break;
+            }
+            let (oid, name, is_view) = (row.get(0)?, row.get(1)?, row.flag(2)?);
+            tables.push(SourceTable { oid, name, is_view, ..SourceTable::default() });
+        }
+        Ok(Self { source, leader, tables, exported: String::new() })
+    }
+
+    fn oids(&self) -> String {
+        array(self.tables.iter().map(|table| table.oid))
+    }
+
+    /// Waits, holding no locks, until every commit to the tables that is in WAL now is visible.
+    /// `open` transactions are known not to have committed. `waiting` may end the wait with an error.
+    pub fn wait_out_writers(
+        &mut self,
+        open: &[Xid],
+        mut waiting: impl FnMut(&[(Xid, String)]) -> Result<()>,
+    ) -> Result<()> {
+        let parameters = [self.oids(), array(open.iter())];
+        let mut writers = || -> Result<Vec<(Xid, String)>> {
+            let rows = self.leader.query(WRITERS, &[&parameters[0], &parameters[1]])?;
+            rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+        };
+        let mut awaited = writers()?;
+        while !awaited.is_empty() {
+            waiting(&awaited)?;
+            std::thread::sleep(session::POLL / 5);
+            let still = writers()?;
+            awaited.retain(|(xid, _)| still.iter().any(|(writer, _)| writer == xid));
+        }
+        Ok(())
+    }
+
+    /// Keeps the tables from being rewritten, which a snapshot alone would not. It never waits for
+    /// one lock while it holds another, as a deadlock could cost the application its transaction.
+    pub fn lock(&mut self) -> Result<()> {
+        let mut result = self.begin(" NOWAIT");
+        if result.as_ref().is_err_and(|error| error.sqlstate() == Some(LOCK_NOT_AVAILABLE)) {
+            self.leader.simple("ROLLBACK")?;
+            self.tables.truncate(1);
+            result = self.begin("");
+        }
+        result.map_err(|error| explain(&self.tables[0].name, error))
+    }
+
+    fn begin(&mut self, waiting: &str) -> Result<(), PgError> {
+        // LOCK refuses a materialized view.
+        let tables = self.tables.iter().filter(|table| !table.is_view);
+        let locks =
+            tables.map(|table| format!("; LOCK ONLY {} IN ACCESS SHARE MODE{waiting}", table.name));
+        self.leader.simple(&format!("{BEGIN}{}", locks.collect::<String>())).map(|_| ())
+    }
+
+    pub fn snapshot(&mut self) -> Result<Snapshot> {
+        let snapshot;
+        (snapshot, self.exported) =
+            Snapshot::read(session::first(&self.leader.simple(snapshot::TAKE)?)?)?;
+        for view in self.tables.iter().filter(|table| table.is_view) {
+            // Planning takes the lock, and does not mind whether the view is populated.
+            let locked = self.leader.simple(&format!("EXPLAIN SELECT FROM ONLY {}", view.name));
+            locked.map_err(|error| explain(&view.name, error))?;
+        }
+        let rows = self.leader.query(DESCRIBE, &[&self.oids()])?;
+        if rows.len() != self.tables.len() {
+            return Err(changed());
+        }
+        self.tables.iter_mut().zip(&rows).try_for_each(|(table, row)| table.complete(row))?;
+        Ok(snapshot)
+    }
+}
+
+impl SourceTable {
+    fn complete(&mut self, row: &Row) -> Result<()> {
+        if row.get::<String>(0)? != self.name || row.bytes(2) != Some(b"t") {
+            return Err(changed());
+        }
+        self.file = row.get(1)?;
+        self.blocks = if row.flag(3)? { row.get(4)? } else { 0 };
+        let types: String = row.get(5)?;
+        let types = types.split_whitespace().map(str::parse).collect::<Result<_, _>>();
+        self.types = types.map_err(|_| session::unexpected_answer())?;
+        Ok(())
+    }
+}
+
+const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
+
+fn open_reader(source: &ConnInfo) -> Result<Connection, PgError> {
+    // With row security off, a policy that would hide rows is an error. The planner must read a
+    // range of blocks as one, whatever its statistics say.
+    const SETTINGS: &str = "SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES \
+        ('row_security', 'off'), ('lock_timeout', '500'), ('transaction_timeout', '0'), \
+        ('idle_in_transaction_session_timeout', '0'), ('enable_seqscan', 'off'), ('jit', 'off'), \
+        ('enable_tidscan', 'on'), ('max_parallel_workers_per_gather', '0')) v (name, value) USING (name)";
+    let mut connection = session::open(source)?;
+    connection.simple(SETTINGS)?;
+    Ok(connection)
+}
+
+fn explain(table: &str, error: PgError) -> Error {
+    const INSUFFICIENT_PRIVILEGE: &str = "42501";
+    const DATA_EXCEPTIONS: &str = "22";
+    match error.sqlstate() {
+        Some(INSUFFICIENT_PRIVILEGE) => Error::permanent(format!(
+            "cannot load the rows that are there: {error}. The role needs SELECT on each table \
+             (GRANT pg_read_all_data TO ...), and BYPASSRLS where a table has row security \
+             (ALTER ROLE ... BYPASSRLS). Or leave the table out with --exclude-table"
+        )),
+        Some(state) if state.starts_with(DATA_EXCEPTIONS) => Error::permanent(format!(
+            "cannot load {table}: {error}. Correct the value, or leave the table out with --exclude-table"
+        )),
+        _ => Error::retry(format!("cannot load {table}: {error}")),
+    }
+}

@@ -1,0 +1,73 @@
+//! How far the load is, for `status`, metrics and a progress bar.
+
+use std::fmt::Display;
+use std::sync::Mutex;
+
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use serde::{Deserialize, Serialize};
+
+use crate::wal::page::PAGE_BYTES;
+
+/// Counts are since this process started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Load {
+    pub tables_done: usize,
+    pub tables_left: usize,
+    pub rows: u64,
+    /// The table that rows last came from, while a group is being copied.
+    pub table: Option<String>,
+    /// Of the group that is being copied.
+    pub bytes_done: u64,
+    pub bytes: u64,
+    /// What the load is waiting for, or why it has to start again.
+    pub obstacle: Option<String>,
+}
+
+impl Load {
+    pub fn begin(&mut self, blocks: u64) {
+        (self.bytes_done, self.bytes, self.obstacle) = (0, blocks * PAGE_BYTES as u64, None);
+    }
+
+    pub fn copied(&mut self, table: impl Display, rows: u64, blocks: u32) {
+        self.table = Some(table.to_string());
+        self.rows += rows;
+        self.bytes_done += u64::from(blocks) * PAGE_BYTES as u64;
+    }
+}
+
+#[derive(Default)]
+pub struct LoadProgress(Mutex<(Load, Option<ProgressBar>)>);
+
+impl LoadProgress {
+    pub fn get(&self) -> Load {
+        self.0.lock().expect("no holder panics").0.clone()
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Load)) {
+        let (load, bar) = &mut *self.0.lock().expect("no holder panics");
+        change(load);
+        if let Some(table) = &load.table {
+            let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}");
+            let bar = bar.get_or_insert_with(|| {
+                ProgressBar::no_length().with_style(style.expect("a valid template"))
+            });
+            bar.set_length(load.bytes);
+            bar.set_position(load.bytes_done);
+            bar.set_message(format!("loading {table} (tables left: {})", load.tables_left));
+        }
+    }
+
+    /// Ends a group of `tables`.
+    pub fn finish(&self, tables: usize, left: usize) {
+        let (load, bar) = &mut *self.0.lock().expect("no holder panics");
+        (load.tables_done, load.tables_left, load.table) = (load.tables_done + tables, left, None);
+        bar.take().inspect(|bar| bar.finish_and_clear());
+        if left == 0 {
+            eprintln!(
+                "walpump: load done: tables {}, rows {}",
+                load.tables_done,
+                HumanCount(load.rows)
+            );
+        }
+    }
+}
