@@ -215,9 +215,11 @@ impl Scalar {
     pub fn text_class(self) -> TextClass {
         match self {
             Self::Bool => TextClass::Bool,
-            Self::Int2 | Self::Int4 | Self::Int8 | Self::Oid | Self::Xid8 => TextClass::Integer,
+            Self::Int2 | Self::Int4 | Self::Int8 => TextClass::Integer,
             Self::Float4 | Self::Float8 => TextClass::Float,
             Self::Numeric
+            | Self::Oid
+            | Self::Xid8
             | Self::Uuid
             | Self::Date
             | Self::Time

@@ -110,6 +110,7 @@ fn a_failed_read_is_fenced() {
     let follower = Follower::to_file(&source);
     for (earlier, script) in [BENIGN, UNPROVABLE].into_iter().enumerate() {
         let mut running = follower.spawn();
+        follower.wait_for_replay(&mut running);
         // The next session of the shadow cannot load the module, until a start builds it again.
         fs::remove_dir_all(follower.state().join("module")).unwrap();
         follower.shadow_sql(

@@ -23,8 +23,7 @@ SELECT jsonb_build_object('oid', c.oid::int8, 'schema', nspname, 'table', relnam
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'm') AND relpersistence = 'p' AND c.oid >= 16384;";
 
-const NUMBERS: [&str; 9] =
-    ["int2", "int4", "int8", "oid", "xid", "cid", "xid8", "float4", "float8"];
+const NUMBERS: [&str; 5] = ["int2", "int4", "int8", "float4", "float8"];
 
 /// Values by attnum.
 type Row = BTreeMap<u64, Value>;
@@ -160,7 +159,7 @@ fn parse_row(table: &Line, printed: &str) -> Row {
         serde_json::from_slice(&hex::decode(printed).unwrap()).unwrap();
     let value = |column: &Value, text: String| match column["base"].as_str().unwrap() {
         "bool" => Value::Bool(text == "t"),
-        base if NUMBERS.contains(&base) || base.starts_with("reg") => {
+        base if NUMBERS.contains(&base) => {
             serde_json::from_str(&text).unwrap_or(Value::String(text))
         }
         _ => Value::String(text),
