@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use walpump::wal::Lsn;
 
-use super::{T, drain, finish, source};
+use super::{T, drain, finish, source, streamed};
 use crate::support::{Changes, Follower, Source, each_major};
 
 const FILES: [&str; 3] = [
@@ -44,7 +44,7 @@ pub fn run_cases(source: &Source, files: &[&'static str]) -> Vec<Case> {
 }
 
 pub fn check_cases(cases: &[Case], changes: &Changes) {
-    let mut faults = String::new();
+    let (changes, mut faults) = (streamed(changes), String::new());
     for Case { title, schema, expected, commits } in cases {
         let own = changes.only(|line| commits.contains(&line.lsn("commit_lsn")));
         let bare = |summary: &String| summary.replacen(&format!(" {schema}."), " ", 1);
@@ -67,6 +67,6 @@ fn each_row_has_the_shape_it_was_written_under_live_and_offline() {
         check_cases(&cases, &follower.changes());
         follower.assert_equals_source();
         let offline = Changes::parse(&drain(&follower).run().succeeds().stdout);
-        assert_eq!(offline.summaries(), follower.changes().summaries());
+        assert_eq!(offline.summaries(), streamed(&follower.changes()).summaries());
     });
 }

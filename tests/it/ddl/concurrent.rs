@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{FLUSH, T, finish, source};
+use super::{FLUSH, T, finish, source, streamed};
 use crate::support::{Follower, Stop, each_major};
 
 #[test]
@@ -44,7 +44,8 @@ fn uncommitted_changes_are_seen_by_their_own_transaction_alone() {
             "update p1 2 old 1",
             "insert l 1",
         ];
-        assert_eq!(follower.changes().row_summaries(), expected);
+        assert_eq!(streamed(&follower.changes()).row_summaries(), expected);
+        follower.assert_equals_source();
         let attached = follower.changes().of("p1").lines[0].clone();
         assert_eq!((&attached["key"][0], &attached["root"]["table"]), (&"id".into(), &"p".into()));
     });

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use walpump::catalog::{LOG_FILE, LogContents};
 use walpump::wal::Major;
 
-use crate::support::{Follower, Outcome, Running, Source, Walpump};
+use crate::support::{Changes, Follower, Outcome, Running, Source, Walpump};
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 /// Makes the records of open transactions durable, and so sends them.
@@ -41,6 +41,11 @@ fn read_log(follower: &Follower) -> LogContents {
 fn drain(follower: &Follower) -> Walpump {
     let wal = follower.source().data_dir().join("pg_wal");
     Walpump::new("drain").arg(wal).option("--descriptors", log_path(follower))
+}
+
+/// Without the reloads that follow a change in how rows print, which come when they come.
+fn streamed(changes: &Changes) -> Changes {
+    changes.only(|line| !line["xid"].is_null())
 }
 
 fn until_current(follower: &Follower) -> Walpump {
