@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::tables::{Owed, Tables, Target, is_visible};
+use super::tables::{Tables, Target, is_visible};
 use crate::catalog::{Change, Identity, RelationKind};
 use crate::decode::{NewRow, Op, Row, Stamp, Table, TableId, Toast};
 use crate::error::{Error, Result};
@@ -197,7 +197,7 @@ impl<'a> Emitter<'a> {
 
     /// Tells the sink what the commit leaves of an altered table.
     fn conclude(&mut self, id: TableId, stamp: Stamp) -> Result<()> {
-        if !self.tables.emits(id) {
+        if !self.tables.is_in_sink(id) {
             return Ok(());
         }
         let table = self.tables.table(id)?;
@@ -329,6 +329,8 @@ impl<'a> Emitter<'a> {
     fn alter(&mut self, old: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         let new = self.tables.table(old.id)?;
         if !self.tables.emits(old.id) {
+            // A load has its rows, but may have been given the table's old name.
+            self.altered.insert(old.id.oid);
             return Ok(());
         } else if self.was_emptied(old, &new) {
             return self.begin_load(&new, stamp);
@@ -349,7 +351,7 @@ impl<'a> Emitter<'a> {
         if !new.prints_old_rows_like(old)
             || is_copied && new.relation.columns.len() > old.relation.columns.len()
         {
-            self.tables.owe(old.id, Owed::Fresher);
+            self.tables.owe_fresher(old.id);
         }
         match (&old.schema, &old.name) == (&new.schema, &new.name) {
             true => Ok(()),

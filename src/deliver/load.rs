@@ -19,12 +19,10 @@ use crate::decode::{Table, TableId};
 use crate::error::{Class, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::runtime::{Cores, Stop};
-use crate::source::reading::{Copied, Snapshot, SourceTable};
+use crate::source::reading::{Copied, Reading, Snapshot, SourceTable};
 use crate::telemetry::LoadProgress;
 use crate::wal::{Lsn, Oid, Xid};
 
-/// Each takes a lock on the source, and the source's lock table is shared.
-const GROUP_TABLES: usize = 50;
 const POLL: Duration = Duration::from_millis(50);
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -52,6 +50,8 @@ struct Group {
     stage: Stage,
     /// Commits to the tables that the stream has passed since the loader started.
     passed: Vec<(Xid, Lsn)>,
+    /// Earlier commits that made loads owed, and may have locked none of the tables.
+    causes: Vec<(Xid, Lsn)>,
 }
 
 pub(super) struct Loads {
@@ -149,7 +149,8 @@ impl Loads {
             .filter(|&id| tables.can_load(id))
             .peekable();
         let Some(&first @ TableId { database, .. }) = ids.peek() else { return };
-        let ids = ids.take(GROUP_TABLES).take_while(|&id| id.database == database && id >= first);
+        let ids =
+            ids.take(Reading::MOST_TABLES).take_while(|&id| id.database == database && id >= first);
         let oids: BTreeSet<_> = ids.map(|id| id.oid).collect();
         let (_, source) =
             self.source.databases.iter().find(|(oid, _)| *oid == database).expect("it is followed");
@@ -163,8 +164,8 @@ impl Loads {
             progress,
         );
         self.cursor = Some(first);
-        self.group =
-            Some(Group { database, oids, loader, stage: Stage::Preparing, passed: Vec::new() });
+        let (stage, causes) = (Stage::Preparing, tables.roster.causes.clone());
+        self.group = Some(Group { database, oids, loader, stage, passed: Vec::new(), causes });
     }
 
     fn hear(&mut self, stream: &mut Stream<'_>, patience: Duration) -> Result<()> {
@@ -179,7 +180,8 @@ impl Loads {
         match group.loader.news.recv_timeout(patience) {
             Err(RecvTimeoutError::Timeout) => {}
             Ok(News::Snapshot(snapshot, tables)) => {
-                if !group.passed.iter().all(|&(xid, commit)| snapshot.sees(xid, commit)) {
+                let mut passed = group.passed.iter().chain(&group.causes);
+                if !passed.all(|&(xid, commit)| snapshot.sees(xid, commit)) {
                     self.try_later();
                     return Ok(());
                 }
@@ -213,19 +215,18 @@ impl Loads {
     fn begin_if_ready(&mut self, stream: &mut Stream<'_>, is_due: bool) -> Result<()> {
         let Some(group) = &mut self.group else { return Ok(()) };
         let Stage::Waiting(snapshot, sources) = &group.stage else { return Ok(()) };
-        let is_reached = is_due || stream.delivered >= snapshot.flushed;
+        // Until then a descriptor may have a name or key that the snapshot's rows have outgrown.
+        if !is_due && stream.delivered < snapshot.flushed {
+            return Ok(());
+        }
         let mut tables = Vec::new();
         for source in sources {
             let id = TableId { database: group.database, oid: source.oid };
-            // A table that is streaming has all its changes up to the snapshot emitted first.
-            let may_begin = is_reached || stream.tables.roster.owed.get(&id) == Some(&Owed::Rows);
-            let table = (may_begin && stream.tables.can_load(id)).then(|| stream.tables.table(id));
+            let table = stream.tables.can_load(id).then(|| stream.tables.table(id));
             tables.extend(table.transpose()?.filter(|table| is_same(table, source)));
         }
         if tables.len() < sources.len() {
-            if is_reached {
-                self.try_later();
-            }
+            self.try_later();
             return Ok(());
         }
         let catalog = stream.tables.catalog(group.database);

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use load::LoadSource;
 pub use lookup::find_tables;
+pub use select_list::{is_same, select_list};
 pub use selection::{Pattern, Selection};
 pub use tables::{Owed, Roster};
 
@@ -131,8 +132,17 @@ impl Deliverer {
     }
 
     /// Takes a step of the load, if one is owed, waiting up to `patience` for it. `open` lists the
-    /// transactions that have not committed so far.
-    pub fn load(&mut self, open: impl FnOnce() -> Vec<Xid>, patience: Duration) -> Result<()> {
+    /// transactions that have not committed before `position`.
+    pub fn load(
+        &mut self,
+        position: Lsn,
+        open: impl FnOnce() -> Vec<Xid>,
+        patience: Duration,
+    ) -> Result<()> {
+        // Up to here commits are passed over without a word to the load, so it must wait them out.
+        let starts = self.databases.iter().filter_map(|&database| self.start_of(database));
+        let silent_until = starts.fold(self.delivered, Lsn::max);
+        let open = || if position >= silent_until { open() } else { Vec::new() };
         self.with_loads(|loads, stream| loads.advance(stream, open, patience))
     }
 

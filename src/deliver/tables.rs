@@ -23,6 +23,10 @@ pub struct Roster {
     pub tables: Arc<BTreeSet<TableId>>,
     /// Those that wait for a load.
     pub owed: Arc<BTreeMap<TableId, Owed>>,
+    /// The commits since which tables print differently, while any load is owed.
+    pub(super) causes: Vec<(Xid, Lsn)>,
+    /// Where each table's last load was read, which tells it from any other.
+    pub loaded_at: Arc<BTreeMap<TableId, Lsn>>,
     /// Those whose load has the changes of commits that the stream has yet to pass.
     seams: Arc<BTreeMap<TableId, Arc<Snapshot>>>,
 }
@@ -102,16 +106,20 @@ impl Tables {
             tables.insert(id);
         } else {
             tables.remove(&id);
+            Arc::make_mut(&mut self.roster.loaded_at).remove(&id);
             self.loaded(id, None);
         }
         self.targets.clear();
     }
 
+    pub fn is_in_sink(&self, id: TableId) -> bool {
+        self.follows(id) && self.roster.owed.get(&id) != Some(&Owed::Rows)
+    }
+
     /// Whether the current transaction's changes to the table go to the sink.
     pub fn emits(&self, id: TableId) -> bool {
         let (xid, commit) = self.current;
-        self.follows(id)
-            && self.roster.owed.get(&id) != Some(&Owed::Rows)
+        self.is_in_sink(id)
             && self.roster.seams.get(&id).is_none_or(|snapshot| !snapshot.sees(xid, commit))
     }
 
@@ -137,8 +145,22 @@ impl Tables {
         self.set_followed(id, true);
     }
 
+    /// The current transaction changes how the table's rows print.
+    pub fn owe_fresher(&mut self, id: TableId) {
+        self.owe(id, Owed::Fresher);
+        if self.roster.causes.last() != Some(&self.current) {
+            self.roster.causes.push(self.current);
+        }
+    }
+
     pub fn loaded(&mut self, id: TableId, seam: Option<Arc<Snapshot>>) {
         Arc::make_mut(&mut self.roster.owed).remove(&id);
+        if !self.owes_rows() {
+            self.roster.causes.clear();
+        }
+        if let Some(snapshot) = &seam {
+            Arc::make_mut(&mut self.roster.loaded_at).insert(id, snapshot.end);
+        }
         let seams = Arc::make_mut(&mut self.roster.seams);
         _ = match seam {
             Some(snapshot) => seams.insert(id, snapshot),

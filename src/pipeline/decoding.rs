@@ -120,7 +120,11 @@ impl Decoding<'_> {
                 _ => [Duration::ZERO, if is_settled { IDLE } else { IMPATIENT }],
             };
             if !is_settled {
-                self.deliverer.load(|| self.reorder.open_xids(), for_load)?;
+                self.deliverer.load(
+                    self.reorder.position(),
+                    || self.reorder.open_xids(),
+                    for_load,
+                )?;
             }
             match batches.take_within(for_batch) {
                 Ok(batch) => {

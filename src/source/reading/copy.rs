@@ -57,27 +57,28 @@ impl Reading {
             // The leader can do it all if the source has no room for more sessions.
             let Ok(mut session) = open_reader(&self.source) else { return Ok(()) };
             session.simple(&share)?;
-            work.copy_pieces(&mut session)
+            work.copy_pieces(&mut session, true)
         };
         std::thread::scope(|scope| {
             let helpers: Vec<_> = (1..sessions).map(|_| scope.spawn(help)).collect();
-            let led = work.copy_pieces(&mut self.leader);
+            let led = work.copy_pieces(&mut self.leader, false);
             helpers
                 .into_iter()
                 .fold(led, |all, one| all.and(one.join().expect("a copy does not panic")))
         })?;
         // What a helper gave back.
-        work.copy_pieces(&mut self.leader)
+        work.copy_pieces(&mut self.leader, false)
     }
 }
 
 impl Work<'_> {
-    fn copy_pieces(&self, session: &mut Connection) -> Result<()> {
+    fn copy_pieces(&self, session: &mut Connection, is_helper: bool) -> Result<()> {
         while let Some((table, blocks)) = self.pieces.pop() {
-            match self.copy_piece(session, table, &blocks) {
+            let mut may_give_back = is_helper;
+            match self.copy_piece(session, table, &blocks, &mut may_give_back) {
                 Ok(true) => {}
                 // DDL waits for the leader's lock, and this session would wait behind the DDL.
-                Err(error) if error.sqlstate() == Some(LOCK_NOT_AVAILABLE) => {
+                Err(error) if may_give_back && error.sqlstate() == Some(LOCK_NOT_AVAILABLE) => {
                     self.pieces.push((table, blocks));
                     break;
                 }
@@ -92,12 +93,13 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// False: asked to stop.
+    /// False: asked to stop. A piece cannot be given back once some of its rows are out.
     fn copy_piece(
         &self,
         session: &mut Connection,
         table: usize,
         blocks: &Range<u32>,
+        may_give_back: &mut bool,
     ) -> Result<bool, PgError> {
         let SourceTable { name, types, .. } = &self.tables[table];
         let live = (1..).zip(types).filter(|(_, type_)| type_.is_some());
@@ -122,6 +124,7 @@ impl Work<'_> {
                 _ => {}
             }
             if lines.len() >= LINES_BYTES {
+                *may_give_back = false;
                 let lines = std::mem::replace(&mut lines, Vec::with_capacity(2 * LINES_BYTES));
                 if !(self.take)(Copied { table, lines, blocks: 0 }) {
                     return Ok(false);

@@ -69,6 +69,9 @@ fn changed() -> Error {
 }
 
 impl Reading {
+    /// Each takes a lock on the source, and the source's lock table is shared.
+    pub const MOST_TABLES: usize = 50;
+
     /// Takes as many of `oids`, from the front, as make a group. Tables that are gone are left out.
     pub fn open(source: &ConnInfo, oids: &[Oid]) -> Result<Self> {
         let source = session::printing(source);
