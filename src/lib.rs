@@ -28,4 +28,6 @@ pub mod deliver;
 
 pub mod pipeline;
 
+pub mod verify;
+
 pub mod cli;

@@ -6,6 +6,7 @@ mod report;
 mod run;
 mod tables;
 mod timeline;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -28,6 +29,7 @@ enum Command {
     Run(run::Args),
     Timeline(timeline::Args),
     Reload(reload::Args),
+    Verify(verify::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -36,6 +38,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => args.run(),
         Command::Timeline(args) => args.run(),
         Command::Reload(args) => args.run(),
+        Command::Verify(args) => args.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

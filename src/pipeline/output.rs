@@ -44,6 +44,15 @@ impl FromStr for SinkName {
 }
 
 impl SinkName {
+    /// Text that names the same sink from any directory.
+    pub(super) fn to_stored(&self) -> Result<String> {
+        Ok(match self {
+            Self::Stdout => "-".into(),
+            Self::Null => "null".into(),
+            Self::File(path) => std::path::absolute(path)?.display().to_string(),
+        })
+    }
+
     /// `shadow` prints the values of extension types.
     pub(super) fn open(
         &self,

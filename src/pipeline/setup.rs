@@ -39,7 +39,8 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     }
     let binaries = Binaries::find(facts.cluster.major, run.pg_bin)?;
     let slot = known.as_ref().map_or_else(Origin::new_slot_name, |known| known.slot.clone());
-    let origin = Origin { cluster: facts.cluster, slot, source: run.source.without_password() };
+    let (source, sink) = (run.source.without_password(), run.sink.to_stored()?);
+    let origin = Origin { cluster: facts.cluster, slot, source, sink };
     if known.as_ref() != Some(&origin) {
         state.save_origin(&origin)?;
     }

@@ -24,9 +24,18 @@ pub struct Origin {
     pub slot: String,
     /// How to reach the source, without the password.
     pub source: String,
+    /// The sink, as `--sink` takes it from any directory, and without a password.
+    pub sink: String,
 }
 
 impl Origin {
+    /// Reads it without the lock, so also beside a running walpump.
+    pub fn of(state_dir: &Path) -> Result<Self> {
+        ORIGIN.load(&state_dir.join(ORIGIN.name))?.ok_or_else(|| {
+            Error::usage(format!("{} is not a state directory of walpump", state_dir.display()))
+        })
+    }
+
     pub fn new_slot_name() -> String {
         format!("walpump_{:012x}", RandomState::new().hash_one(()) >> 16)
     }
@@ -80,6 +89,12 @@ impl StateDir {
             ))),
             Err(TryLockError::Error(error)) => Err(error.into()),
         }
+    }
+
+    /// Whether a walpump is running on it.
+    pub fn is_locked(path: &Path) -> Result<bool> {
+        let dir = File::open(path).context(|| format!("cannot open {}", path.display()))?;
+        Ok(matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
     pub fn origin(&self) -> Result<Option<Origin>> {

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod checks;
 pub mod reading;
+pub mod recent;
 pub mod seed;
 pub mod segments;
 mod session;

@@ -197,6 +197,11 @@ impl Drop for OutputFile {
 }
 
 impl Position {
+    /// The length that the file had here, unless it is another or has been edited.
+    pub fn length_of(&self, file: &File) -> io::Result<Option<u64>> {
+        Ok(self.mark.is_in(file)?.then_some(self.mark.length))
+    }
+
     /// Removes what was written after this. True if the file at the path was the one to cut.
     fn cut_back(&self, path: &Path, at_path: &File) -> io::Result<bool> {
         let is_at_path = self.mark.is_in(at_path)?;

@@ -10,6 +10,7 @@ mod tests;
 mod value;
 
 use std::collections::hash_map::Entry;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -68,6 +69,11 @@ impl JsonLines {
             uncommitted_bytes: 0,
             failure: None,
         })
+    }
+
+    /// How long the file was at the barrier with this `state`, if it is that barrier's file.
+    pub fn length_at(state: &[u8], file: &File) -> Result<Option<u64>> {
+        read_state(state)?.0.map_or(Ok(None), |position| Ok(position.length_of(file)?))
     }
 
     /// Encodes a line about a table, after a `schema` line if that is due.

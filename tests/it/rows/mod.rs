@@ -3,7 +3,7 @@
 mod identity;
 mod offline;
 mod transactions;
-mod types;
+pub mod types;
 mod workload;
 
 use crate::support::{Follower, Source};

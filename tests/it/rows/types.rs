@@ -4,7 +4,7 @@ use super::attached;
 use crate::support::values::{GENERATORS, OUTPUT_SETTINGS, scalar_values};
 use crate::support::{Follower, Source, Walpump, each_major, newest};
 
-const CONTAINERS: &str = r#"
+pub const CONTAINERS: &str = r#"
 CREATE TYPE mood AS ENUM ('ok', 'so "so"', '');
 CREATE DOMAIN positive AS int CHECK (VALUE > 0);
 CREATE DOMAIN moods AS mood[];
@@ -20,7 +20,7 @@ CREATE TABLE spans AS SELECT int4range(-n, n), int8multirange(int8range(n, n + 2
     numrange(n / 7.0, n, '[]'), tstzrange(to_timestamp(n * 1e7), NULL), tsrange(NULL, 'epoch')
 FROM generate_series(0, 20) n;"#;
 
-const EXTENSIONS: &str = r#"
+pub const EXTENSIONS: &str = r#"
 CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE EXTENSION citext;
 CREATE TYPE tagged AS (n int, h hstore);
 CREATE TABLE extended (id int PRIMARY KEY, h hstore, l ltree, c citext, ls ltree[], t tagged);

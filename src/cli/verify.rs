@@ -1,0 +1,77 @@
+//! `walpump verify`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use crate::deliver::{Pattern, Selection};
+use crate::error::{Error, Result};
+use crate::verify::{Finding, Verdict, Verify};
+
+/// Compare the sink with the source, and name the rows that differ
+///
+/// Beside a running walpump the source may be written to meanwhile. Rows are kept in temporary
+/// files, in TMPDIR. The exit status is 0 if all is equal, 3 if rows differ, and 1 if some table
+/// cannot be compared yet.
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  walpump verify --state /var/lib/walpump --table public.orders")]
+pub struct Args {
+    /// The state directory of `walpump run`
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// Compare only these tables: schema.table, with * for any text. May be repeated
+    #[arg(long, value_name = "PATTERN")]
+    table: Vec<Pattern>,
+    /// The source, if not as in the last run. Its password is not stored: PGPASSWORD and ~/.pgpass apply
+    #[arg(long, value_name = "URL")]
+    source: Option<String>,
+    /// The sink, if not as in the last run
+    #[arg(long)]
+    sink: Option<String>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let has_patterns = !self.table.is_empty();
+        let wanted = Selection { include: self.table, exclude: Vec::new() };
+        let (source, sink) = (self.source.as_deref(), self.sink.as_deref());
+        let findings = Verify::new(&self.state, source, sink, wanted)?.run()?;
+        if findings.is_empty() && has_patterns {
+            return Err(Error::usage("--table matches no table that is followed. Check its name"));
+        }
+        let (mut report, mut differing, mut open) = (String::new(), 0, 0);
+        for Finding { name, verdict } in &findings {
+            let why = match verdict {
+                Verdict::Compared(differences) => {
+                    differing += usize::from(!differences.are_none());
+                    report += &format!("{name}: {differences}\n");
+                    continue;
+                }
+                Verdict::Loading => "its load is unfinished",
+                Verdict::Altered => "it was created or altered, and walpump has not come to that",
+                Verdict::Behind => "the source has changed since walpump stopped",
+            };
+            open += 1;
+            report += &format!("{name}: not compared: {why}\n");
+        }
+        // The verdict stands even if nobody reads the report.
+        match io::stdout().write_all(report.as_bytes()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+            _ => {}
+        }
+        match (differing, open, findings.len()) {
+            (0, 0, all) => {
+                eprintln!("walpump: the sink equals the source. Tables compared: {all}");
+                Ok(())
+            }
+            (0, _, all) => Err(Error::retry(format!(
+                "{open} of {all} tables could not be compared, as walpump is behind the source. \
+                 Let `walpump run` catch up, and verify again while it runs"
+            ))),
+            (_, _, all) => Err(Error::permanent(format!(
+                "the sink differs from the source in {differing} of {all} tables. \
+                 `walpump reload TABLE` loads one again"
+            ))),
+        }
+    }
+}

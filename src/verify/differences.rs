@@ -1,0 +1,109 @@
+//! Counts the rows of one table that differ, and names a screenful of them.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use super::subject::Values;
+use crate::decode::Table;
+
+const SHOWN_ROWS: usize = 20;
+const SHOWN_COLUMNS: usize = 8;
+const SHOWN_CHARACTERS: usize = 40;
+
+pub struct Differences {
+    table: Arc<Table>,
+    equal: u64,
+    missing: u64,
+    extra: u64,
+    different: u64,
+    shown: Vec<String>,
+    pub explanation: Option<String>,
+}
+
+/// The columns that tell one row from another.
+fn identity(table: &Table) -> Vec<usize> {
+    if table.key.is_empty() { (0..table.columns.len()).collect() } else { table.key.clone() }
+}
+
+pub fn key<'a>(table: &Table, row: &'a Values) -> Vec<&'a Option<String>> {
+    identity(table).into_iter().map(|index| &row[index]).collect()
+}
+
+fn shown(value: &Option<String>) -> String {
+    let Some(text) = value else { return "NULL".into() };
+    match text.char_indices().nth(SHOWN_CHARACTERS) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None if text.parse::<i64>().is_ok() => text.clone(),
+        None => format!("{text:?}"),
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    let mut items: Vec<_> = items.take(SHOWN_COLUMNS + 1).collect();
+    items.iter_mut().skip(SHOWN_COLUMNS).for_each(|item| *item = "...".into());
+    items.join(", ")
+}
+
+impl Differences {
+    pub fn new(table: Arc<Table>) -> Self {
+        let (equal, missing, extra, different, shown, explanation) = Default::default();
+        Self { table, equal, missing, extra, different, shown, explanation }
+    }
+
+    pub fn are_none(&self) -> bool {
+        self.shown.is_empty()
+    }
+
+    pub fn in_sink(&mut self, sink: &Values, source: Option<&Values>) {
+        match source {
+            Some(source) if source == sink => self.equal += 1,
+            Some(source) => {
+                self.different += 1;
+                self.show("different", sink, Some(source));
+            }
+            None => {
+                self.extra += 1;
+                self.show("extra", sink, None);
+            }
+        }
+    }
+
+    pub fn only_in_source(&mut self, source: &Values) {
+        self.missing += 1;
+        self.show("missing", source, None);
+    }
+
+    fn show(&mut self, what: &str, row: &Values, source: Option<&Values>) {
+        if self.shown.len() == SHOWN_ROWS {
+            return;
+        }
+        let name = |index: usize| self.table.columns[index].name.escape_debug();
+        let key = identity(&self.table).into_iter();
+        let key = list(key.map(|at| format!("{}={}", name(at), shown(&row[at]))));
+        let columns = source.map(|source| {
+            let differing = (0..row.len()).filter(|&at| row[at] != source[at]);
+            let columns = list(differing.map(|at| {
+                let (found, expected) = (shown(&row[at]), shown(&source[at]));
+                format!("{} is {found} in the sink and {expected} in the source", name(at))
+            }));
+            format!(": {columns}")
+        });
+        self.shown.push(format!("{what} {key}{}", columns.unwrap_or_default()));
+    }
+}
+
+impl Display for Differences {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { equal, missing, extra, different, .. } = self;
+        if self.are_none() {
+            return write!(f, "equal, {equal} row{}", if *equal == 1 { "" } else { "s" });
+        }
+        write!(f, "{missing} missing, {extra} extra, {different} different, {equal} the same")?;
+        self.shown.iter().try_for_each(|line| write!(f, "\n  {line}"))?;
+        match missing + extra + different - self.shown.len() as u64 {
+            0 => {}
+            more => write!(f, "\n  and {more} more")?,
+        }
+        self.explanation.iter().try_for_each(|text| write!(f, "\n  {text}"))
+    }
+}

@@ -1,0 +1,106 @@
+//! Reads the source's rows into temporary files, and holds a sink's rows against them.
+
+use std::sync::{Arc, Mutex};
+
+use super::differences::{Differences, key};
+use super::shelves::{Shelf, Shelves};
+use super::subject::{SinkRows, Subject, Values};
+use crate::catalog::Catalog;
+use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Table, Toast, Value};
+use crate::deliver::{is_same, select_list};
+use crate::error::{Error, Result};
+use crate::pgwire::ConnInfo;
+use crate::source::reading::{Copied, Reading};
+use crate::wal::Oid;
+
+pub struct Expected {
+    pub subjects: Vec<Subject>,
+    rows: Vec<Shelf>,
+    shelves: Shelves,
+}
+
+impl Expected {
+    pub fn new() -> Result<Self> {
+        Ok(Self { subjects: Vec::new(), rows: Vec::new(), shelves: Shelves::new()? })
+    }
+
+    /// Leaves out the tables that are gone, or no longer what `catalog` says.
+    pub fn read(&mut self, source: &ConnInfo, catalog: &Catalog, mut oids: &[Oid]) -> Result<()> {
+        while !oids.is_empty() {
+            let offered = &oids[..oids.len().min(Reading::MOST_TABLES)];
+            let mut reading = Reading::open(source, offered)?;
+            if !reading.tables.is_empty() {
+                reading.lock()?;
+            }
+            let last = reading.tables.last().map(|table| table.oid);
+            let taken = offered.iter().position(|&oid| Some(oid) == last);
+            oids = &oids[taken.map_or(offered.len(), |at| at + 1)..];
+            if taken.is_some() {
+                self.read_group(reading, catalog)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_group(&mut self, mut reading: Reading, catalog: &Catalog) -> Result<()> {
+        let (snapshot, first) = (Arc::new(reading.snapshot()?), self.subjects.len());
+        let mut selects = Vec::new();
+        for source in std::mem::take(&mut reading.tables) {
+            let table = Arc::new(Table::build(catalog, source.oid)?);
+            if is_same(&table, &source) {
+                selects.push(select_list(catalog, &table)?);
+                reading.tables.push(source);
+                self.subjects.push(Subject { table, snapshot: Arc::clone(&snapshot) });
+                self.rows.push(self.shelves.shelf());
+            }
+        }
+        let shared = Mutex::new((self, None::<Error>));
+        let copied = reading.copy(&selects, &|| true, &|Copied { table, lines, .. }| {
+            let (this, failure) = &mut *shared.lock().expect("no holder panics");
+            this.keep(first + table, &lines).map_err(|error| *failure = Some(error)).is_ok()
+        });
+        shared.into_inner().expect("no holder panics").1.map_or(copied, Err)
+    }
+
+    fn keep(&mut self, subject: usize, lines: &[u8]) -> Result<()> {
+        let (table, toast) = (&self.subjects[subject].table, &Toast::default());
+        let mut reader = RowReader::default();
+        for line in lines.split_inclusive(|&byte| byte == b'\n') {
+            let new = NewRow::Text(&line[..line.len() - 1]);
+            let row = Row { op: Op::Load, stamp: None, new, old: OldRow::None, toast };
+            let mut values = Values::new();
+            reader.read_new(table, &row, |_, value| {
+                values.push(match value {
+                    Value::Text(text) => Some(String::from_utf8_lossy(text).into_owned()),
+                    _ => None,
+                });
+                Ok(())
+            })?;
+            self.shelves.put(&mut self.rows[subject], &key(table, &values), &values)?;
+        }
+        Ok(())
+    }
+
+    /// The result is in the order of the subjects.
+    pub fn compare(
+        &mut self,
+        sink: &mut dyn SinkRows,
+        state: Option<&[u8]>,
+    ) -> Result<Vec<Differences>> {
+        let Self { subjects, rows, shelves } = self;
+        let mut found: Vec<_> =
+            subjects.iter().map(|subject| Differences::new(Arc::clone(&subject.table))).collect();
+        let explanations = sink.read(subjects, state, &mut |at, row| {
+            let source = shelves.take(&rows[at], &key(&subjects[at].table, &row))?;
+            found[at].in_sink(&row, source.as_ref());
+            Ok(())
+        })?;
+        for ((differences, rows), explanation) in found.iter_mut().zip(rows).zip(explanations) {
+            differences.explanation = explanation;
+            while let Some(row) = shelves.pop(rows)? {
+                differences.only_in_source(&row);
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,241 @@
+//! Replays a file of JSON lines into the rows that it leaves.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::shelves::{Shelf, Shelves};
+use super::subject::{SinkRows, Subject, Values};
+use crate::error::{Context, Error, Result};
+use crate::sink::JsonLines;
+use crate::wal::Oid;
+
+pub struct JsonFile(pub PathBuf);
+
+type Named = HashMap<String, Option<String>>;
+/// Values by column number.
+type Row = BTreeMap<i16, Option<String>>;
+
+#[derive(Deserialize)]
+struct Line<'a> {
+    op: &'a str,
+    #[serde(borrow)]
+    db: Cow<'a, str>,
+    oid: &'a str,
+    xid: Option<&'a str>,
+    commit_lsn: Option<&'a str>,
+    new: Option<Named>,
+    old: Option<Named>,
+    #[serde(default)]
+    columns: Vec<Column>,
+    #[serde(default)]
+    key: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Column {
+    attnum: String,
+    name: String,
+    missing: Option<String>,
+}
+
+/// One table.
+struct Replay {
+    rows: Shelf,
+    attnums: HashMap<String, i16>,
+    /// The key, or every column where there is none.
+    identity: Vec<i16>,
+    has_key: bool,
+    /// For each column, the value of rows that are older than it.
+    missing: Row,
+    has_load: bool,
+    has_nameless_change: bool,
+}
+
+impl SinkRows for JsonFile {
+    fn read(
+        &mut self,
+        subjects: &[Subject],
+        state: Option<&[u8]>,
+        each: &mut dyn FnMut(usize, Values) -> Result<()>,
+    ) -> Result<Vec<Option<String>>> {
+        let mut shelves = Shelves::new()?;
+        let mut replays: Vec<_> = subjects.iter().map(|_| Replay::new(shelves.shelf())).collect();
+        let replayed = self.replay(subjects, state, &mut replays, &mut shelves);
+        replayed.context(|| format!("cannot replay {}", self.0.display()))?;
+        for (index, (replay, subject)) in replays.iter_mut().zip(subjects).enumerate() {
+            while let Some(row) = shelves.pop::<Row>(&mut replay.rows)? {
+                let columns = subject.table.columns.iter();
+                each(index, columns.map(|it| replay.value(&row, it.attnum).cloned()).collect())?;
+            }
+        }
+        Ok(replays.iter().map(|replay| replay.explanation().map(str::to_owned)).collect())
+    }
+}
+
+impl JsonFile {
+    fn replay(
+        &self,
+        subjects: &[Subject],
+        state: Option<&[u8]>,
+        replays: &mut [Replay],
+        shelves: &mut Shelves,
+    ) -> Result<()> {
+        let tables = subjects.iter().map(|it| (it.table.database.as_str(), it.table.id.oid));
+        let indexes: HashMap<(&str, Oid), usize> = tables.zip(0..).collect();
+        let file = File::open(&self.0)?;
+        // A load may have begun in what lies past the checkpoint.
+        let length = state.map(|state| JsonLines::length_at(state, &file)).transpose()?.flatten();
+        let mut reader = BufReader::new(file.take(length.unwrap_or(u64::MAX)));
+        let (mut bytes, mut quoted) = (Vec::new(), Vec::new());
+        for number in 1u64.. {
+            bytes.clear();
+            reader.read_until(b'\n', &mut bytes)?;
+            if !bytes.ends_with(b"\n") {
+                break;
+            }
+            quote_scalars(&bytes, &mut quoted);
+            let mut apply = || {
+                let line: Line<'_> = serde_json::from_slice(&quoted).map_err(|_| foreign_line())?;
+                let index = indexes.get(&(&*line.db, parse(line.oid)?)).copied();
+                index.map_or(Ok(()), |index| replays[index].apply(line, &subjects[index], shelves))
+            };
+            apply().context(|| format!("line {number}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn foreign_line() -> Error {
+    Error::permanent("it is not as walpump wrote it. Restore the file, or name another with --sink")
+}
+
+fn parse<T: std::str::FromStr>(text: &str) -> Result<T> {
+    text.parse().map_err(|_| foreign_line())
+}
+
+/// Turns numbers and booleans back into PostgreSQL's text. A JSON parser would round them.
+fn quote_scalars(mut line: &[u8], out: &mut Vec<u8>) {
+    let is_bare = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+    out.clear();
+    while !line.is_empty() {
+        let mut length = line.iter().take_while(is_bare).count();
+        match &line[..length] {
+            b"" | b"null" => {
+                length = length.max(1);
+                if line[0] == b'"' {
+                    while let Some(&byte) = line.get(length).filter(|&&byte| byte != b'"') {
+                        length += 1 + usize::from(byte == b'\\');
+                    }
+                    length = line.len().min(length + 1);
+                }
+                out.extend_from_slice(&line[..length]);
+            }
+            b"true" | b"false" => out.extend([b'"', line[0], b'"']),
+            number => out.extend(b"\"".iter().chain(number).chain(b"\"")),
+        }
+        line = &line[length..];
+    }
+}
+
+impl Replay {
+    fn new(rows: Shelf) -> Self {
+        let (attnums, identity, has_key, missing, has_load, has_nameless_change) =
+            Default::default();
+        Self { rows, attnums, identity, has_key, missing, has_load, has_nameless_change }
+    }
+
+    fn apply(&mut self, line: Line<'_>, subject: &Subject, shelves: &mut Shelves) -> Result<()> {
+        let is_seen = match line.xid.zip(line.commit_lsn) {
+            Some((xid, commit)) => subject.sees(parse(xid)?, parse(commit)?),
+            None => true,
+        };
+        match line.op {
+            // Rows of other transactions rely on it, whichever one it came with.
+            "schema" => return self.describe(line, shelves),
+            "truncate" | "drop" | "insert" | "load" | "update" | "delete" if !is_seen => {}
+            "truncate" | "drop" => {
+                (self.rows, self.has_load) = (shelves.shelf(), true);
+                self.has_nameless_change = false;
+            }
+            "insert" | "load" | "update" | "delete" => self.change(line, shelves)?,
+            _ => return Err(foreign_line()),
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, line: Line<'_>, shelves: &mut Shelves) -> Result<()> {
+        self.attnums.clear();
+        let mut all = Vec::new();
+        for Column { attnum, name, missing } in line.columns {
+            let attnum = parse(&attnum)?;
+            self.attnums.insert(name, attnum);
+            self.missing.entry(attnum).or_insert(missing);
+            all.push(attnum);
+        }
+        let key = line.key.iter().map(|name| self.attnum(name)).collect::<Result<Vec<_>>>()?;
+        self.has_key = !key.is_empty();
+        let identity = if self.has_key { key } else { all };
+        if identity != self.identity {
+            self.identity = identity;
+            let mut before = std::mem::replace(&mut self.rows, shelves.shelf());
+            while let Some(row) = shelves.pop(&mut before)? {
+                self.put(&row, shelves)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn change(&mut self, line: Line<'_>, shelves: &mut Shelves) -> Result<()> {
+        let (new, old) = (self.row(line.new)?, self.row(line.old)?);
+        let mut row = Row::new();
+        if matches!(line.op, "update" | "delete") {
+            match old.as_ref().or(new.as_ref().filter(|_| self.has_key)) {
+                Some(named) => row = shelves.take(&self.rows, &self.key(named))?.unwrap_or(row),
+                None => self.has_nameless_change = true,
+            }
+        }
+        let Some(new) = new else { return Ok(()) };
+        row.extend(new);
+        self.put(&row, shelves)
+    }
+
+    fn put(&mut self, row: &Row, shelves: &mut Shelves) -> Result<()> {
+        let key = self.key(row);
+        shelves.put(&mut self.rows, &key, row)
+    }
+
+    fn attnum(&self, name: &str) -> Result<i16> {
+        self.attnums.get(name).copied().ok_or_else(foreign_line)
+    }
+
+    fn row(&self, named: Option<Named>) -> Result<Option<Row>> {
+        let numbered = |(name, value): (String, _)| Ok((self.attnum(&name)?, value));
+        named.map(|named| named.into_iter().map(numbered).collect()).transpose()
+    }
+
+    fn value<'a>(&'a self, row: &'a Row, attnum: i16) -> Option<&'a String> {
+        row.get(&attnum).or(self.missing.get(&attnum))?.as_ref()
+    }
+
+    fn key(&self, row: &Row) -> Values {
+        self.identity.iter().map(|&attnum| self.value(row, attnum).cloned()).collect()
+    }
+
+    fn explanation(&self) -> Option<&'static str> {
+        if self.has_nameless_change {
+            return Some(
+                "It has updates or deletes that name no row, so it cannot be replayed. Give it a \
+                 primary key or REPLICA IDENTITY FULL, and reload it",
+            );
+        }
+        (!self.has_load).then_some(
+            "The file has no load of it. After a rotation, join the files and name the result with \
+             --sink. After --initial-load none, its older rows come only with `walpump reload`",
+        )
+    }
+}

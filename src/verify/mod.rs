@@ -1,0 +1,200 @@
+//! Compares a sink with the source at a consistent point.
+//!
+//! The source's rows are read under snapshots. Once the sink has passed those, its rows are read
+//! as of the same snapshots. A table that was loaded or altered in between is tried again.
+
+mod differences;
+mod expected;
+mod json_file;
+mod shelves;
+mod subject;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+pub use differences::Differences;
+
+use crate::catalog::{Catalogs, LOG_FILE, LogContents};
+use crate::decode::TableId;
+use crate::deliver::{Roster, Selection};
+use crate::error::{Error, Result};
+use crate::pgwire::ConnInfo;
+use crate::pipeline::SinkName;
+use crate::pipeline::state::{Checkpoint, Origin, StateDir};
+use crate::source::{checks, recent};
+use crate::wal::Oid;
+use expected::Expected;
+use json_file::JsonFile;
+use subject::SinkRows;
+
+const ROUNDS: usize = 5;
+const POLL: Duration = Duration::from_millis(50);
+const QUIET_WAIT: Duration = Duration::from_secs(5);
+
+pub enum Verdict {
+    Compared(Differences),
+    /// Its load is owed or under way.
+    Loading,
+    /// It was created, altered or dropped on the source, and the sink has not seen that.
+    Altered,
+    /// It differs, but walpump is stopped and the source has committed since.
+    Behind,
+}
+
+pub struct Finding {
+    pub name: String,
+    pub verdict: Verdict,
+}
+
+type Findings = BTreeMap<TableId, Finding>;
+
+pub struct Verify<'a> {
+    state: &'a Path,
+    origin: Origin,
+    source: ConnInfo,
+    /// The source's, under their present names.
+    databases: Vec<(Oid, String)>,
+    sink: Box<dyn SinkRows>,
+    wanted: Selection,
+}
+
+fn open_sink(name: SinkName) -> Result<Box<dyn SinkRows>> {
+    match name {
+        SinkName::File(path) => Ok(Box::new(JsonFile(path))),
+        SinkName::Stdout => Err(Error::usage(
+            "the sink is stdout, which cannot be read back. If all of it was saved, name the file \
+             with --sink",
+        )),
+        SinkName::Null => Err(Error::usage("the sink is null, which keeps nothing to verify")),
+    }
+}
+
+impl<'a> Verify<'a> {
+    /// `source` and `sink` stand in for those of the last run.
+    pub fn new(
+        state: &'a Path,
+        source: Option<&str>,
+        sink: Option<&str>,
+        wanted: Selection,
+    ) -> Result<Self> {
+        Checkpoint::of(state)?;
+        let origin = Origin::of(state)?;
+        let sink = open_sink(sink.unwrap_or(&origin.sink).parse()?)?;
+        let source = ConnInfo::parse(source.unwrap_or(&origin.source))?;
+        let facts = checks::inspect(&source, false)?;
+        checks::same_cluster(origin.cluster.system, facts.cluster.system)?;
+        Ok(Self { state, origin, source, databases: facts.databases, sink, wanted })
+    }
+
+    pub fn run(mut self) -> Result<Vec<Finding>> {
+        let mut findings = Findings::new();
+        for _ in 0..ROUNDS {
+            let is_running = self.round(&mut findings)?;
+            if !is_running || findings.values().all(Finding::is_compared) {
+                break;
+            }
+        }
+        let mut findings = Vec::from_iter(findings.into_values());
+        findings.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(findings)
+    }
+
+    /// Tries the tables that have not been compared. Returns whether walpump is still running.
+    fn round(&mut self, findings: &mut Findings) -> Result<bool> {
+        findings.retain(|_, finding| finding.is_compared());
+        let before = self.wait_for_sink()?.0.resume.roster;
+        let mut expected = self.read_source(&before, findings)?;
+        let (after, has_passed) = self.wait_for_sink()?;
+        let (roster, delivered) = (&after.resume.roster, after.resume.delivered);
+        let compared = expected.compare(&mut *self.sink, after.sink.as_deref())?;
+        let is_behind = !has_passed
+            && !compared.iter().all(Differences::are_none)
+            && recent::has_commit_after(&self.source, self.origin.cluster, delivered)?;
+        for (subject, differences) in expected.subjects.iter().zip(compared) {
+            let id = subject.table.id;
+            let was_loaded = roster.loaded_at.get(&id) != before.loaded_at.get(&id);
+            let verdict = match differences.are_none() {
+                _ if was_loaded || roster.owed.contains_key(&id) => Verdict::Loading,
+                false if is_behind => Verdict::Behind,
+                _ => Verdict::Compared(differences),
+            };
+            findings.get_mut(&id).expect("every subject is listed").verdict = verdict;
+        }
+        Ok(has_passed)
+    }
+
+    /// Lists the tables to compare in `findings`, and reads those that can be compared.
+    fn read_source(&self, roster: &Roster, findings: &mut Findings) -> Result<Expected> {
+        let mut catalogs = Catalogs::default();
+        let log = LogContents::read(&self.state.join(LOG_FILE))?;
+        log.entries.into_iter().for_each(|entry| catalogs.apply(entry));
+        let started = catalogs.databases.values().filter(|it| it.start.is_some()).count();
+        if started == 0 || started < catalogs.databases.len() {
+            return Err(Error::retry("walpump has not finished starting. Try again when it has"));
+        }
+        let mut expected = Expected::new()?;
+        for (&database, followed) in &catalogs.databases {
+            let (catalog, mut oids) = (&followed.catalog, Vec::new());
+            let known = &catalog.database.name;
+            let Some((_, now)) = self.databases.iter().find(|(oid, _)| *oid == database) else {
+                return Err(Error::permanent(format!(
+                    "database {known} was dropped. Run walpump without it, and verify again"
+                )));
+            };
+            let source = self.source.with_database(now);
+            let place = if started > 1 { format!(" in {now}") } else { String::new() };
+            for (oid, schema, table) in recent::tables(&source)? {
+                let (id, mut names) = (TableId { database, oid }, catalog.names(oid));
+                if catalog.relation(oid).is_none() {
+                    names = vec![(&schema, &table)];
+                }
+                let is_followed = roster.tables.contains(&id);
+                if findings.contains_key(&id)
+                    || !self.wanted.selects(&names)
+                    || !(is_followed || roster.selection.selects(&names))
+                {
+                    continue;
+                }
+                let is_owed = roster.owed.contains_key(&id);
+                oids.extend(
+                    (is_followed && !is_owed && catalog.relation(oid).is_some()).then_some(oid),
+                );
+                let verdict = if is_owed { Verdict::Loading } else { Verdict::Altered };
+                findings.insert(id, Finding { name: format!("{schema}.{table}{place}"), verdict });
+            }
+            expected.read(&source, catalog, &oids)?;
+        }
+        Ok(expected)
+    }
+
+    /// A checkpoint with all that has been committed so far, and true; or else, if walpump is
+    /// stopped, its last one.
+    fn wait_for_sink(&self) -> Result<(Checkpoint, bool)> {
+        if !StateDir::is_locked(self.state)? {
+            return Ok((Checkpoint::of(self.state)?, false));
+        }
+        let (position, mut since) = (recent::flush_all(&self.source)?, Some(Instant::now()));
+        loop {
+            let is_running = StateDir::is_locked(self.state)?;
+            let checkpoint = Checkpoint::of(self.state)?;
+            let has_passed = checkpoint.resume.delivered >= position;
+            if has_passed || !is_running {
+                return Ok((checkpoint, has_passed));
+            }
+            if since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
+                eprintln!(
+                    "walpump: waiting for the sink to reach {position}. `walpump status` shows \
+                     what walpump is doing"
+                );
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+}
+
+impl Finding {
+    fn is_compared(&self) -> bool {
+        matches!(self.verdict, Verdict::Compared(_))
+    }
+}

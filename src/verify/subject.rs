@@ -1,0 +1,42 @@
+//! What a sink is asked for, and how it answers.
+
+use std::sync::Arc;
+
+use crate::decode::Table;
+use crate::error::Result;
+use crate::source::reading::Snapshot;
+use crate::wal::{Lsn, Xid};
+
+/// Xids cannot come halfway round in less WAL than this.
+const WRAP_BYTES: u64 = 32 << 30;
+
+/// A row as PostgreSQL prints it, in the order of [`Table::columns`].
+pub type Values = Vec<Option<String>>;
+
+/// A table, and the snapshot under which the source's rows of it were read.
+pub struct Subject {
+    pub table: Arc<Table>,
+    pub snapshot: Arc<Snapshot>,
+}
+
+impl Subject {
+    /// Whether the source's rows have the changes of a commit, however old it is.
+    pub fn sees(&self, xid: Xid, commit: Lsn) -> bool {
+        commit.0 < self.snapshot.flushed.0.saturating_sub(WRAP_BYTES)
+            || self.snapshot.sees(xid, commit)
+    }
+}
+
+/// The part of verifying that is particular to a kind of sink.
+pub trait SinkRows {
+    /// Gives `each` every row of every subject, with the subject's index, in any order. Only
+    /// transactions that its snapshot sees count. `state` is that of the sink's last barrier.
+    ///
+    /// Returns for each subject what may explain a difference, if the sink knows of anything.
+    fn read(
+        &mut self,
+        subjects: &[Subject],
+        state: Option<&[u8]>,
+        each: &mut dyn FnMut(usize, Values) -> Result<()>,
+    ) -> Result<Vec<Option<String>>>;
+}
