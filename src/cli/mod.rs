@@ -1,16 +1,26 @@
 //! The command line: one file per command, and what is printed.
 
+mod check;
+mod config;
 mod drain;
+mod follow;
 mod reload;
+mod remove;
 mod report;
 mod run;
+mod status;
 mod tables;
 mod timeline;
 mod verify;
 
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::error::{Context, Error, Result};
 
 /// Change capture from PostgreSQL's physical WAL.
 #[derive(Parser)]
@@ -26,20 +36,26 @@ const EXIT_STATUS: &str =
 #[derive(Subcommand)]
 enum Command {
     Drain(drain::Args),
+    Check(check::Args),
     Run(run::Args),
+    Status(status::Args),
     Timeline(timeline::Args),
     Reload(reload::Args),
     Verify(verify::Args),
+    Remove(remove::Args),
 }
 
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let result = parse().and_then(|command| match command {
+        Command::Check(args) => args.run(),
+        Command::Status(args) => args.run(),
+        Command::Remove(args) => args.run(),
         Command::Drain(args) => args.run(),
         Command::Run(args) => args.run(),
         Command::Timeline(args) => args.run(),
         Command::Reload(args) => args.run(),
         Command::Verify(args) => args.run(),
-    };
+    });
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is_closed_pipe() => ExitCode::SUCCESS,
@@ -47,5 +63,43 @@ pub fn main() -> ExitCode {
             eprintln!("walpump: error: {error}");
             ExitCode::from(error.class() as u8)
         }
+    }
+}
+
+fn parse() -> Result<Command> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let mut matches = match_words(&words)?;
+    if let Some(("run", given)) = matches.subcommand()
+        && let Some(file) = given.get_one::<PathBuf>("config")
+    {
+        words.splice(2..2, config::flags(file, given)?);
+        matches = match_words(&words)?;
+    }
+    Ok(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command)
+}
+
+/// clap quotes the word that it cannot place, which may be a stray part of a connection string.
+fn match_words(words: &[OsString]) -> Result<ArgMatches> {
+    Cli::command().try_get_matches_from(words).map_err(|error| {
+        let message = error.to_string();
+        let quotes_secret = message.split('\'').skip(1).step_by(2).any(may_hold_password);
+        if !(error.use_stderr() && quotes_secret) {
+            error.exit();
+        }
+        Error::usage(
+            "an argument is out of place, and is not shown as it may hold a password. Put a \
+             connection string in quotes, after --source or --sink. See --help",
+        )
+    })
+}
+
+fn may_hold_password(text: &str) -> bool {
+    text.contains("://") || text.contains('@') || text.to_ascii_lowercase().contains("password=")
+}
+
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Error::closed_pipe("stdout")),
+        written => written.context(|| "cannot write to stdout"),
     }
 }

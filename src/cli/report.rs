@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -28,8 +29,8 @@ pub struct ReportArgs {
 
 impl ReportArgs {
     /// Does the job, then reports on it however it ended.
-    pub fn around(&self, job: impl FnOnce(&Observed) -> Result<()>) -> Result<()> {
-        let (observed, started) = (Observed::new(self.skip_attribution), Instant::now());
+    pub fn around(&self, job: impl FnOnce(&Arc<Observed>) -> Result<()>) -> Result<()> {
+        let (observed, started) = (Arc::new(Observed::new(self.skip_attribution)), Instant::now());
         let result = job(&observed);
         let report = Report::of(&observed, started.elapsed().as_secs_f64());
         if result.is_ok() {
@@ -57,6 +58,7 @@ struct Report {
     hold_max_us: u64,
     pump_ns_per_record: f64,
     rmgrs: BTreeMap<String, RmgrReport>,
+    rows_skipped: BTreeMap<&'static str, u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     skips: Option<Vec<SkipReport>>,
 }
@@ -119,6 +121,7 @@ impl Report {
             hold_max_us: holds.max(),
             pump_ns_per_record: stats.cpu.as_nanos() as f64 / total.records.max(1) as f64,
             rmgrs: rmgrs.collect(),
+            rows_skipped: observed.progress().skips.by_reason().collect(),
             skips: observed.skips().as_ref().map(skip_reports),
         }
     }

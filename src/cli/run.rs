@@ -1,12 +1,14 @@
 //! `walpump run`.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use super::follow::FollowArgs;
 use super::report::ReportArgs;
-use super::tables::TableArgs;
 use crate::deliver::Pattern;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
+use crate::pipeline::metrics;
 use crate::pipeline::run::{Run, Until};
 use crate::runtime::Stop;
 
@@ -20,48 +22,31 @@ use crate::runtime::Stop;
   walpump run --source 'host=db.example dbname=app' --state state --until-lsn current")]
 pub struct Args {
     /// The source, as a libpq URL or key=value string. PG* variables and ~/.pgpass apply
-    #[arg(long, value_name = "URL")]
-    source: String,
+    #[arg(long, value_name = "URL", required_unless_present = "config")]
+    #[arg(env = "WALPUMP_SOURCE", hide_env_values = true)]
+    source: Option<String>,
     /// Where the shadow and the resume position are kept
-    #[arg(long, value_name = "DIR")]
-    state: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "config")]
+    state: Option<PathBuf>,
     /// Where changes go: - (JSON lines on stdout), a file, or null (decode, then discard)
-    #[arg(long, default_value = "-")]
+    #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
     sink: String,
     /// Exit once everything up to this position is delivered and replayed
     #[arg(long, value_name = "LSN|current", value_parser = parse_until)]
     until_lsn: Option<Until>,
-    /// Whether the rows that tables already have are emitted first, as `load` lines
-    #[arg(
-        long,
-        value_name = "copy|none",
-        default_value = "copy",
-        ignore_case = true,
-        hide_possible_values = true
-    )]
-    initial_load: InitialLoad,
-    /// Follow this database instead of the URL's. May be repeated, and need not exist yet
-    #[arg(long, value_name = "NAME")]
-    database: Vec<String>,
     /// Also replay these tables in the shadow, where psql can read them. Fixed at the first start
     #[arg(long, value_name = "PATTERN")]
     shadow_rel: Vec<Pattern>,
-    /// The PostgreSQL binaries for the shadow, of the source's major version
-    #[arg(long, value_name = "DIR")]
-    pg_bin: Option<PathBuf>,
-    /// Do not build or load the module that reads uncommitted schema changes
-    #[arg(long)]
-    no_module: bool,
+    /// Serve /metrics and /health here. A bare port is on loopback
+    #[arg(long, value_name = "ADDR", value_parser = metrics::parse_address)]
+    metrics: Option<SocketAddr>,
+    /// Read options from this TOML file. Flags win over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     #[command(flatten)]
-    tables: TableArgs,
+    follow: FollowArgs,
     #[command(flatten)]
     report: ReportArgs,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum InitialLoad {
-    Copy,
-    None,
 }
 
 fn parse_until(text: &str) -> Result<Until, String> {
@@ -74,18 +59,26 @@ fn parse_until(text: &str) -> Result<Until, String> {
 impl Args {
     pub fn run(self) -> Result<()> {
         self.report.around(|observed| {
-            let source = &ConnInfo::parse(&self.source)?;
-            let own_database = [source.database().to_owned()];
+            let missing = |key| {
+                Error::usage(format!(
+                    "the configuration file has no `{key}`. Add it, or give --{key}"
+                ))
+            };
+            let source = &ConnInfo::parse(self.source.as_ref().ok_or_else(|| missing("source"))?)?;
+            let state = self.state.as_ref().ok_or_else(|| missing("state"))?;
+            if let Some(address) = self.metrics {
+                metrics::serve(address, state, observed)?;
+            }
             let run = Run {
                 source,
-                databases: if self.database.is_empty() { &own_database } else { &self.database },
+                databases: &self.follow.databases(source),
                 shadow_rels: &self.shadow_rel,
-                initial_load: self.initial_load == InitialLoad::Copy,
-                state: &self.state,
+                initial_load: self.follow.loads(),
+                state,
                 sink: &self.sink.parse()?,
-                selection: &self.tables.selection(),
-                use_module: !self.no_module,
-                pg_bin: self.pg_bin.as_deref(),
+                selection: &self.follow.tables.selection(),
+                use_module: !self.follow.no_module,
+                pg_bin: self.follow.pg_bin.as_deref(),
                 until: self.until_lsn,
                 stop: &Stop::on_signals()?,
             };

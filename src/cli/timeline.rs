@@ -1,12 +1,11 @@
 //! `walpump timeline`.
 
-use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 
 use crate::catalog::history::{self, KnownTable, Period, Standing};
 use crate::catalog::{LOG_FILE, LogContents};
 use crate::deliver::find_tables;
-use crate::error::{Context, Error, Result};
+use crate::error::Result;
 
 /// Show the shapes that a table has had, and where each is in force
 ///
@@ -42,12 +41,7 @@ impl Args {
                 &format!("{}\n{}\n", heading(table), rows(&history::periods(&log.entries, table)));
         }
         text += &format!("The log covers {} to {}.\n", log.header.from, log.covered());
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                Err(Error::closed_pipe("stdout"))
-            }
-            written => written.context(|| "cannot write to stdout".to_owned()),
-        }
+        super::print(&text)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::pgwire::quote_ident;
 use crate::reorder::{Committed, RowRecord};
 use crate::runtime::Stop;
 use crate::sink::Sink;
+use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::heap::{self, OldRow, RowChange};
 use crate::wal::record::items;
 use crate::wal::{Locator, Lsn, Oid};
@@ -46,6 +47,7 @@ pub(super) struct Steps {
 pub(super) struct Output {
     pub sink: Box<dyn Sink>,
     pub rows: u64,
+    pub skips: RowSkips,
     toast: Toast,
     speculative: Vec<u8>,
     warned_of_identity: HashSet<TableId>,
@@ -54,7 +56,7 @@ pub(super) struct Output {
 impl Output {
     pub fn new(sink: Box<dyn Sink>) -> Self {
         let (rows, toast, speculative, warned_of_identity) = Default::default();
-        Self { sink, rows, toast, speculative, warned_of_identity }
+        Self { sink, skips: RowSkips::default(), rows, toast, speculative, warned_of_identity }
     }
 
     #[inline]
@@ -268,7 +270,15 @@ impl<'a> Emitter<'a> {
                      descriptor log does not fit this WAL: run `walpump remove` and start afresh"
                 )))
             }
-            (Target::Toast | Target::Skip | Target::Unknown, _) => Ok(()),
+            (&Target::Skip(reason), _) => {
+                self.output.skips.count(reason);
+                Ok(())
+            }
+            (Target::Unknown, _) => {
+                self.output.skips.count(RowSkip::NoTable);
+                Ok(())
+            }
+            (Target::Toast, _) => Ok(()),
         }
     }
 

@@ -28,6 +28,7 @@ use crate::pump::Boundary;
 use crate::reorder::{Committed, Committer};
 use crate::runtime::Stop;
 use crate::sink::Sink;
+use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::{Lsn, Oid, Xid, heap};
 use emit::{Emitter, Output, Step, Steps};
 use fence::Fence;
@@ -110,6 +111,17 @@ impl Deliverer {
     /// The rows emitted since the last call.
     pub fn take_row_count(&mut self) -> u64 {
         std::mem::take(&mut self.output.rows)
+    }
+
+    pub fn skips(&mut self) -> &mut RowSkips {
+        &mut self.output.skips
+    }
+
+    fn skip(&mut self, committed: Committed<'_>, reason: RowSkip) -> Result<()> {
+        committed.for_each(|_| {
+            self.output.skips.count(reason);
+            Ok(())
+        })
     }
 
     /// Every commit before `position` has been taken.
@@ -389,7 +401,7 @@ impl Committer for Deliverer {
     fn commit(&mut self, committed: Committed<'_>) -> Result<bool> {
         let (span, database) = (committed.span, committed.outcome.database);
         if span.end <= self.delivered {
-            return Ok(true);
+            return self.skip(committed, RowSkip::AlreadyDelivered).map(|()| true);
         } else if self.run_stop.requested() {
             return Ok(false);
         } else if span.start >= self.until && self.is_settled() {
@@ -415,6 +427,7 @@ impl Committer for Deliverer {
         if is_emitted(self) {
             self.emit(committed, steps, fence)?;
         } else {
+            self.skip(committed, RowSkip::BeforeStart)?;
             self.catch_up(span.end)?;
         }
         self.delivered = span.end;

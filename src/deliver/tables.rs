@@ -13,6 +13,7 @@ use crate::catalog::{
 use crate::decode::{Table, TableId};
 use crate::error::Result;
 use crate::source::reading::Snapshot;
+use crate::telemetry::RowSkip;
 use crate::wal::{Locator, Lsn, Oid, Xid};
 
 /// The tables that are followed. A table stays in it through renames.
@@ -47,7 +48,7 @@ pub(super) enum Target {
     Rewrite(Arc<Table>),
     /// The rows of the file's table are wanted, and so are these parts of them.
     Toast,
-    Skip,
+    Skip(RowSkip),
     Unknown,
 }
 
@@ -121,6 +122,14 @@ impl Tables {
         let (xid, commit) = self.current;
         self.is_in_sink(id)
             && self.roster.seams.get(&id).is_none_or(|snapshot| !snapshot.sees(xid, commit))
+    }
+
+    fn why_skipped(&self, id: TableId) -> RowSkip {
+        match self.roster.owed.get(&id) {
+            _ if !self.follows(id) => RowSkip::UnselectedTable,
+            Some(Owed::Rows) => RowSkip::AwaitingLoad,
+            Some(Owed::Fresher) | None => RowSkip::AlreadyLoaded,
+        }
     }
 
     #[inline]
@@ -237,7 +246,9 @@ impl Tables {
                 let joins =
                     self.relation(id).is_some_and(|it| it.file.is_none()) && self.is_wanted(id);
                 match role {
-                    _ if !(self.emits(id) || joins && !self.follows(id)) => Target::Skip,
+                    _ if !(self.emits(id) || joins && !self.follows(id)) => {
+                        Target::Skip(self.why_skipped(id))
+                    }
                     FileRole::Toast(_) => Target::Toast,
                     FileRole::Rows(_) if rewritten.is_some() => Target::Rewrite(self.table(id)?),
                     FileRole::Rows(_) => Target::Rows(self.table(id)?),

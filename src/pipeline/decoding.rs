@@ -156,10 +156,12 @@ impl Decoding<'_> {
 
     fn count_rows(&mut self) {
         self.observed.rows.fetch_add(self.deliverer.take_row_count(), Relaxed);
+        self.observed.progress().decoded(&mut self.reorder, self.deliverer.skips());
     }
 
     fn hand_over(&mut self) -> Result<()> {
         let position = self.reorder.position();
+        self.observed.progress().handed_over(self.reorder.oldest(), self.deliverer.is_settled());
         let delivery = Delivery {
             barrier: self.deliverer.sink().barrier()?,
             resume: self.deliverer.resume(),

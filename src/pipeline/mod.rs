@@ -5,16 +5,21 @@ mod databases;
 mod decoding;
 pub mod drain;
 mod keeper;
+mod last_error;
+pub mod metrics;
 mod observed;
 mod out_dir;
 mod output;
 mod pass;
+mod progress;
 mod pumping;
+pub mod remove;
 pub mod requests;
 pub mod run;
 mod setup;
 mod start_up;
 pub mod state;
+pub mod status;
 
 use std::thread::ScopedJoinHandle;
 

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::progress::Progress;
 use crate::pump::SkipLedger;
 use crate::source::stream::StreamPositions;
 use crate::telemetry::{Durations, LoadProgress, PumpStats};
@@ -11,6 +12,7 @@ use crate::telemetry::{Durations, LoadProgress, PumpStats};
 pub struct Observed {
     pump: Mutex<PumpStats>,
     skips: Mutex<Option<SkipLedger>>,
+    progress: Mutex<Progress>,
     pub stream: StreamPositions,
     pub load: Arc<LoadProgress>,
     pub rows: AtomicU64,
@@ -25,6 +27,10 @@ impl Observed {
     /// The pump takes this lock once per chunk, so hold it briefly.
     pub fn pump(&self) -> MutexGuard<'_, PumpStats> {
         self.pump.lock().expect("no stage has panicked")
+    }
+
+    pub fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock().expect("no stage has panicked")
     }
 
     /// `None` without skip attribution, and while a pump has it.

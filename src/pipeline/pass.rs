@@ -7,6 +7,7 @@ use crossbeam::queue::SegQueue;
 use super::checkpointer::Checkpointer;
 use super::decoding::{Decoding, Handover, Requests};
 use super::keeper::Keeper;
+use super::last_error::LastError;
 use super::pumping::pump_chunks;
 use super::run::Run;
 use super::setup::Setup;
@@ -121,6 +122,11 @@ impl Pass<'_> {
         };
         let (intake, chunks) = Chunk::ring();
         let (chunks, filtered) = chunks.then();
+        observed.progress().begin_pass([
+            chunks.occupancy(),
+            filtered.occupancy(),
+            batches.occupancy(),
+        ]);
         let cores = Cores::allowed();
         std::thread::scope(|scope| {
             let read = cores.spawn(scope, "intake", INTAKE_SLOT, || stream.run(intake, stop));
@@ -168,6 +174,7 @@ impl Pass<'_> {
             }
             let StartUp { is_over, until, .. } = self.start_up;
             news.handover.set_until(until);
+            self.publish(applied)?;
             // The shadow skips a segment switch's padding, so it can be there before the log is.
             let reached = applied.min(self.setup.log.head().covered());
             if is_over && self.checkpointer.has_arrived && until.is_some_and(|it| reached >= it) {
@@ -178,6 +185,16 @@ impl Pass<'_> {
             std::thread::sleep(if is_over && until.is_none() { TICK } else { QUICK_TICK });
         }
         Ok(None)
+    }
+
+    fn publish(&self, replayed: Lsn) -> Result<()> {
+        let (source, saved) = (self.observed.stream.source.get(), &self.checkpointer.saved);
+        let mut progress = self.observed.progress();
+        progress.watched(source, replayed, saved, self.start_up.is_over);
+        match progress.turns_healthy(self.setup.flush) {
+            true => LastError::clear(&self.state.path),
+            false => Ok(()),
+        }
     }
 
     fn save(&mut self, news: &News, is_last: bool) -> Result<()> {

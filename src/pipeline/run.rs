@@ -8,11 +8,13 @@ use super::Observed;
 use super::checkpointer::Checkpointer;
 use super::decoding::Requests;
 use super::keeper::Keeper;
+use super::last_error::LastError;
 use super::output::SinkName;
 use super::pass::{Ended, Pass};
 use super::setup::{Setup, set_up};
 use super::start_up::StartUp;
 use super::state::{Checkpoint, StateDir};
+use super::status::StatusSocket;
 use crate::deliver::{Deliverer, LoadSource, Pattern, Scope, Selection};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
@@ -52,10 +54,22 @@ enum Followed {
 }
 
 impl Run<'_> {
-    pub fn run(&self, observed: &Observed) -> Result<()> {
+    pub fn run(&self, observed: &Arc<Observed>) -> Result<()> {
         let state = StateDir::lock(self.state)?;
+        let _socket = StatusSocket::listen(&state, self.source, observed)?;
+        let result = self.follow_all(&state, observed);
+        // The run's own error matters more than a failure to keep it, as on a full disk.
+        _ = match &result {
+            Err(error) if !error.is_closed_pipe() => LastError::keep(&state.path, error),
+            Ok(()) if !self.stop.requested() => LastError::clear(&state.path),
+            _ => Ok(()),
+        };
+        result
+    }
+
+    fn follow_all(&self, state: &StateDir, observed: &Observed) -> Result<()> {
         loop {
-            match self.follow(&state, observed) {
+            match self.follow(state, observed) {
                 Ok(Followed::DatabaseCreated) => {}
                 Ok(Followed::Arrived) => return Ok(()),
                 // Whatever was under way gives up with an error.
@@ -87,6 +101,7 @@ impl Run<'_> {
     fn follow(&self, state: &StateDir, observed: &Observed) -> Result<Followed> {
         let (setup, checkpoint) = set_up(self, state)?;
         let Setup { origin, binaries, log, access, .. } = &setup;
+        observed.progress().pending = setup.databases.pending.clone();
         let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
         let keeper = Keeper::start(state, binaries, origin.cluster.major, checkpoint.limits)?;
         let sink =
@@ -133,6 +148,7 @@ impl Run<'_> {
                     pass.keeper.restart_with(pass.checkpointer.raise_limits(limits)?)?;
                 }
                 Ended::SourceLost(error) => {
+                    pass.observed.progress().source_lost = Some(error.to_string());
                     if last_complaint.as_ref() != Some(&error) {
                         eprintln!("walpump: {error}. Reconnecting");
                     }

@@ -98,6 +98,9 @@ fn module(run: &Run<'_>, state: &StateDir, binaries: &Binaries) -> Result<Module
 
 fn first_start(run: &Run<'_>, state: &StateDir, origin: &Origin) -> Result<Checkpoint> {
     let source = run.source;
+    if let Some(warning) = checks::unlimited_slot(source)? {
+        eprintln!("walpump: warning: {warning}");
+    }
     eprintln!("walpump: first start: making slot {} and copying the catalogs", origin.slot);
     slot::create(&mut Connection::open_replication(source)?, &origin.slot)?;
     let made = copy_catalogs(run, state, origin);

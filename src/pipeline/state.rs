@@ -14,8 +14,8 @@ use crate::stored::Format;
 use crate::wal::page::Cluster;
 use crate::wal::{Limits, Lsn, Timeline};
 
-const ORIGIN: Format = Format { name: "origin", version: 1 };
-const CHECKPOINT: Format = Format { name: "checkpoint", version: 1 };
+pub(super) const ORIGIN: Format = Format { name: "origin", version: 1 };
+pub(super) const CHECKPOINT: Format = Format { name: "checkpoint", version: 1 };
 
 /// What the state belongs to. It is saved before the slot is made, so no slot is ever nameless.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -26,6 +26,8 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub const ALL: [Self; 3] = [Self::UserRelation, Self::Lock, Self::NoPages];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::UserRelation => "user_relation",

@@ -63,7 +63,8 @@ impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
             return Err(Rejected::Crc { stored: header.crc, computed });
         }
         let (verdict, header_only) = self.dispatch(&header, bytes, span)?;
-        if verdict != Verdict::Shadow {
+        if let Verdict::Decoder(reason) = verdict {
+            self.stats.skipped[reason as usize] += 1;
             self.core.rewriter.rewrite(self.crc, bytes);
         }
         let counters = self.stats.counters(header.rmgr);

@@ -13,6 +13,7 @@ pub use transaction::{Committed, RowRecord, Transaction};
 
 use crate::error::{Context, Error, Result};
 use crate::pump::{Batch, Boundary, Queued, Record, RecordSink};
+use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::cluster_records::RunningXacts;
 use crate::wal::record::{Fields, Malformed};
 use crate::wal::xact::Outcome;
@@ -44,6 +45,9 @@ pub struct Reorder {
     memory_bytes: usize,
     /// Every record before this has been taken.
     position: Lsn,
+    /// When the last transaction that was taken ended, by the source's clock.
+    pub time: i64,
+    pub skips: RowSkips,
 }
 
 impl RecordSink for Reorder {
@@ -62,8 +66,8 @@ impl RecordSink for Reorder {
 
 impl Reorder {
     pub fn new(major: Major, spill_dir: PathBuf, position: Lsn) -> Self {
-        let (open, spare, touched) = Default::default();
-        Self { major, spill_dir, open, spare, touched, memory_bytes: 0, position }
+        let (open, spare, touched, time, skips) = Default::default();
+        Self { major, spill_dir, open, spare, touched, memory_bytes: 0, position, time, skips }
     }
 
     pub fn position(&self) -> Lsn {
@@ -115,7 +119,9 @@ impl Reorder {
             _ if head.locator.file < Oid::FIRST_USER => return,
             _ => head.locator.database,
         };
-        if heap::is_logical(head.kind, record.main) && committer.follows(database) {
+        if !committer.follows(database) {
+            self.skips.count(RowSkip::UnfollowedDatabase);
+        } else if heap::is_logical(head.kind, record.main) {
             let waiting = &mut self.transaction(record.top, head.span.start).waiting;
             waiting.push(index);
             if waiting.len() == 1 {
@@ -159,6 +165,7 @@ impl Reorder {
             lost.into_iter().for_each(|top| self.end(top));
             return Ok(true);
         }
+        self.time = Fields(record.main).take().map_err(malformed)?;
         let Some(transaction) = self.open.get_mut(&record.top) else { return Ok(true) };
         let outcome =
             Outcome::parse(self.major, head.xid, head.info, record.main).map_err(malformed)?;

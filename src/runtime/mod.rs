@@ -5,5 +5,5 @@ mod ring;
 mod stage;
 
 pub use position::Position;
-pub use ring::{Consumer, Producer, ring};
+pub use ring::{Consumer, Occupancy, Producer, ring};
 pub use stage::{Cores, Stop, thread_cpu_time};

@@ -4,6 +4,7 @@
 //! when there is none. The pool is the only bound, so a send never waits. Dropping either end
 //! wakes the other.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
@@ -16,10 +17,13 @@ pub struct Producer<T> {
 
 /// Takes full batches, and gives them back or hands them to a further stage.
 pub struct Consumer<T> {
-    full: Receiver<T>,
+    full: Arc<Receiver<T>>,
     next: Sender<T>,
     capacity: usize,
 }
+
+/// The share of a ring that waits for one stage. It does not keep the ring open.
+pub type Occupancy = Box<dyn Fn() -> f64 + Send>;
 
 pub fn ring<T>(batches: impl ExactSizeIterator<Item = T>) -> (Producer<T>, Consumer<T>) {
     let capacity = batches.len();
@@ -28,7 +32,7 @@ pub fn ring<T>(batches: impl ExactSizeIterator<Item = T>) -> (Producer<T>, Consu
     for batch in batches {
         give_back.send(batch).expect("the receiver is alive");
     }
-    (Producer { free, full: send }, Consumer { full, next: give_back, capacity })
+    (Producer { free, full: send }, Consumer { full: Arc::new(full), next: give_back, capacity })
 }
 
 impl<T> Producer<T> {
@@ -52,7 +56,7 @@ impl<T> Consumer<T> {
     pub fn then(self) -> (Self, Self) {
         let Self { full, next, capacity } = self;
         let (send, receive) = bounded(capacity);
-        (Self { full, next: send, capacity }, Self { full: receive, next, capacity })
+        (Self { full, next: send, capacity }, Self { full: Arc::new(receive), next, capacity })
     }
 
     /// Waits for a full batch. `None`: the stage before is gone, and all it sent has been taken.
@@ -72,6 +76,14 @@ impl<T> Consumer<T> {
 
     pub fn waiting(&self) -> usize {
         self.full.len()
+    }
+
+    pub fn occupancy(&self) -> Occupancy
+    where
+        T: Send + 'static,
+    {
+        let (full, capacity) = (Arc::downgrade(&self.full), self.capacity as f64);
+        Box::new(move || full.upgrade().map_or(0.0, |full| full.len() as f64 / capacity))
     }
 }
 

@@ -30,6 +30,9 @@ pub use walsender::{Unsent, Walsender};
 pub const DATA_DIR: &str = "shadow";
 pub const LOG_FILE: &str = "shadow.log";
 
+/// What else the shadow needs there.
+pub const SUPPORT_DIRS: [&str; 2] = [module::DIR, locales::DIR];
+
 /// The numbers of the two unix sockets in the state directory. Neither is a TCP port.
 pub const PORT: u16 = 5432;
 pub const WALSENDER_PORT: u16 = 5433;

@@ -64,6 +64,17 @@ pub fn inspect(source: &ConnInfo, needs_slot: bool) -> Result<SourceFacts> {
     Ok(SourceFacts { cluster, timeline, flush, limits, superuser, databases })
 }
 
+/// A warning, if nothing keeps the slot from filling the source's disk.
+pub fn unlimited_slot(source: &ConnInfo) -> Result<Option<&'static str>> {
+    let rows =
+        session::open(source)?.simple("SELECT current_setting('max_slot_wal_keep_size') = '-1'")?;
+    Ok(session::first(&rows)?.flag(0)?.then_some(
+        "max_slot_wal_keep_size is unlimited, so a stopped walpump's slot can fill the source's \
+         disk. Set a limit that the disk has room for, such as:\n    \
+         ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();",
+    ))
+}
+
 /// The operating system's locales that the source's databases need.
 pub fn locales(source: &ConnInfo) -> Result<Vec<String>> {
     let sql = "SELECT DISTINCT unnest(ARRAY[datcollate, datctype]) FROM pg_database";

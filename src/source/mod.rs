@@ -8,7 +8,9 @@ pub mod seed;
 pub mod segments;
 mod session;
 pub mod slot;
+pub mod standing;
 pub mod stream;
+pub mod tables;
 pub mod writers;
 
 pub use session::PRINT_SETTINGS;

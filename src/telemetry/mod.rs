@@ -3,7 +3,9 @@
 mod durations;
 mod load_progress;
 mod pump_stats;
+mod row_skips;
 
 pub use durations::Durations;
 pub use load_progress::{Load, LoadProgress};
 pub use pump_stats::{Counters, PumpStats};
+pub use row_skips::{RowSkip, RowSkips};

@@ -37,6 +37,8 @@ pub struct PumpStats {
     slots: Box<[Slot; 256]>,
     /// The pump thread's CPU time inside the pump.
     pub cpu: Duration,
+    /// The records that the shadow did not get, by the number of the pump's reason.
+    pub skipped: [u64; 3],
     clock_read: Duration,
     random: u64,
 }
@@ -47,6 +49,7 @@ impl Default for PumpStats {
         Self {
             slots: Box::new(std::array::from_fn(|_| Slot::default())),
             cpu: Duration::ZERO,
+            skipped: Default::default(),
             clock_read: *reads.select_nth_unstable(50).1,
             random: 0x9E37_79B9_7F4A_7C15,
         }

@@ -18,7 +18,7 @@ use crate::pgwire::{Connection, PgError, quote_literal};
 const SOURCE: &str = include_str!("walpump.c");
 const XLOCALE_HEADER: &str = include_str!("xlocale.h");
 /// Within the state directory.
-const DIR: &str = "module";
+pub(super) const DIR: &str = "module";
 
 #[derive(Clone, Debug)]
 pub struct Module {
@@ -41,6 +41,11 @@ impl Module {
                 .context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(module)
+    }
+
+    /// Compiles the module, and keeps nothing.
+    pub fn try_build(binaries: &Binaries) -> Result<()> {
+        compile(binaries).map(drop).context(|| "cannot build the shadow's module")
     }
 
     pub(super) fn load(&self, connection: &mut Connection) -> Result<(), PgError> {

@@ -1,0 +1,137 @@
+//! Turns the configuration file into flags, so that each option is defined and checked once.
+
+use std::error::Error as _;
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueHint};
+use toml::{Table, Value};
+
+use super::may_hold_password;
+use crate::error::{Context, Error, Result};
+use crate::pipeline::SinkName;
+
+const SECTION: &str = "stream";
+const IN_SECTION: &str = "skip_attribution";
+
+/// The flags that the file sets, apart from those that are `given` already.
+pub fn flags(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
+    read(path, given).context(|| format!("configuration file {}", path.display()))
+}
+
+fn read(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
+    let text = std::fs::read_to_string(path).map_err(Error::usage)?;
+    // The error's own text would show the line, which may hold a password.
+    let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        let line = 1 + before.filter(|&byte| byte == b'\n').count();
+        Error::usage(format!("line {line}: {}", error.message()))
+    })?;
+    let section = match table.remove(SECTION) {
+        Some(Value::Table(section)) => section,
+        Some(_) => {
+            return Err(Error::usage(format!("`{SECTION}` is a section. Write [{SECTION}]")));
+        }
+        None => Table::new(),
+    };
+    let command = super::run::Args::augment_args(Command::new("run"));
+    let entries = table.iter().map(|it| (it, false)).chain(section.iter().map(|it| (it, true)));
+    let mut flags = Vec::new();
+    for ((key, value), is_in_section) in entries {
+        let option = find(&command, key, value, is_in_section)?;
+        let words = words(option, value, path.parent().unwrap_or(path));
+        let words = words.and_then(|words| check(&command, option, &words).map(|()| words));
+        let words = words.context(|| format!("`{key}`"))?;
+        if matches!(
+            given.value_source(option.get_id().as_str()),
+            None | Some(ValueSource::DefaultValue)
+        ) {
+            flags.extend(words);
+        }
+    }
+    Ok(flags)
+}
+
+fn is_list(option: &Arg) -> bool {
+    matches!(option.get_action(), ArgAction::Append)
+}
+
+fn find<'a>(
+    command: &'a Command,
+    key: &str,
+    value: &Value,
+    is_in_section: bool,
+) -> Result<&'a Arg> {
+    let options = || command.get_arguments().filter(|option| option.get_id() != "config");
+    let is_named = |option: &&Arg| {
+        let name = option.get_id().as_str();
+        key == name || is_list(option) && key.strip_suffix('s') == Some(name)
+    };
+    let place = |name: &str| match name {
+        IN_SECTION => format!("under [{SECTION}]"),
+        _ => "at the top, above any [section]".into(),
+    };
+    let hint = match options().find(is_named) {
+        Some(option) if (key == IN_SECTION) == is_in_section => return Ok(option),
+        Some(_) => return Err(Error::usage(format!("`{key}` belongs {}", place(key)))),
+        None if may_hold_password(key) => {
+            return Err(Error::usage("a key seems to be a URL. Write source = \"URL\""));
+        }
+        None if key.eq_ignore_ascii_case("password") => {
+            "Put it in `source`, PGPASSWORD or ~/.pgpass".into()
+        }
+        None if value.is_table() => {
+            format!("The only section is [{SECTION}]; other keys go above it")
+        }
+        None => {
+            let names: Vec<_> = options().map(|option| option.get_id().as_str()).collect();
+            let likeness = |name: &str| strsim::jaro(name, &key.to_lowercase().replace('-', "_"));
+            match names.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+                Some(name) if likeness(name) > 0.7 => {
+                    format!("Did you mean `{name}`, {}?", place(name))
+                }
+                _ => format!("The keys are: {}", names.join(", ")),
+            }
+        }
+    };
+    Err(Error::usage(format!("unknown key `{key}`. {hint}")))
+}
+
+/// Relative paths start from `dir`.
+fn words(option: &Arg, value: &Value, dir: &Path) -> Result<Vec<OsString>> {
+    let flag = format!("--{}", option.get_long().expect("run takes only flags"));
+    if !option.get_action().takes_values() {
+        let is_set =
+            value.as_bool().ok_or_else(|| Error::usage("write true or false, without quotes"))?;
+        return Ok(Vec::from_iter(is_set.then(|| flag.into())));
+    }
+    let word = |value: &Value| {
+        let text = match value {
+            Value::String(text) => text.clone(),
+            Value::Integer(port) if option.get_id() == "metrics" => port.to_string(),
+            _ if is_list(option) => {
+                return Err(Error::usage("write a string in quotes, or a list of them"));
+            }
+            _ => return Err(Error::usage("write one string, in quotes")),
+        };
+        let is_path = option.get_value_hint() == ValueHint::AnyPath && !text.is_empty()
+            || option.get_id() == "sink" && matches!(text.parse(), Ok(SinkName::File(_)));
+        let mut word = OsString::from(format!("{flag}="));
+        word.push(if is_path { dir.join(text).into_os_string() } else { text.into() });
+        Ok(word)
+    };
+    match value {
+        Value::Array(values) if is_list(option) => values.iter().map(word).collect(),
+        _ => Ok(vec![word(value)?]),
+    }
+}
+
+fn check(command: &Command, option: &Arg, words: &[OsString]) -> Result<()> {
+    let line = ["run".into(), "--config=-".into()].into_iter().chain(words.iter().cloned());
+    let Err(error) = command.clone().try_get_matches_from(line) else { return Ok(()) };
+    let cause = error.source().map(ToString::to_string).filter(|it| !may_hold_password(it));
+    let expected =
+        || format!("expected {}", option.get_value_names().unwrap_or_default().join(" "));
+    Err(Error::usage(cause.unwrap_or_else(expected)))
+}

@@ -1,0 +1,200 @@
+//! Serves Prometheus metrics and a health route. Figures are read when they are asked for.
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+use tiny_http::{Header, Response, Server};
+
+use super::Observed;
+use crate::error::{Class, Error, Result};
+use crate::pump::Reason;
+use crate::shadow;
+use crate::telemetry::Counters;
+use crate::wal::Lsn;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PLAIN: &str = "text/plain; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| "expected a port, or an address and a port such as 0.0.0.0:9187".into())
+}
+
+/// Answers for as long as the process lives.
+pub fn serve(address: SocketAddr, state_dir: &Path, observed: &Arc<Observed>) -> Result<()> {
+    let listener = TcpListener::bind(address).map_err(|error| {
+        let class = if error.kind() == ErrorKind::AddrInUse { Class::Retry } else { Class::Usage };
+        Error::new(
+            class,
+            format!("cannot serve metrics on {address}: {error}. Give --metrics another address"),
+        )
+    })?;
+    eprintln!("walpump: metrics are at http://{}/metrics", listener.local_addr()?);
+    let server = Server::from_listener(listener, None).map_err(Error::retry)?;
+    let (state_dir, observed) = (state_dir.to_owned(), Arc::clone(observed));
+    std::thread::Builder::new().name("metrics".into()).spawn(move || {
+        for request in server.incoming_requests() {
+            let is_shadow_open = shadow::is_open(&state_dir);
+            let ailment = observed.progress().ailment(is_shadow_open);
+            let (code, kind, body) = match (request.url().split('?').next(), ailment) {
+                (Some("/metrics"), _) => (200, OPEN_METRICS, render(&observed, is_shadow_open)),
+                (Some("/health" | "/healthz"), None) => (200, PLAIN, "ok\n".into()),
+                (Some("/health" | "/healthz"), Some(ailment)) => (503, PLAIN, ailment + "\n"),
+                _ => (404, PLAIN, "see /metrics and /health\n".into()),
+            };
+            let kind = Header::from_bytes("Content-Type", kind).expect("a valid header");
+            _ = request
+                .respond(Response::from_string(body).with_status_code(code).with_header(kind));
+        }
+    })?;
+    Ok(())
+}
+
+fn render(observed: &Observed, is_shadow_open: bool) -> String {
+    let mut metrics = Metrics(Registry::with_prefix("walpump"));
+    metrics.pump(observed);
+    metrics.stream(observed);
+    metrics.delivery(observed);
+    metrics.gauge(
+        "shadow_up",
+        "1 while the shadow accepts connections",
+        u8::from(is_shadow_open).into(),
+    );
+    let mut text = String::new();
+    encode(&mut text, &metrics.0).expect("a string takes any text");
+    text
+}
+
+fn label(name: &'static str, value: impl ToString) -> Labels {
+    vec![(name, value.to_string())]
+}
+
+struct Metrics(Registry);
+
+impl Metrics {
+    fn pump(&mut self, observed: &Observed) {
+        let stats = observed.pump().clone();
+        let mut by_rmgr = |name, help, count: fn(Counters) -> u64| {
+            self.counters(
+                name,
+                help,
+                stats.by_rmgr().map(|(rmgr, it, _)| (label("rmgr", rmgr), count(it))),
+            );
+        };
+        by_rmgr("records", "WAL records walked", |it| it.records);
+        by_rmgr("record_bytes", "Bytes of WAL records walked", |it| it.bytes);
+        by_rmgr("header_only_records", "Records that took the header-only path", |it| {
+            it.header_only
+        });
+        by_rmgr("shadow_records", "Records that the shadow got", |it| it.to_shadow);
+        let times = stats.by_rmgr().flat_map(|(rmgr, _, times)| {
+            [0.5, 0.99, 1.0].map(|quantile| {
+                let labels = [label("rmgr", rmgr), label("quantile", quantile)].concat();
+                (labels, times.value_at_quantile(quantile) as f64)
+            })
+        });
+        self.gauges(
+            "ns_per_record",
+            "The pump's time for a record, sampled since the start",
+            times,
+        );
+        let skipped =
+            Reason::ALL.map(|it| (label("reason", it.name()), stats.skipped[it as usize]));
+        self.counters("shadow_skipped_records", "Records that the shadow did not get", skipped);
+        let cpu = ConstCounter::new(stats.cpu.as_secs_f64());
+        self.0.register("pump_cpu_seconds", "The pump's CPU time", cpu);
+    }
+
+    fn stream(&mut self, observed: &Observed) {
+        let (stream, progress) = (&observed.stream, observed.progress());
+        let (source, slot) = (stream.source.get(), stream.slot.get());
+        let positions = [
+            ("source", source),
+            ("received", stream.received.get()),
+            ("replayed", progress.replayed),
+            ("delivered", progress.delivered),
+            ("checkpoint", progress.checkpoint),
+            ("slot", slot),
+        ];
+        let known = positions.into_iter().filter(|&(_, lsn)| lsn != Lsn::NONE);
+        self.gauges(
+            "position_bytes",
+            "Positions in WAL",
+            known.map(|(at, lsn)| (label("at", at), lsn.0 as f64)),
+        );
+        let behind = |lsn| if lsn == Lsn::NONE { f64::NAN } else { (source - lsn) as f64 };
+        self.gauge("lag_bytes", "WAL that is not delivered", behind(progress.delivered));
+        let seconds = progress.lag_seconds(source).unwrap_or(f64::NAN);
+        self.gauge("lag_seconds", "The age of what is not delivered", seconds);
+        let kept_from = if slot == Lsn::NONE { progress.checkpoint } else { slot };
+        self.gauge("slot_held_bytes", "WAL that the slot holds", behind(kept_from));
+        let rings = progress.rings.iter().map(|(stage, share)| (label("stage", stage), share()));
+        self.gauges("ring_occupancy_ratio", "The share of a ring that waits for a stage", rings);
+        let is_up = source != Lsn::NONE && progress.source_lost.is_none();
+        self.gauge("source_up", "1 while the source is connected", u8::from(is_up).into());
+        self.gauge(
+            "pending_databases",
+            "Named databases that do not exist",
+            progress.pending.len() as f64,
+        );
+        let skips =
+            progress.skips.by_reason().map(|(reason, count)| (label("reason", reason), count));
+        self.counters("decoder_skipped_records", "Row records that the decoder left out", skips);
+    }
+
+    fn delivery(&mut self, observed: &Observed) {
+        let (holds, load) = (observed.holds.histogram(), observed.load.get());
+        self.0.register(
+            "rows",
+            "Rows given to the sink",
+            ConstCounter::new(observed.rows.load(Relaxed)),
+        );
+        self.0.register("holds", "Holds of the shadow", ConstCounter::new(holds.len()));
+        let times = [0.5, 0.99, 1.0]
+            .map(|it| (label("quantile", it), holds.value_at_quantile(it) as f64 / 1e6));
+        self.gauges("hold_seconds", "The time of a hold, since the start", times);
+        self.0.register("load_rows", "Rows loaded", ConstCounter::new(load.rows));
+        self.0.register("load_tables", "Tables loaded", ConstCounter::new(load.tables_done));
+        self.gauge("load_tables_left", "Tables that wait for a load", load.tables_left as f64);
+        self.gauge("load_bytes", "The size of the tables being copied", load.bytes as f64);
+        self.gauge("load_done_bytes", "How much of that is copied", load.bytes_done as f64);
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        self.0.register(name, help, ConstGauge::new(value));
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value));
+        self.0.register(name, help, family);
+    }
+
+    fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, u64)>,
+    ) {
+        let family = Family::<Labels, Counter>::default();
+        values
+            .into_iter()
+            .for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
+        self.0.register(name, help, family);
+    }
+}

@@ -1,0 +1,81 @@
+//! What the checkpoint and the descriptor log say of the followed tables.
+
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Catalogs, Entry, Identity, RelationKind};
+use crate::decode::TableId;
+use crate::pipeline::state::Checkpoint;
+
+#[derive(Serialize, Deserialize)]
+pub struct Attention {
+    pub database: String,
+    pub table: String,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    LastError,
+    AwaitingLoad,
+    NoReplicaIdentity,
+}
+
+pub(super) struct Tables {
+    pub attention: Vec<Attention>,
+    /// Named databases that the log has not met.
+    pub pending: Vec<String>,
+    /// The checkpoint has every table that the first load is to read.
+    pub is_enrolled: bool,
+}
+
+impl Tables {
+    /// `requested` are the tables that `walpump reload` has named since the checkpoint.
+    pub fn read(
+        entries: Vec<Entry>,
+        checkpoint: &Checkpoint,
+        requested: &[TableId],
+        error: &str,
+    ) -> Self {
+        let (mut catalogs, resume) = (Catalogs::default(), &checkpoint.resume);
+        let delivered = entries.into_iter().take_while(|entry| entry.at <= resume.delivered);
+        delivered.for_each(|entry| catalogs.apply(entry));
+        let mut attention = Vec::new();
+        for id in resume.roster.tables.iter() {
+            let Some(followed) = catalogs.databases.get(&id.database) else { continue };
+            let catalog = &followed.catalog;
+            let Some(relation) = catalog.relation(id.oid).filter(|it| it.file.is_some()) else {
+                continue;
+            };
+            let table =
+                format!("{}.{}", catalog.schema(relation.schema).unwrap_or("?"), relation.name);
+            let is_owed = resume.roster.owed.contains_key(id);
+            let is_view = relation.kind == RelationKind::MaterializedView;
+            let reasons = [
+                (Reason::LastError, names(error, &table)),
+                (Reason::AwaitingLoad, is_owed || requested.contains(id)),
+                (Reason::NoReplicaIdentity, relation.identity == Identity::Nothing && !is_view),
+            ];
+            for (reason, _) in reasons.into_iter().filter(|&(_, applies)| applies) {
+                let (database, table) = (catalog.database.name.clone(), table.clone());
+                attention.push(Attention { database, table, reason });
+            }
+        }
+        let databases = || catalogs.databases.values();
+        let is_pending = |name: &&String| databases().all(|it| it.catalog.database.name != **name);
+        Self {
+            attention,
+            pending: checkpoint.awaited.iter().filter(is_pending).cloned().collect(),
+            is_enrolled: databases().next().is_some() && databases().all(|it| it.start.is_some()),
+        }
+    }
+}
+
+/// Whether `message` has the whole of this name, quoted or not.
+fn names(message: &str, table: &str) -> bool {
+    let message = message.replace('"', "");
+    let in_name = |c: char| c.is_alphanumeric() || c == '_';
+    message.match_indices(table).any(|(at, _)| {
+        !message[..at].ends_with(in_name) && !message[at + table.len()..].starts_with(in_name)
+    })
+}
