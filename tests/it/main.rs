@@ -15,5 +15,6 @@ mod rows;
 mod run;
 mod scalars;
 mod segments;
+mod tools;
 mod tuples;
 mod verify;

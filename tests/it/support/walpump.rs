@@ -52,6 +52,12 @@ impl Walpump {
         self
     }
 
+    /// What it reads on standard input, which is otherwise empty.
+    pub fn input(mut self, text: &str) -> Self {
+        self.command.stdin(system::input(text));
+        self
+    }
+
     /// Runs to the end, whatever the exit status.
     #[track_caller]
     pub fn run(&mut self) -> Outcome {

@@ -1,0 +1,47 @@
+//! `walpump check` finds what would stop a run, and its fixes work.
+
+use super::SLOTS;
+use crate::support::{Source, Walpump, each_major, pg_bin};
+
+#[test]
+fn the_printed_sql_cures_every_finding_and_nothing_is_changed() {
+    each_major(|major| {
+        let source = Source::new(major);
+        source.sql(
+            r#"CREATE ROLE cdc LOGIN REPLICATION;
+            CREATE SCHEMA s;
+            CREATE TABLE s."No ""key" (v text);
+            CREATE TABLE deferred (id int PRIMARY KEY DEFERRABLE);
+            CREATE TABLE secured (id int PRIMARY KEY);
+            ALTER TABLE secured ENABLE ROW LEVEL SECURITY;
+            CREATE UNLOGGED TABLE scratch (v text);
+            CREATE TABLE parted (id int) PARTITION BY LIST (id);
+            CREATE TABLE part PARTITION OF parted DEFAULT"#,
+        );
+        let url = format!(
+            "host={} port={} dbname=app user=cdc",
+            source.socket_dir().display(),
+            source.port()
+        );
+        let check =
+            || Walpump::new("check").option("--source", &url).option("--pg-bin", pg_bin(major));
+        let unloaded = check().args(["--initial-load", "none", "--table", "public.parted"]);
+        let unloaded = unloaded.env("CC", "false").run().succeeds();
+        let unloaded =
+            unloaded.says("public.part in database app has no usable key").says("C compiler");
+        assert!(!unloaded.stderr.contains("deferred"));
+
+        let found = check().arg("--no-module").run().exits_with(3);
+        let found = found
+            .says("max_slot_wal_keep_size")
+            .says("BYPASSRLS")
+            .says("public.deferred in database app has no");
+        assert!(!found.stderr.contains("scratch"));
+        let fixes: Vec<_> = found.stderr.lines().filter(|line| line.starts_with("    ")).collect();
+        source.sql(&fixes.join("\n"));
+        let cured = check().run().succeeds();
+        assert_eq!(cured.stderr, "");
+        assert!(cured.stdout.contains("module builds"));
+        assert_eq!(source.sql(SLOTS), "0");
+    });
+}
