@@ -3,6 +3,7 @@
 //! A module imports only from the groups above its own.
 
 pub mod error;
+pub mod failpoint;
 
 pub mod stored;
 pub mod wal;

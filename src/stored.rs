@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Context, Error, Result};
+use crate::failpoint;
 
 /// A frame's length, a CRC of the length, and a CRC of the body.
 const FRAME_HEADER_BYTES: usize = 12;
@@ -98,7 +99,10 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = File::create(&draft)?;
     file.write_all(bytes)?;
     file.sync_data()?;
+    let name = path.file_name().unwrap_or_default().display();
+    failpoint::reach(format_args!("{name} drafted"));
     fs::rename(&draft, path)?;
+    failpoint::reach(format_args!("{name} renamed"));
     sync_parent(path)
 }
 

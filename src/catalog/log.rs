@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalogs, Entry, Event};
 use crate::error::{Context, Error, Result};
+use crate::failpoint;
 use crate::runtime::Stop;
 use crate::stored::{self, BadFrame, Format};
 use crate::wal::page::Cluster;
@@ -110,12 +111,15 @@ impl Head {
         let mut frame = Vec::new();
         stored::append_frame(&mut frame, &entry);
         let mut file = self.file.as_deref().expect("the log is open for writing");
-        file.write_all(&frame).context(|| cannot_write(&self.path))?;
+        // Half a frame would read as damage once another entry followed it.
+        let written = file.write_all(&frame).inspect_err(|_| _ = file.set_len(self.bytes as u64));
+        written.context(|| cannot_write(&self.path))?;
         self.bytes += frame.len();
         self.covered = self.covered.max(entry.at);
         if entry.event != Event::Covered {
             self.catalogs.apply(entry.clone());
             self.feed.push_back(entry);
+            failpoint::reach("descriptor appended");
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ use super::select_list::{is_same, select_list};
 use super::tables::{Owed, Tables};
 use crate::decode::{Table, TableId};
 use crate::error::{Class, Error, Result};
+use crate::failpoint;
 use crate::pgwire::ConnInfo;
 use crate::runtime::{Cores, Stop};
 use crate::source::reading::{Copied, Reading, Snapshot, SourceTable};
@@ -195,6 +196,7 @@ impl Loads {
                 };
                 let rows = stream.output.load(&tables[table], &lines)?;
                 self.source.progress.update(|load| load.copied(&tables[table], rows, blocks));
+                failpoint::reach("rows loaded");
             }
             Ok(News::Ended(Ok(()))) => self.finish(stream)?,
             Ok(News::Ended(Err(error))) if error.class() == Class::Retry => {

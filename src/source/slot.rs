@@ -2,6 +2,7 @@
 
 use super::session;
 use crate::error::{Context, Result};
+use crate::failpoint;
 use crate::pgwire::{ConnInfo, Connection, quote_ident};
 use crate::wal::Lsn;
 
@@ -47,6 +48,7 @@ pub fn advance(source: &ConnInfo, name: &str, to: Lsn) -> Result<()> {
         FROM pg_replication_slots WHERE slot_name = $1 AND restart_lsn < $2";
     let moved =
         session::open(source).and_then(|mut sql| sql.query(ADVANCE, &[name, &to.to_string()]));
+    failpoint::reach("slot advanced");
     moved.map(|_| ()).context(|| format!("cannot advance replication slot {name}"))
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::file::{OutputFile, Position};
 use crate::error::{Context, Error, Result};
+use crate::failpoint;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -49,6 +50,9 @@ impl Output {
             Kind::File(file) => file.write(bytes),
             Kind::Null => Ok(()),
         };
+        if !bytes.is_empty() {
+            failpoint::reach("sink written");
+        }
         match written {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                 Err(Error::closed_pipe(&self.name))
@@ -83,6 +87,7 @@ impl Output {
         };
         Box::new(move || {
             let synced = file.as_deref().map_or(Ok(()), File::sync_data);
+            failpoint::reach("sink synced");
             synced.map(|()| true).context(|| format!("cannot sync {name}"))
         })
     }
