@@ -91,6 +91,15 @@ impl ConnInfo {
         info
     }
 
+    /// Of several hosts, only the primary is taken, unless the user asked for something else.
+    pub fn at_primary(&self) -> Self {
+        let mut info = self.clone();
+        if self.hosts.len() > 1 && self.option("target_session_attrs").is_none() {
+            info.options.insert("target_session_attrs", "primary".into());
+        }
+        info
+    }
+
     /// Adds a start-up parameter, which wins over the user's `options`.
     pub fn with_setting(mut self, name: &str, value: &str) -> Self {
         self.settings.insert(name.to_ascii_lowercase(), value.into());

@@ -60,7 +60,7 @@ impl Drain<'_> {
             let intake_slot = if decoder.is_some() { INTAKE_SLOT } else { DECODER_SLOT };
             let read = cores.spawn(scope, "intake", intake_slot, || self.read(&input, intake));
             let pumped = cores.spawn(scope, "pump", PUMP_SLOT, move || {
-                pump_chunks(cluster, start, queue, chunks, observed, drop)
+                pump_chunks(cluster, start, queue, chunks, observed, drop, drop)
             });
             let ends = writer.into_iter().chain(decoder).try_for_each(join);
             ends.map(|()| (join(read), join(pumped)))

@@ -1,12 +1,16 @@
 //! Keeps the shadow running.
 
+use std::time::{Duration, Instant};
+
 use super::state::StateDir;
 use crate::error::Result;
-use crate::shadow::{Binaries, Settings, Shadow};
+use crate::shadow::{Binaries, LOG_FILE, Settings, Shadow, Walsender};
 use crate::wal::{Limits, Lsn, Major};
 
 /// A shadow that dies this often with no replay in between will not recover by itself.
 const ATTEMPTS: u32 = 5;
+const MENTION_AFTER: Duration = Duration::from_secs(3);
+const MENTION_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Keeper<'a> {
     state: &'a StateDir,
@@ -15,6 +19,7 @@ pub struct Keeper<'a> {
     shadow: Shadow,
     deaths: u32,
     last_death: Lsn,
+    mentioned: Option<Instant>,
 }
 
 impl<'a> Keeper<'a> {
@@ -26,15 +31,35 @@ impl<'a> Keeper<'a> {
     ) -> Result<Self> {
         let settings = Settings { major, limits };
         let shadow = Shadow::start(&state.path, binaries, &state.owner, &settings)?;
-        Ok(Self { state, binaries, settings, shadow, deaths: 0, last_death: Lsn::NONE })
+        Ok(Self {
+            state,
+            binaries,
+            settings,
+            shadow,
+            deaths: 0,
+            last_death: Lsn::NONE,
+            mentioned: None,
+        })
     }
 
     pub fn limits(&self) -> Limits {
         self.settings.limits
     }
 
-    /// Restarts the shadow if it has died. `replayed` is the most that it has ever replayed.
-    pub fn check(&mut self, replayed: Lsn) -> Result<()> {
+    /// Restarts the shadow if it has died. One that is only slow is waited for, however long.
+    pub fn check(&mut self, walsender: &Walsender) -> Result<()> {
+        let replayed = walsender.furthest();
+        if walsender.waiting_since().is_some_and(|since| since.elapsed() > MENTION_AFTER)
+            && self.mentioned.is_none_or(|mentioned| mentioned.elapsed() > MENTION_EVERY)
+        {
+            let log = self.state.path.join(LOG_FILE);
+            let standing = match walsender.applied() {
+                Lsn::NONE => "is not asking for WAL yet".into(),
+                applied => format!("has replayed up to {applied}"),
+            };
+            eprintln!("walpump: waiting for the shadow, which {standing}. See {}", log.display());
+            self.mentioned = Some(Instant::now());
+        }
         let Some(error) = self.shadow.exited() else { return Ok(()) };
         self.deaths = if replayed > self.last_death { 1 } else { self.deaths + 1 };
         self.last_death = replayed;

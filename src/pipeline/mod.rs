@@ -13,6 +13,7 @@ mod output;
 mod pass;
 mod progress;
 mod pumping;
+mod reached;
 pub mod remove;
 pub mod requests;
 pub mod run;
@@ -20,6 +21,7 @@ mod setup;
 mod start_up;
 pub mod state;
 pub mod status;
+mod watchdog;
 
 use std::thread::ScopedJoinHandle;
 

@@ -9,6 +9,7 @@ use super::decoding::{Decoding, Handover, Requests};
 use super::keeper::Keeper;
 use super::last_error::LastError;
 use super::pumping::pump_chunks;
+use super::reached::{self, Reached};
 use super::run::Run;
 use super::setup::Setup;
 use super::start_up::StartUp;
@@ -46,6 +47,7 @@ pub struct Pass<'a> {
     pub state: &'a StateDir,
     pub setup: &'a Setup,
     pub walsender: &'a Walsender,
+    pub reached: &'a Reached,
     pub observed: &'a Observed,
     pub keeper: Keeper<'a>,
     pub checkpointer: Checkpointer<'a>,
@@ -66,17 +68,9 @@ fn source_error(error: Error) -> Result<Ended> {
 
 impl Pass<'_> {
     pub fn run(&mut self, deliverer: &mut Deliverer, requests: &mut Requests) -> Result<Ended> {
-        let Self { run, setup, observed, .. } = *self;
-        let (start, origin) = (self.checkpointer.rewind(), &setup.origin);
-        match Stream::open(
-            run.source,
-            origin.cluster,
-            &origin.slot,
-            &observed.stream,
-            start.read_from(),
-        ) {
+        let start = self.checkpointer.rewind();
+        match self.run.open_stream(self.setup, self.reached, self.observed, &start) {
             Ok(stream) => {
-                self.check_history(&stream.history, stream.flush)?;
                 self.walsender.follow(stream.history.clone());
                 self.run_stages(stream, start, deliverer, requests)
             }
@@ -91,7 +85,7 @@ impl Pass<'_> {
         deliverer: &mut Deliverer,
         requests: &mut Requests,
     ) -> Result<Ended> {
-        let Self { state, setup, walsender, observed, .. } = *self;
+        let Self { state, setup, walsender, reached, observed, .. } = *self;
         let (cluster, stop, hold) = (setup.origin.cluster, &Stop::default(), Hold::default());
         let news = &News {
             history: stream.history.clone(),
@@ -131,9 +125,9 @@ impl Pass<'_> {
         std::thread::scope(|scope| {
             let read = cores.spawn(scope, "intake", INTAKE_SLOT, || stream.run(intake, stop));
             let pumped = cores.spawn(scope, "pump", PUMP_SLOT, || {
-                pump_chunks(cluster, start, (hold, queue), chunks, observed, |mark| {
-                    news.marks.push(mark)
-                })
+                let keep_mark = |mark| news.marks.push(mark);
+                let note = |walked| reached.note(&news.history, walked);
+                pump_chunks(cluster, start, (hold, queue), chunks, observed, keep_mark, note)
             });
             let published =
                 cores.spawn(scope, "publisher", PUBLISHER_SLOT, || publisher.run(holds, filtered));
@@ -161,7 +155,9 @@ impl Pass<'_> {
     /// Saves checkpoints until the pass must end. `None`: a stage ended, and has the reason.
     fn watch(&mut self, news: &News, stage_ended: impl Fn() -> bool) -> Result<Option<Ended>> {
         while !stage_ended() {
-            self.keeper.check(self.walsender.furthest())?;
+            self.keeper.check(self.walsender)?;
+            // After a loss of power, only the shadow knows how far it got.
+            self.walsender.replayed().map_or(Ok(()), |it| reached::check_on(&news.history, it))?;
             self.save(news, false)?;
             let applied = self.walsender.applied();
             let proceeded = self.start_up.proceed(self.observed, applied);
@@ -200,25 +196,6 @@ impl Pass<'_> {
     fn save(&mut self, news: &News, is_last: bool) -> Result<()> {
         let marks = std::iter::from_fn(|| news.marks.pop());
         self.checkpointer.advance(marks, news.handover.take(), &news.history, is_last)
-    }
-
-    fn check_history(&self, history: &History, flush: Lsn) -> Result<()> {
-        let (timeline, reached) = self.checkpointer.saved.reached;
-        let newest = history.newest;
-        let fault = match history.end_of(timeline) {
-            None => format!("the source's timeline {newest} does not descend from it"),
-            Some(end) if end < reached => {
-                format!("the source's timeline {newest} left it at {end}")
-            }
-            Some(_) if flush < reached => format!("the source's WAL ends at {flush}"),
-            Some(_) => return Ok(()),
-        };
-        Err(Error::permanent(format!(
-            "the source has diverged: walpump has followed timeline {timeline} to {reached}, but \
-             {fault}. The sink may hold changes that this server never had. Point --source at a \
-             server that has them, or run `walpump remove` and start afresh, which loads every \
-             table again"
-        )))
     }
 
     fn behind(&self, wanted: Lsn) -> Result<Ended> {

@@ -3,6 +3,7 @@
 use super::Observed;
 use crate::pump::{Chunk, Mark, Pump, RecordSink};
 use crate::runtime::Consumer;
+use crate::wal::Lsn;
 use crate::wal::frame::Invalid;
 use crate::wal::page::Cluster;
 
@@ -14,6 +15,7 @@ pub fn pump_chunks(
     chunks: Consumer<Chunk>,
     observed: &Observed,
     mut keep_mark: impl FnMut(Mark),
+    before_handing_on: impl Fn(Lsn),
 ) -> Result<(), Invalid> {
     let mut pump = Pump::new(cluster, start, (sink, observed.skips().take()));
     let mut result = Ok(());
@@ -22,9 +24,10 @@ pub fn pump_chunks(
     {
         result = pump.process(&mut chunk, &mut observed.pump());
         pump.marks().for_each(&mut keep_mark);
+        let walked = pump.walked();
+        before_handing_on(walked);
         // The publisher comes first: the decoder may be waiting for a boundary in this chunk.
         chunks.pass(chunk);
-        let walked = pump.walked();
         if pump.sink().flush(walked).is_err() {
             break;
         }

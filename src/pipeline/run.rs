@@ -11,16 +11,20 @@ use super::keeper::Keeper;
 use super::last_error::LastError;
 use super::output::SinkName;
 use super::pass::{Ended, Pass};
+use super::reached::Reached;
 use super::setup::{Setup, set_up};
 use super::start_up::StartUp;
 use super::state::{Checkpoint, StateDir};
 use super::status::StatusSocket;
+use super::watchdog::watched;
 use crate::deliver::{Deliverer, LoadSource, Pattern, Scope, Selection};
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::pgwire::ConnInfo;
+use crate::pump::Mark;
 use crate::runtime::Stop;
 use crate::shadow::Walsender;
 use crate::source::slot;
+use crate::source::stream::Stream;
 use crate::wal::Lsn;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -56,8 +60,10 @@ enum Followed {
 impl Run<'_> {
     pub fn run(&self, observed: &Arc<Observed>) -> Result<()> {
         let state = StateDir::lock(self.state)?;
-        let _socket = StatusSocket::listen(&state, self.source, observed)?;
-        let result = self.follow_all(&state, observed);
+        let run = Run { source: &self.source.at_primary(), ..*self };
+        let _socket = StatusSocket::listen(&state, run.source, observed)?;
+        let status = if self.until.is_some() { Class::Retry as i32 } else { 0 };
+        let result = watched(self.stop, &state.path, status, || run.follow_all(&state, observed));
         // The run's own error matters more than a failure to keep it, as on a full disk.
         _ = match &result {
             Err(error) if !error.is_closed_pipe() => LastError::keep(&state.path, error),
@@ -102,6 +108,9 @@ impl Run<'_> {
         let (setup, checkpoint) = set_up(self, state)?;
         let Setup { origin, binaries, log, access, .. } = &setup;
         observed.progress().pending = setup.databases.pending.clone();
+        let reached = &Reached::open(state, &checkpoint)?;
+        // A source that cannot be followed is refused before the sink is cut back.
+        self.open_stream(&setup, reached, observed, &checkpoint.mark)?;
         let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
         let keeper = Keeper::start(state, binaries, origin.cluster.major, checkpoint.limits)?;
         let sink =
@@ -117,8 +126,17 @@ impl Run<'_> {
         checkpointer.save_sink(deliverer.sink().barrier()?)?;
         let start_up = StartUp::new(self, &setup);
         let (run, setup, walsender) = (self, &setup, &walsender);
-        let mut pass =
-            Pass { run, state, setup, walsender, observed, keeper, checkpointer, start_up };
+        let mut pass = Pass {
+            run,
+            state,
+            setup,
+            walsender,
+            reached,
+            observed,
+            keeper,
+            checkpointer,
+            start_up,
+        };
         let result = self.repeat(&mut pass, &mut deliverer);
         drop(pass);
         let released = observed.stream.released.get();
@@ -128,6 +146,20 @@ impl Run<'_> {
             eprintln!("walpump: {error}. The next run will move it");
         }
         result
+    }
+
+    pub(super) fn open_stream<'s>(
+        &'s self,
+        Setup { origin, .. }: &'s Setup,
+        reached: &Reached,
+        observed: &'s Observed,
+        start: &Mark,
+    ) -> Result<Stream<'s>> {
+        let (cluster, from) = (origin.cluster, start.read_from());
+        let mut stream = Stream::open(self.source, cluster, &origin.slot, &observed.stream, from)?;
+        reached.check(&stream.history, stream.flush)?;
+        stream.keep_wal()?;
+        Ok(stream)
     }
 
     fn repeat(&self, pass: &mut Pass<'_>, deliverer: &mut Deliverer) -> Result<Followed> {

@@ -7,7 +7,7 @@ use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::{setsockopt, sockopt};
 use zerocopy::IntoBytes;
@@ -47,7 +47,10 @@ struct Link {
     history: Option<History>,
     request: Option<Request>,
     applied: Lsn,
+    /// The timeline that the shadow was being sent when it last reported.
+    timeline: Timeline,
     furthest: Lsn,
+    waiting_since: Option<Instant>,
     closed: bool,
 }
 
@@ -92,6 +95,24 @@ impl Walsender {
         self.shared.link().applied
     }
 
+    /// Where replay stands, while the shadow is connected.
+    pub fn replayed(&self) -> Option<(Timeline, Lsn)> {
+        let link = self.shared.link();
+        (link.applied != Lsn::NONE).then_some((link.timeline, link.applied))
+    }
+
+    /// Since when publication has been waiting for the shadow, if it is.
+    pub fn waiting_since(&self) -> Option<Instant> {
+        self.shared.link().waiting_since
+    }
+
+    fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.shared.link().waiting_since = Some(Instant::now());
+        let outcome = wait();
+        self.shared.link().waiting_since = None;
+        outcome
+    }
+
     /// The most that the shadow has ever reported as replayed, even if it has died since.
     pub fn furthest(&self) -> Lsn {
         self.shared.link().furthest
@@ -99,11 +120,12 @@ impl Walsender {
 
     /// Waits until the shadow has replayed up to `lsn`, which must have been sent.
     pub fn wait_applied(&self, lsn: Lsn, stop: &Stop) -> Result<(), Unsent> {
-        self.shared.wait(stop, |link| match &link.request {
+        let outcome = |link: &Link| match &link.request {
             _ if link.applied >= lsn => Some(Ok(())),
             Some(request) if request.next < lsn => Some(Err(Unsent::Behind(request.next))),
             _ => None,
-        })?
+        };
+        self.waiting(|| self.shared.wait(stop, outcome))?
     }
 
     /// Fails if the shadow has connected again, and lacks WAL from before `lsn`.
@@ -114,6 +136,10 @@ impl Walsender {
 
     /// Sends whatever the shadow lacks of `bytes`, which start at `lsn` and end between records.
     pub fn send(&self, lsn: Lsn, bytes: &[u8], stop: &Stop) -> Result<(), Unsent> {
+        self.waiting(|| self.write(lsn, bytes, stop))
+    }
+
+    fn write(&self, lsn: Lsn, bytes: &[u8], stop: &Stop) -> Result<(), Unsent> {
         let end = lsn + bytes.len();
         loop {
             let (request, timeline_end) = self.shared.wait(stop, |link| {
@@ -225,6 +251,7 @@ impl Shared {
                     if let Some(applied) = StandbyStatus::applied(&body) {
                         self.update(|link| {
                             (link.applied, link.furthest) = (applied, link.furthest.max(applied));
+                            link.timeline = streamed;
                         });
                     }
                 }

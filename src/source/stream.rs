@@ -48,11 +48,10 @@ pub struct Stream<'a> {
     /// Taken from the ring, and not sent yet.
     chunk: Option<Chunk>,
     slot_moved: Option<Instant>,
-    made_slot: bool,
 }
 
 impl<'a> Stream<'a> {
-    /// Connects, and makes sure that this is still our cluster and that it keeps WAL for us.
+    /// Connects, and makes sure that this is still our cluster, and a primary.
     pub fn open(
         source: &'a ConnInfo,
         cluster: Cluster,
@@ -64,10 +63,10 @@ impl<'a> Stream<'a> {
             Connection::open_replication(source).context(|| "cannot connect to the source")?;
         let (system, timeline, flush) = checks::identify(&mut connection)?;
         checks::same_cluster(cluster.system, system)?;
+        if connection.parameter("in_hot_standby") == Some("on") {
+            return Err(Error::retry("the source is a standby, and has yet to be promoted"));
+        }
         let history = history(&mut connection, timeline)?;
-        // A promoted standby has no copy of the slot. Whether it has our WAL shows at the start.
-        let made_slot = !matches!(slot::read(&mut connection, slot)?, slot::Slot::Keeps { .. });
-        slot::create(&mut connection, slot)?;
         positions.source.advance(flush);
         Ok(Self {
             source,
@@ -79,8 +78,36 @@ impl<'a> Stream<'a> {
             next: from,
             chunk: None,
             slot_moved: None,
-            made_slot,
         })
+    }
+
+    /// Makes the slot anew where it is gone, as after a promotion, if our WAL is still there.
+    pub fn keep_wal(&mut self) -> Result<()> {
+        let slot = slot::read(&mut self.connection, self.slot)?;
+        if matches!(slot, slot::Slot::Keeps { restart_lsn } if restart_lsn <= self.next) {
+            return Ok(());
+        }
+        if self.next < self.flush {
+            self.start("")?;
+            loop {
+                match self.connection.next_reply() {
+                    Ok(Reply::CopyData(message))
+                        if FromSender::parse(message).is_some_and(|it| it.wal.is_none()) => {}
+                    Ok(_) => break,
+                    Err(error) => return Err(self.explain(error)),
+                }
+            }
+            self.end_stream()?;
+        }
+        slot::create(&mut self.connection, self.slot)
+    }
+
+    fn start(&mut self, slot_clause: &str) -> Result<Timeline> {
+        let (from, timeline) = (self.next, self.history.timeline_at(self.next));
+        let start = format!("START_REPLICATION {slot_clause} PHYSICAL {from} TIMELINE {timeline}");
+        self.connection.send(&start)?;
+        session::rows(&mut self.connection, &|| true).context(|| "cannot stream WAL")?;
+        Ok(timeline)
     }
 
     /// Streams until asked to stop, or the ring's other end is gone.
@@ -125,11 +152,7 @@ impl<'a> Stream<'a> {
 
     /// One `START_REPLICATION`, up to the next pause.
     fn stream(&mut self, chunks: &Producer<Chunk>, stop: &Stop) -> Result<()> {
-        let (from, timeline) = (self.next, self.history.timeline_at(self.next));
-        let slot = quote_ident(self.slot);
-        let start = format!("START_REPLICATION SLOT {slot} PHYSICAL {from} TIMELINE {timeline}");
-        self.connection.send(&start)?;
-        session::rows(&mut self.connection, &|| true).context(|| "cannot stream WAL")?;
+        let timeline = self.start(&format!("SLOT {}", quote_ident(self.slot)))?;
         let (mut heard, mut reported) = (Instant::now(), Instant::now());
         let mut ended = false;
         while !(ended || stop.requested() || self.slot_is_due()) {
@@ -182,7 +205,6 @@ impl<'a> Stream<'a> {
                     return Err(session::unexpected_answer());
                 }
                 self.next += bytes.len();
-                self.made_slot = false;
             }
         }
         Ok((false, wants_reply))
@@ -199,13 +221,9 @@ impl<'a> Stream<'a> {
         Err(Error::retry("the source has stopped answering"))
     }
 
-    fn explain(&mut self, error: PgError) -> Error {
+    fn explain(&self, error: PgError) -> Error {
         if error.sqlstate() != Some(UNDEFINED_FILE) {
             return error.into();
-        }
-        if self.made_slot {
-            // It would keep WAL that is of no use to anyone.
-            _ = slot::drop(&mut self.connection, self.slot);
         }
         Error::permanent(format!(
             "the source no longer has the WAL from {} on, which walpump needs to reach {}: {error}. \
