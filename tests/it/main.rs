@@ -10,6 +10,7 @@ mod fixtures;
 mod harness;
 mod load;
 mod pump;
+mod recovery;
 mod replay;
 mod rows;
 mod run;

@@ -5,7 +5,7 @@ use std::env;
 
 use serde_json::Value;
 
-use crate::support::{Changes, Follower, Line, Source, each_major, wait_until};
+use crate::support::{Changes, Dice, Follower, Line, Source, each_major, wait_until};
 
 const CONNECTIONS: u64 = 4;
 const STEPS: usize = 900;
@@ -32,27 +32,6 @@ CREATE TABLE raced (id int, n int, body text);
 CREATE INDEX ON raced (gate(n));
 ALTER TABLE raced ADD PRIMARY KEY (id);
 SELECT pg_create_logical_replication_slot('oracle', 'test_decoding');";
-
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, limit: u64) -> u64 {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (self.0 >> 33) % limit
-    }
-
-    /// Empty, short, compressed, out of line, or both.
-    fn body(&mut self) -> String {
-        let noise: String = (0..400).map(|_| format!("{:x}", self.below(1 << 31))).collect();
-        match self.below(6) {
-            0 => String::new(),
-            1 => noise[..8].repeat(500),
-            2 => noise,
-            3 => noise.repeat(9) + &"z".repeat(20_000),
-            _ => noise[..8].to_owned(),
-        }
-    }
-}
 
 /// Each connection writes only its own keys, so that none waits for another.
 #[derive(Default)]

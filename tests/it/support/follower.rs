@@ -31,8 +31,11 @@ UNION ALL (
 
 const COMPLAINTS: [&str; 6] =
     ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager", "incorrect prev-link"];
-/// What any standby logs when it, or the server that feeds it, comes or goes.
-const ROUTINE: [&str; 6] = [
+/// What any standby logs when it, or the server that feeds it, comes or goes, and what one
+/// logs whose tablespaces are inside its own directory.
+const ROUTINE: [&str; 8] = [
+    "found in pg_tblspc/",
+    "due to unexpected postmaster exit",
     "the database system is ",
     "due to administrator command",
     "could not connect to the primary server",
@@ -131,10 +134,13 @@ impl<'a> Follower<'a> {
     #[track_caller]
     pub fn wait_for_replay(&self, running: &mut Running) {
         let flushed = self.source.flush_lsn();
-        running.wait_until("the shadow catches up", |_| {
-            let replayed = self.try_shadow_sql("postgres", "SELECT pg_last_wal_replay_lsn()");
-            replayed.is_ok_and(|lsn| lsn.parse::<Lsn>().unwrap() >= flushed)
-        });
+        running.wait_until("the shadow catches up", |_| self.has_replayed(flushed));
+    }
+
+    /// False also while the shadow is not open.
+    pub fn has_replayed(&self, lsn: Lsn) -> bool {
+        let replayed = self.try_shadow_sql("postgres", "SELECT pg_last_wal_replay_lsn()");
+        replayed.is_ok_and(|replayed| replayed.parse::<Lsn>().unwrap() >= lsn)
     }
 
     /// The `--report` of the last run that ended.

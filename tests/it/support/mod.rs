@@ -1,6 +1,7 @@
 //! What the tests share: installed majors, throwaway clusters and the binary under test.
 
 mod changes;
+mod dice;
 mod fixtures;
 mod follower;
 mod majors;
@@ -14,6 +15,7 @@ mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump};
 pub use changes::{Changes, Line};
+pub use dice::Dice;
 pub use fixtures::{files_in, fixture_dir, unpack_fixture};
 pub use follower::{Follower, files_below};
 pub use majors::{each_major, majors, newest, pg_bin, pg_tool};

@@ -1,0 +1,37 @@
+//! The seeded crash test of the file sink. `WALPUMP_SEED` and `WALPUMP_CRASH_ROUNDS` steer it.
+
+use super::havoc::Havoc;
+use super::small_segments;
+use crate::support::{Follower, newest};
+
+const LEDGER_CHANGES: &str = r"
+SELECT xid, lower(found[1]), found[2]
+FROM pg_logical_slot_get_changes('oracle', NULL, NULL),
+     regexp_match(left(data, 80), '^table public.ledger: (\w+): id\[integer\]:(\d+)') found
+WHERE found IS NOT NULL";
+
+#[test]
+fn the_file_has_every_change_once_whatever_is_killed_and_whenever() {
+    let source = small_segments(newest()).start();
+    let follower = Follower::to_file(&source).with_load();
+    let havoc = Havoc::begin(&follower);
+    source.sql("SELECT pg_create_logical_replication_slot('oracle', 'test_decoding')");
+    havoc.wreak();
+
+    let changes = follower.changes();
+    changes.replay().assert_equals(&source, "app", |name| name != "wide");
+    let ledger = changes.of("ledger");
+    let streamed = ledger.lines.iter().filter(|line| !line["xid"].is_null());
+    let found = streamed.map(|line| {
+        let row = if line.op() == "delete" { "old" } else { "new" };
+        format!("{}|{}|{}", line["xid"], line.op(), line[row]["id"])
+    });
+    let expected = source.sql(LEDGER_CHANGES);
+    assert!(!expected.is_empty());
+    let mut expected = expected.lines();
+    for found in found {
+        assert_eq!(Some(found.as_str()), expected.next());
+    }
+    assert_eq!(expected.next(), None);
+    follower.assert_clean_shadow_log();
+}

@@ -1,0 +1,138 @@
+//! The shadow copes with the source's settings, and walpump with servers that stall.
+
+use std::fs;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{bulk, deliver, small_segments, with_table};
+use crate::support::{Follower, Scratch, Source, each_major, files_below, newest};
+
+/// A process of one of the test's own servers, stopped until this is dropped.
+struct Paused(Pid);
+
+impl Paused {
+    fn new(pid: &str) -> Self {
+        let pid = Pid::from_raw(pid.parse().unwrap());
+        kill(pid, Signal::SIGSTOP).unwrap();
+        Self(pid)
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        kill(self.0, Signal::SIGCONT).unwrap();
+    }
+}
+
+fn restart_with(source: &Source, connections: u32) {
+    source.sql(&format!(
+        "ALTER SYSTEM SET max_connections = {connections};
+         ALTER SYSTEM SET max_locks_per_transaction = {connections}"
+    ));
+    source.restart();
+}
+
+#[test]
+fn a_stopped_walreceiver_is_waited_out_with_a_message() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    let mut running = follower.spawn();
+    let paused = Paused::new(&follower.shadow_sql("app", "SELECT pid FROM pg_stat_wal_receiver"));
+    source.sql(&format!("ALTER TABLE t ADD w int DEFAULT 1; {}", bulk(1, 3000)));
+    running.wait_until("it says so", |it| it.stderr().contains("waiting for the shadow"));
+    drop(paused);
+    deliver(&source, &follower, &mut running, 0);
+    running.terminate().succeeds();
+    follower.assert_equals_source();
+}
+
+#[test]
+fn limits_are_followed_also_when_raised_and_lowered_while_walpump_was_stopped() {
+    each_major(|major| {
+        let source = with_table(small_segments(major));
+        let follower = Follower::to_file(&source);
+        let mut running = follower.spawn();
+        restart_with(&source, 200);
+        source.sql("ALTER TABLE t ADD w int DEFAULT 1");
+        deliver(&source, &follower, &mut running, 1);
+        running.terminate().succeeds();
+        restart_with(&source, 300);
+        source.sql("ALTER TABLE t ADD x int DEFAULT 2; INSERT INTO t VALUES (2)");
+        restart_with(&source, 50);
+        source.sql("INSERT INTO t VALUES (3)");
+        follower.catch_up();
+        follower.catch_up();
+        follower.assert_equals_source();
+        follower.assert_clean_shadow_log();
+    });
+}
+
+#[test]
+fn tablespaces_are_followed_and_their_paths_are_never_written() {
+    each_major(|major| {
+        let (old, new) = (Scratch::new(), Scratch::new());
+        let source = with_table(small_segments(major));
+        let move_to = |name: &str, path: &Scratch| {
+            source.sql(&format!(
+                "CREATE TABLESPACE {name} LOCATION '{}'; ALTER TABLE t SET TABLESPACE {name};
+                 INSERT INTO t SELECT count(*), '{name}' FROM t;
+                 CREATE DATABASE {name} TABLESPACE {name}; CHECKPOINT",
+                path.display()
+            ))
+        };
+        move_to("before_start", &old);
+        let follower = Follower::to_file(&source).with_load();
+        let files = || {
+            let files = [files_below(&old), files_below(&new)].concat();
+            let changed = |file| (fs::metadata(&file).unwrap().modified().unwrap(), file);
+            files.into_iter().map(changed).collect::<Vec<_>>()
+        };
+        follower.catch_up();
+        move_to("after_start", &new);
+        let before = files();
+        follower.catch_up();
+        assert_eq!(files(), before);
+        assert!(!files_below(&follower.state()).iter().any(|file| file.is_symlink()));
+        follower.assert_equals_source();
+        follower.assert_clean_shadow_log();
+    });
+}
+
+#[test]
+fn walpump_is_never_the_synchronous_standby() {
+    each_major(|major| {
+        let source = with_table(small_segments(major));
+        source.sql("ALTER SYSTEM SET synchronous_commit = local");
+        source.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
+        source.restart();
+        let follower = Follower::to_file(&source);
+        let mut running = follower.spawn();
+        deliver(&source, &follower, &mut running, 1);
+        let (reported, mut state) = (
+            "SELECT sync_state, flush_lsn FROM pg_stat_replication WHERE write_lsn > '0/0'",
+            String::new(),
+        );
+        running.wait_until("it has reported", |_| {
+            state = source.sql(reported);
+            !state.is_empty()
+        });
+        assert_eq!(state, "async|");
+    });
+}
+
+#[test]
+fn sigterm_ends_a_run_whose_source_hangs() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    let mut running = follower.spawn();
+    deliver(&source, &follower, &mut running, 1);
+    let walsender = source.sql("SELECT pid FROM pg_stat_replication");
+    let postmaster = fs::read_to_string(source.data_dir().join("postmaster.pid")).unwrap();
+    let paused = [Paused::new(&walsender), Paused::new(postmaster.lines().next().unwrap())];
+    running.terminate().succeeds().says("does not answer");
+    assert_eq!(follower.shadow_pid(), None);
+    drop(paused);
+    follower.catch_up();
+    follower.assert_equals_source();
+}

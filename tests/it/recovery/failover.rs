@@ -1,0 +1,153 @@
+//! Promotions are followed, and forks behind what was handed on are refused.
+
+use std::fs;
+
+use walpump::wal::Major;
+
+use super::{deliver, small_segments, with_table};
+use crate::support::{Follower, Source, Stop, each_major, newest, stdout_of, wait_until};
+
+fn primary(major: Major) -> Source {
+    with_table(small_segments(major).setting("wal_keep_size", "64MB"))
+}
+
+fn standby_of(primary: &Source) -> Source {
+    let copy = |standby: &Source| {
+        let data = standby.data_dir();
+        let settings = fs::read(data.join("postgresql.conf")).unwrap();
+        fs::remove_dir_all(data).unwrap();
+        let mut backup = primary.tool("pg_basebackup");
+        stdout_of(backup.args(["--checkpoint=fast", "--no-sync", "-R", "-D"]).arg(data));
+        standby.write_file("postgresql.conf", settings);
+    };
+    small_segments(primary.major()).setting("wal_keep_size", "64MB").before_start(copy).start()
+}
+
+fn wait_for(standby: &Source, primary: &Source) {
+    let has_all = format!("SELECT pg_last_wal_replay_lsn() >= '{}'", primary.flush_lsn());
+    wait_until("the standby catches up", || standby.sql(&has_all) == "t");
+}
+
+fn promote(standby: &Source) {
+    assert_eq!(standby.sql("SELECT pg_promote()"), "t");
+}
+
+fn switch_over(primary: &Source, standby: &Source) {
+    wait_for(standby, primary);
+    primary.stop(Stop::Fast);
+    promote(standby);
+}
+
+fn any_of(servers: &[&Source]) -> String {
+    let hosts: Vec<_> = servers.iter().map(|it| it.socket_dir().to_str().unwrap()).collect();
+    format!("host={} user=postgres dbname=app", hosts.join(","))
+}
+
+#[test]
+fn a_running_walpump_follows_two_promotions_among_its_hosts() {
+    each_major(|major| {
+        let first = primary(major);
+        let second = standby_of(&first);
+        let third = standby_of(&second);
+        let follower = Follower::to_file(&third).with_url(any_of(&[&third, &second, &first]));
+        let mut running = follower.spawn();
+        deliver(&first, &follower, &mut running, 1);
+        switch_over(&first, &second);
+        second.sql("ALTER TABLE t ADD w int DEFAULT 2");
+        deliver(&second, &follower, &mut running, 2);
+        switch_over(&second, &third);
+        third.sql("ALTER TABLE t ADD x int DEFAULT 3");
+        deliver(&third, &follower, &mut running, 3);
+        follower.wait_for_replay(&mut running);
+        follower.assert_equal_catalog("app");
+        running.kill();
+        follower.catch_up();
+        follower.assert_equals_source();
+        follower.assert_clean_shadow_log();
+        assert_eq!(third.sql("SELECT count(*) FROM pg_replication_slots"), "1");
+    });
+}
+
+#[test]
+fn a_restarted_walpump_crosses_two_timeline_switches_and_a_new_one_starts_after_them() {
+    each_major(|major| {
+        let first = primary(major);
+        let second = standby_of(&first);
+        let third = standby_of(&second);
+        let follower = Follower::to_file(&third).with_url(first.url());
+        follower.catch_up();
+        first.sql(
+            "INSERT INTO t VALUES (1); BEGIN; INSERT INTO t VALUES (4); PREPARE TRANSACTION 'p'",
+        );
+        switch_over(&first, &second);
+        second.sql(
+            "COMMIT PREPARED 'p'; ALTER TABLE t ADD w int DEFAULT 2; INSERT INTO t VALUES (2)",
+        );
+        switch_over(&second, &third);
+        third.sql("ALTER TABLE t DROP v; INSERT INTO t VALUES (3)");
+
+        let late = Follower::to_file(&third).with_load();
+        for follower in [follower.with_url(third.url()), late] {
+            follower.catch_up();
+            third.sql("UPDATE t SET w = w + 1; SELECT pg_switch_wal(); UPDATE t SET w = w + 1");
+            follower.catch_up();
+            follower.assert_equals_source();
+            follower.assert_clean_shadow_log();
+        }
+    });
+}
+
+#[test]
+fn a_fork_behind_what_was_emitted_is_refused_even_after_a_kill() {
+    let first = primary(newest());
+    let second = standby_of(&first);
+    let follower = Follower::to_file(&first);
+    let mut running = follower.spawn();
+    wait_for(&second, &first);
+    promote(&second);
+    second.sql("INSERT INTO t SELECT generate_series(10, 1000)");
+    // The checkpoint of a walpump that is killed at once is from before the fork.
+    let checkpoint = follower.state().join("checkpoint");
+    let stale = fs::read(&checkpoint).unwrap();
+    deliver(&first, &follower, &mut running, 1);
+    follower.wait_for_replay(&mut running);
+    running.kill();
+    fs::write(&checkpoint, stale).unwrap();
+
+    let (emitted, follower) = (follower.changes(), follower.with_url(second.url()));
+    follower.command().run().exits_with(3).says("diverged").says("walpump remove");
+    assert_eq!(follower.changes(), emitted);
+    assert_eq!(second.sql("SELECT count(*) FROM pg_replication_slots"), "0");
+
+    // A loss of power can take the note of how far WAL was handed on, but the shadow knows.
+    fs::remove_file(follower.state().join("reached")).unwrap();
+    follower.command().run().exits_with(3).says("diverged");
+}
+
+#[test]
+fn a_running_walpump_refuses_a_host_that_was_promoted_too_early() {
+    let first = primary(newest());
+    let second = standby_of(&first);
+    let follower = Follower::to_file(&first).with_url(any_of(&[&first, &second]));
+    let mut running = follower.spawn();
+    promote(&second);
+    deliver(&first, &follower, &mut running, 1);
+    first.stop(Stop::Immediate);
+    running.wait().exits_with(3).says("diverged");
+}
+
+#[test]
+fn another_timeline_of_the_same_number_is_refused() {
+    let first = primary(newest());
+    let (early, late) = (standby_of(&first), standby_of(&first));
+    let follower = Follower::to_file(&first);
+    follower.catch_up();
+    wait_for(&early, &first);
+    promote(&early);
+    first.sql("INSERT INTO t VALUES (1)");
+    switch_over(&first, &late);
+    early.sql("INSERT INTO t SELECT generate_series(10, 50000)");
+    let follower = follower.with_url(late.url());
+    follower.catch_up();
+    follower.with_url(early.url()).command().run().exits_with(3).says("another timeline");
+}

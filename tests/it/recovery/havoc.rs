@@ -1,0 +1,179 @@
+//! Kills walpump, the shadow and the source under a workload. Knows nothing of the sink.
+
+use std::env;
+use std::os::unix::process::ExitStatusExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::workload::Workload;
+use crate::support::{Dice, Follower, Running, Stop, Walpump, wait_until};
+
+#[derive(Clone, Copy, Debug)]
+enum Blow {
+    /// At any time from its start on.
+    Walpump,
+    Shadow,
+    Source,
+    Everything,
+    /// At a failpoint that the workload reaches often.
+    Often(&'static str),
+    /// At one that is reached once a second, and on the way out.
+    Saving(&'static str),
+    Compacting(&'static str),
+    Loading,
+}
+
+const BLOWS: [Blow; 16] = [
+    Blow::Walpump,
+    Blow::Shadow,
+    Blow::Source,
+    Blow::Everything,
+    Blow::Often("catalog read"),
+    Blow::Often("descriptor appended"),
+    Blow::Often("log synced"),
+    Blow::Often("hold released"),
+    Blow::Often("sink written"),
+    Blow::Saving("sink synced"),
+    Blow::Saving("checkpoint drafted"),
+    Blow::Saving("checkpoint renamed"),
+    Blow::Saving("slot advanced"),
+    Blow::Compacting("descriptors.log drafted"),
+    Blow::Compacting("descriptors.log renamed"),
+    Blow::Loading,
+];
+
+pub struct Havoc<'a> {
+    follower: &'a Follower<'a>,
+    workload: Workload<'a>,
+    dice: Dice,
+}
+
+fn number(variable: &str, default: u64) -> u64 {
+    env::var(variable).map_or(default, |text| text.parse().expect(variable))
+}
+
+impl<'a> Havoc<'a> {
+    /// Makes the tables, and gets through an initial load that is cut short once.
+    pub fn begin(follower: &'a Follower<'a>) -> Self {
+        let seed = number("WALPUMP_SEED", 1);
+        println!("WALPUMP_SEED={seed}");
+        let havoc = Self { follower, workload: Workload::new(follower.source()), dice: Dice(seed) };
+        assert_killed(havoc.armed("rows loaded", 1));
+        havoc.catch_up();
+        havoc
+    }
+
+    /// Deals every blow in each sixteen rounds, and then lets walpump catch up.
+    pub fn wreak(mut self) {
+        let mut deck = Vec::new();
+        for round in 1..=number("WALPUMP_CRASH_ROUNDS", 30) {
+            if deck.is_empty() {
+                deck.extend(BLOWS);
+            }
+            let blow = deck.swap_remove(self.dice.below(deck.len() as u64) as usize);
+            println!("round {round}: {blow:?}");
+            self.deal(blow);
+        }
+        self.workload.settle();
+        self.catch_up();
+    }
+
+    fn command(&self) -> Walpump {
+        self.follower.command().option("--exclude-table", Workload::WIDE)
+    }
+
+    fn catch_up(&self) {
+        self.command().option("--until-lsn", "current").run().succeeds();
+    }
+
+    fn armed(&self, step: &str, count: u64) -> Running {
+        self.command().env("WALPUMP_FAILPOINT", format!("{step}:{count}")).spawn()
+    }
+
+    fn work(&mut self) {
+        let steps = self.dice.below(30);
+        self.workload.run(&mut self.dice, steps);
+    }
+
+    fn deal(&mut self, blow: Blow) {
+        let running = match blow {
+            Blow::Walpump => {
+                let mut running = self.command().spawn();
+                self.work();
+                running.signal(Signal::SIGKILL);
+                running
+            }
+            Blow::Shadow | Blow::Source | Blow::Everything => self.kill_servers(blow),
+            Blow::Often(step) => {
+                // One write can take many transactions.
+                let count = if step == "sink written" { 1 } else { 1 + self.dice.below(4) };
+                let running = self.armed(step, count);
+                self.work();
+                // These reach every such step, should the dice not have.
+                let brief = "CREATE TABLE brief AS SELECT 1 AS id; DROP TABLE brief;";
+                self.follower.source().sql(&brief.repeat(count as usize));
+                running
+            }
+            Blow::Saving(step) => {
+                let mut running = self.armed(step, 1);
+                self.work();
+                self.stop_after_replay(&mut running);
+                running
+            }
+            Blow::Compacting(step) => {
+                self.workload.grow_descriptor_log();
+                let mut running = self.armed(step, 1);
+                self.work();
+                self.stop_after_replay(&mut running);
+                running
+            }
+            Blow::Loading => {
+                // A load waits for the transactions that are open when it starts.
+                self.workload.settle();
+                let reload = Walpump::new("reload").arg("public.stock");
+                reload.option("--state", self.follower.state()).run().succeeds();
+                self.armed("rows loaded", 1)
+            }
+        };
+        assert_killed(running);
+    }
+
+    fn stop_after_replay(&self, running: &mut Running) {
+        let flushed = self.follower.source().flush_lsn();
+        wait_until("the shadow catches up, or walpump dies", || {
+            !running.is_running()
+                || running.stderr().contains("walpump: streaming")
+                    && self.follower.has_replayed(flushed)
+        });
+        running.signal(Signal::SIGTERM);
+    }
+
+    fn kill_servers(&mut self, blow: Blow) -> Running {
+        let mut running = self.command().spawn().streaming();
+        self.work();
+        if !matches!(blow, Blow::Source) {
+            kill(Pid::from_raw(self.follower.shadow_pid().unwrap()), Signal::SIGKILL).unwrap();
+        }
+        if matches!(blow, Blow::Everything) {
+            running.signal(Signal::SIGKILL);
+        }
+        if !matches!(blow, Blow::Shadow) {
+            self.follower.source().stop(Stop::Immediate);
+            self.follower.source().start();
+            self.workload.reconnect();
+        }
+        self.work();
+        if !matches!(blow, Blow::Everything) {
+            self.follower.wait_for_replay(&mut running);
+            running.signal(Signal::SIGKILL);
+        }
+        running
+    }
+}
+
+#[track_caller]
+fn assert_killed(running: Running) {
+    let outcome = running.wait();
+    assert_eq!(outcome.status.signal(), Some(Signal::SIGKILL as i32), "{outcome:#?}");
+}

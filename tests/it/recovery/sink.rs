@@ -1,0 +1,183 @@
+//! Sinks that block, close or are rotated, and disks that fill up.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
+use nix::unistd::{Pid, mkfifo};
+
+use super::{bulk, deliver, small_segments, with_table};
+use crate::support::{
+    Changes, Follower, Running, Source, Stop, files_below, newest, stdout_of, wait_until,
+};
+
+/// Starts walpump on a pipe that nobody reads yet.
+fn on_pipe(follower: &Follower) -> (Running, BufReader<File>) {
+    mkfifo(follower.sink_file(), Mode::S_IRWXU).unwrap();
+    // Opening it for both does not wait for a writer.
+    let pipe = File::options().read(true).write(true).open(follower.sink_file()).unwrap();
+    (follower.spawn(), BufReader::new(pipe))
+}
+
+/// Many transactions, and more WAL than the rings hold.
+fn flood(source: &Source, thousands: u32) {
+    source.sql(&(0..thousands).map(|n| bulk(n * 1000, n * 1000 + 999)).collect::<String>());
+}
+
+fn wait_for_pause(source: &Source, running: &mut Running) {
+    let paused = "SELECT NOT active AND pg_current_wal_lsn() - restart_lsn > 2 ^ 24
+                  FROM pg_replication_slots";
+    running.wait_until("the stream pauses", |_| source.sql(paused) == "t");
+}
+
+fn assert_reads_in_order(pipe: BufReader<File>, rows: usize) {
+    let inserts = pipe.lines().map(Result::unwrap).filter(|line| line.contains(r#""op":"insert""#));
+    for (id, line) in inserts.take(rows).enumerate() {
+        assert!(line.contains(&format!(r#""id":{id},"#)), "row {id}: {line:.300}");
+    }
+}
+
+fn limit_files(running: &Running, bytes: u64) {
+    let limit = [format!("--pid={}", running.pid()), format!("--fsize={bytes}")];
+    stdout_of(Command::new("prlimit").args(limit));
+}
+
+#[test]
+fn a_blocked_sink_neither_drops_the_connection_nor_holds_up_the_sources_shutdown() {
+    for mode in [Stop::Fast, Stop::Smart] {
+        let source = with_table(Source::builder(newest()).setting("wal_sender_timeout", "2s"));
+        let follower = Follower::to_file(&source);
+        let (mut running, pipe) = on_pipe(&follower);
+        let walsender = || source.sql("SELECT pid FROM pg_stat_replication");
+        running.wait_until("only the stream is connected", |_| walsender().lines().count() == 1);
+        let first = walsender();
+        flood(&source, 40);
+        wait_for_pause(&source, &mut running);
+        source.sql("SELECT pg_sleep(2.5)");
+        assert_eq!(walsender(), first);
+        source.stop(mode);
+        source.start();
+        assert_reads_in_order(pipe, 40_000);
+        assert!(!source.log().contains("replication timeout"));
+    }
+}
+
+#[test]
+fn memory_stays_bounded_behind_a_blocked_sink_and_sigterm_still_ends_the_run() {
+    let source = with_table(Source::builder(newest()));
+    let follower = Follower::to_file(&source);
+    let (mut running, _pipe) = on_pipe(&follower);
+    source.sql(&bulk(1_000_000, 1_150_000));
+    flood(&source, 150);
+    wait_for_pause(&source, &mut running);
+    let status = fs::read_to_string(format!("/proc/{}/status", running.pid())).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let peak_kib: u64 = peak.trim_end_matches("kB").trim().parse().unwrap();
+    assert!(peak_kib < 256 << 10, "{peak}");
+    running.terminate().succeeds().says("does not answer");
+    assert_eq!(follower.shadow_pid(), None);
+    let files = files_below(&follower.state());
+    let outside_shadow = files.iter().filter(|file| !file.starts_with(follower.shadow_dir()));
+    let bytes: u64 = outside_shadow.map(|file| file.metadata().unwrap().len()).sum();
+    assert!(bytes < 1 << 20, "a spill file is left among {files:?}");
+}
+
+#[test]
+fn a_closed_pipe_ends_the_run_cleanly_and_its_rows_come_again() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    let (running, pipe) = on_pipe(&follower);
+    drop(pipe);
+    source.sql("INSERT INTO t VALUES (1, 'unread')");
+    running.wait().succeeds();
+    assert_eq!(follower.shadow_pid(), None);
+    fs::remove_file(follower.sink_file()).unwrap();
+    follower.catch_up();
+    follower.assert_equals_source();
+}
+
+#[test]
+fn rotated_files_hold_each_row_once_between_them() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    let mut running = follower.spawn();
+    let mut files = Vec::new();
+    for id in 0..2 {
+        deliver(&source, &follower, &mut running, id);
+        files.push(follower.sink_file().with_added_extension(id.to_string()));
+        fs::rename(follower.sink_file(), &files[id as usize]).unwrap();
+        source.sql(&bulk(100 * (id as u32 + 1), 100 * (id as u32 + 1) + 50));
+        running.wait_until("the new file is there", |_| follower.sink_file().exists());
+    }
+    deliver(&source, &follower, &mut running, 2);
+    running.kill();
+    follower.catch_up();
+    files.push(follower.sink_file().into());
+    let texts: Vec<_> = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+    // Each file has its own schema lines.
+    texts.iter().for_each(|text| _ = Changes::parse(text));
+    Changes::parse(&texts.concat()).replay().assert_equals(&source, "app", |_| true);
+}
+
+/// `fill` makes a write of the running walpump fail, and `says` names what could not be written.
+fn resumes_after(says: &str, fill: impl FnOnce(&Source, &Follower, &Running)) {
+    let source = with_table(Source::builder(newest()));
+    let follower = Follower::to_file(&source);
+    let mut running = follower.spawn();
+    deliver(&source, &follower, &mut running, 0);
+    fill(&source, &follower, &running);
+    running.wait().exits_with(1).says(says);
+    // No line is torn, even before the next start.
+    follower.changes();
+    _ = fs::remove_file(follower.state().join("checkpoint.new"));
+    follower.catch_up();
+    follower.assert_equals_source();
+}
+
+#[test]
+fn a_full_disk_under_the_sink_is_resumable() {
+    resumes_after("changes.jsonl", |source, _, running| {
+        limit_files(running, 1_000_000);
+        source.sql(&bulk(1, 2000));
+    });
+}
+
+#[test]
+fn a_full_disk_under_a_spill_is_resumable() {
+    resumes_after("too large", |source, _, running| {
+        limit_files(running, 1_000_000);
+        source.sql(&format!("BEGIN; {} ROLLBACK; INSERT INTO t VALUES (1)", bulk(1, 70_000)));
+    });
+}
+
+#[test]
+fn a_full_disk_under_the_descriptor_log_is_resumable() {
+    resumes_after("descriptors.log", |source, follower, running| {
+        let log = follower.state().join("descriptors.log");
+        limit_files(running, log.metadata().unwrap().len() + 5000);
+        let columns: String = (0..500).map(|n| format!(", ADD column_{n} int")).collect();
+        source.sql(&format!("ALTER TABLE t ADD w int {columns}; INSERT INTO t VALUES (1)"));
+    });
+}
+
+#[test]
+fn a_full_disk_under_the_checkpoint_is_resumable() {
+    resumes_after("checkpoint: No space left", |source, follower, _| {
+        let draft = follower.state().join("checkpoint.new");
+        wait_until("no draft is there", || symlink("/dev/full", &draft).is_ok());
+        source.sql("INSERT INTO t VALUES (1)");
+    });
+}
+
+#[test]
+fn a_full_disk_under_the_shadow_is_resumable() {
+    resumes_after("the shadow stopped", |source, follower, running| {
+        // The next shadow inherits the limit.
+        limit_files(running, 2_000_000);
+        source.sql(&format!("BEGIN; {} ROLLBACK; INSERT INTO t VALUES (1)", bulk(1, 4000)));
+        kill(Pid::from_raw(follower.shadow_pid().unwrap()), Signal::SIGKILL).unwrap();
+    });
+}
