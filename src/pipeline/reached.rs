@@ -14,7 +14,7 @@ use crate::error::{Context, Error, Result};
 use crate::stored::{self, Format};
 use crate::wal::{History, Lsn, Timeline};
 
-const NOTE: Format = Format { name: "reached", version: 1 };
+pub(super) const REACHED: Format = Format { name: "reached", version: 1 };
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Place {
@@ -31,10 +31,10 @@ pub struct Reached {
 
 impl Reached {
     pub fn open(state: &StateDir, checkpoint: &Checkpoint) -> Result<Self> {
-        let path = state.path.join(NOTE.name);
+        let path = state.path.join(REACHED.name);
         let (timeline, lsn) = checkpoint.reached;
         // A loss of power may have left it torn, or older than the checkpoint.
-        let noted = NOTE.load(&path).ok().flatten().filter(|noted: &Place| noted.lsn >= lsn);
+        let noted = REACHED.load(&path).ok().flatten().filter(|noted: &Place| noted.lsn >= lsn);
         let place = Mutex::new(noted.unwrap_or(Place { timeline, forked_at: None, lsn }));
         let file = File::options().write(true).create(true).truncate(false).open(&path);
         Ok(Self { file: file.context(|| format!("cannot open {}", path.display()))?, place })
@@ -50,7 +50,7 @@ impl Reached {
         if lsn > place.lsn {
             let timeline = history.timeline_at(Lsn(lsn.0 - 1));
             *place = Place { timeline, forked_at: fork_of(history, timeline), lsn };
-            let mut bytes = NOTE.header();
+            let mut bytes = REACHED.header();
             stored::append_frame(&mut bytes, &*place);
             // A disk that refuses this refuses the next checkpoint too, which ends the run.
             _ = self.file.write_all_at(&bytes, 0);

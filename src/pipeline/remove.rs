@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use super::last_error::LAST_ERROR;
+use super::reached::REACHED;
 use super::requests::reload_requests;
 use super::state::{CHECKPOINT, ORIGIN, Origin};
 use super::status;
@@ -15,7 +16,7 @@ use crate::shadow::{self, DATA_DIR, PORT, SUPPORT_DIRS, WALSENDER_PORT, socket_p
 use crate::source::standing;
 
 /// The origin comes last, so that an interrupted removal can be repeated.
-const STORED: [&str; 4] = [CHECKPOINT.name, LOG_FILE, LAST_ERROR.name, ORIGIN.name];
+const STORED: [&str; 5] = [CHECKPOINT.name, REACHED.name, LOG_FILE, LAST_ERROR.name, ORIGIN.name];
 
 fn is_ours(path: &Path) -> bool {
     let mut magic = [0; 8];
