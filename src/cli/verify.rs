@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "PATTERN")]
     table: Vec<Pattern>,
     /// The source, if not as in the last run. Its password is not stored: PGPASSWORD and ~/.pgpass apply
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", env = "WALPUMP_SOURCE", hide_env_values = true)]
     source: Option<String>,
     /// The sink, if not as in the last run
     #[arg(long)]
