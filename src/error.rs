@@ -67,7 +67,13 @@ impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::retry(error)
+        use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        match error.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => {
+                Self::retry(format_args!("{error}. Make room and start again"))
+            }
+            _ => Self::retry(error),
+        }
     }
 }
 

@@ -29,7 +29,7 @@ fn warn(warning: impl std::fmt::Display) {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let source = &ConnInfo::parse(&self.source)?;
+        let source = &ConnInfo::parse(&self.source)?.at_primary();
         let facts = checks::inspect(source, true)?;
         let major = facts.cluster.major;
         print(&format!("ok: PostgreSQL {major}, {source}\n"))?;

@@ -36,11 +36,18 @@ impl ReportArgs {
         if result.is_ok() {
             eprint!("{report}");
         }
-        let written = self.report.as_ref().map(|path| {
-            let json = serde_json::to_string_pretty(&report).expect("the report is plain data");
-            std::fs::write(path, json + "\n").context(|| format!("cannot write {}", path.display()))
-        });
-        result.and(written.unwrap_or(Ok(())))
+        result.and(self.write(&report))
+    }
+
+    /// For a job that will not return.
+    pub fn write_now(&self, observed: &Observed, started: Instant) -> Result<()> {
+        self.write(&Report::of(observed, started.elapsed().as_secs_f64()))
+    }
+
+    fn write(&self, report: &Report) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        let json = serde_json::to_string_pretty(report).expect("the report is plain data");
+        std::fs::write(path, json + "\n").context(|| format!("cannot write {}", path.display()))
     }
 }
 

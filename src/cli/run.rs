@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use super::follow::FollowArgs;
 use super::report::ReportArgs;
@@ -58,6 +59,7 @@ fn parse_until(text: &str) -> Result<Until, String> {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        let started = Instant::now();
         self.report.around(|observed| {
             let missing = |key| {
                 Error::usage(format!(
@@ -81,6 +83,7 @@ impl Args {
                 pg_bin: self.follow.pg_bin.as_deref(),
                 until: self.until_lsn,
                 stop: &Stop::on_signals()?,
+                before_forced_exit: &|| self.report.write_now(observed, started),
             };
             run.run(observed)
         })

@@ -18,7 +18,7 @@ use super::state::{Checkpoint, StateDir};
 use super::status::StatusSocket;
 use super::watchdog::watched;
 use crate::deliver::{Deliverer, LoadSource, Pattern, Scope, Selection};
-use crate::error::{Class, Error, Result};
+use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::pump::Mark;
 use crate::runtime::Stop;
@@ -49,6 +49,8 @@ pub struct Run<'a> {
     pub use_module: bool,
     pub until: Option<Until>,
     pub stop: &'a Stop,
+    /// Called if the process has to exit without [`Run::run`] returning.
+    pub before_forced_exit: &'a (dyn Fn() -> Result<()> + Sync),
 }
 
 enum Followed {
@@ -57,13 +59,21 @@ enum Followed {
     DatabaseCreated,
 }
 
+fn stopped_early() -> Error {
+    Error::retry("stopped before --until-lsn")
+}
+
 impl Run<'_> {
     pub fn run(&self, observed: &Arc<Observed>) -> Result<()> {
         let state = StateDir::lock(self.state)?;
         let run = Run { source: &self.source.at_primary(), ..*self };
         let _socket = StatusSocket::listen(&state, run.source, observed)?;
-        let status = if self.until.is_some() { Class::Retry as i32 } else { 0 };
-        let result = watched(self.stop, &state.path, status, || run.follow_all(&state, observed));
+        let result = watched(
+            self.stop,
+            &state.path,
+            || self.exit_now(),
+            || run.follow_all(&state, observed),
+        );
         // The run's own error matters more than a failure to keep it, as on a full disk.
         _ = match &result {
             Err(error) if !error.is_closed_pipe() => LastError::keep(&state.path, error),
@@ -71,6 +81,12 @@ impl Run<'_> {
             _ => Ok(()),
         };
         result
+    }
+
+    fn exit_now(&self) -> ! {
+        let failure = (self.before_forced_exit)().err().or(self.until.map(|_| stopped_early()));
+        failure.iter().for_each(|error| eprintln!("walpump: error: {error}"));
+        std::process::exit(failure.map_or(0, |error| error.class() as i32))
     }
 
     fn follow_all(&self, state: &StateDir, observed: &Observed) -> Result<()> {
@@ -189,7 +205,7 @@ impl Run<'_> {
                 }
             }
         }
-        Err(Error::retry("stopped before --until-lsn"))
+        Err(stopped_early())
     }
 
     /// False: asked to stop.

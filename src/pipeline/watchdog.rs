@@ -15,16 +15,21 @@ const GRACE: Duration = Duration::from_secs(4);
 /// For a run that only waited for the shadow to stop.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 
-/// Runs `work`, but exits with `status` if it goes on for long after `stop`.
-pub fn watched<T>(stop: &Stop, state_dir: &Path, status: i32, work: impl FnOnce() -> T) -> T {
+/// Runs `work`, but calls `exit` if it goes on for long after `stop`.
+pub fn watched<T>(
+    stop: &Stop,
+    state_dir: &Path,
+    exit: impl FnOnce() + Send,
+    work: impl FnOnce() -> T,
+) -> T {
     std::thread::scope(|scope| {
         let (_working, done) = bounded::<()>(0);
-        scope.spawn(move || watch(&done, stop, state_dir, status));
+        scope.spawn(move || watch(&done, stop, state_dir, exit));
         work()
     })
 }
 
-fn watch(done: &Receiver<()>, stop: &Stop, state_dir: &Path, status: i32) {
+fn watch(done: &Receiver<()>, stop: &Stop, state_dir: &Path, exit: impl FnOnce()) {
     let outlasts = |wait| done.recv_timeout(wait) == Err(RecvTimeoutError::Timeout);
     while !stop.requested() && outlasts(POLL) {}
     if !outlasts(GRACE) {
@@ -37,6 +42,6 @@ fn watch(done: &Receiver<()>, stop: &Stop, state_dir: &Path, status: i32) {
             "walpump: the source or the sink does not answer; stopping without it. The next start \
              resumes from the last checkpoint"
         );
-        std::process::exit(status);
+        exit();
     }
 }

@@ -132,6 +132,7 @@ fn sigterm_ends_a_run_whose_source_hangs() {
     let paused = [Paused::new(&walsender), Paused::new(postmaster.lines().next().unwrap())];
     running.terminate().succeeds().says("does not answer");
     assert_eq!(follower.shadow_pid(), None);
+    assert_ne!(follower.report()["records"], 0);
     drop(paused);
     follower.catch_up();
     follower.assert_equals_source();

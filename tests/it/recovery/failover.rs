@@ -5,7 +5,9 @@ use std::fs;
 use walpump::wal::Major;
 
 use super::{deliver, small_segments, with_table};
-use crate::support::{Follower, Source, Stop, each_major, newest, stdout_of, wait_until};
+use crate::support::{
+    Follower, Source, Stop, Walpump, each_major, newest, pg_bin, stdout_of, wait_until,
+};
 
 fn primary(major: Major) -> Source {
     with_table(small_segments(major).setting("wal_keep_size", "64MB"))
@@ -50,6 +52,11 @@ fn a_running_walpump_follows_two_promotions_among_its_hosts() {
         let second = standby_of(&first);
         let third = standby_of(&second);
         let follower = Follower::to_file(&third).with_url(any_of(&[&third, &second, &first]));
+        Walpump::new("check")
+            .option("--source", any_of(&[&third, &first]))
+            .option("--pg-bin", pg_bin(major))
+            .run()
+            .succeeds();
         let mut running = follower.spawn();
         deliver(&first, &follower, &mut running, 1);
         switch_over(&first, &second);
