@@ -34,7 +34,7 @@ const COMPLAINTS: [&str; 6] =
 /// What any standby logs when it, or the server that feeds it, comes or goes, and what one
 /// logs whose tablespaces are inside its own directory.
 const ROUTINE: [&str; 8] = [
-    "found in pg_tblspc/",
+    "found in pg_tblspc",
     "due to unexpected postmaster exit",
     "the database system is ",
     "due to administrator command",
