@@ -19,7 +19,7 @@ pub use load::LoadSource;
 pub use lookup::find_tables;
 pub use select_list::{is_same, select_list};
 pub use selection::{Pattern, Selection};
-pub use tables::{Owed, Roster};
+pub use tables::{Owed, Roster, is_visible};
 
 use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Need};
 use crate::decode::TableId;
@@ -33,7 +33,7 @@ use crate::wal::{Lsn, Oid, Xid, heap};
 use emit::{Emitter, Output, Step, Steps};
 use fence::Fence;
 use load::{Loads, Stream};
-use tables::{Tables, is_visible};
+use tables::Tables;
 
 pub struct Deliverer {
     log: Arc<DescriptorLog>,

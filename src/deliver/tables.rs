@@ -64,7 +64,7 @@ pub(super) struct Tables {
 }
 
 /// Whether WAL has the relation's rows, under its own name.
-pub(super) fn is_visible(relation: &Relation) -> bool {
+pub fn is_visible(relation: &Relation) -> bool {
     relation.file.is_some()
         && !relation.rewrite_of.is_some()
         && relation.kind != RelationKind::RowType

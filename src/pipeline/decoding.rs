@@ -105,6 +105,7 @@ impl Decoding<'_> {
 
     fn take_batches(&mut self, batches: &Consumer<Batch>) -> Result<()> {
         let (mut handed_at, mut is_taking) = (Instant::now(), true);
+        let mut was_settled = true;
         while is_taking {
             self.requests.iter_mut().try_for_each(|it| it.pass_to(self.deliverer))?;
             let until = *self.handover.until.lock().expect("no holder panics");
@@ -114,6 +115,10 @@ impl Decoding<'_> {
             }
             let (is_settled, is_copying) =
                 (self.deliverer.is_settled(), self.deliverer.is_copying());
+            if std::mem::replace(&mut was_settled, is_settled) && !is_settled {
+                // So that the checkpoint shows a load as owed from its start.
+                self.hand_over()?;
+            }
             // Whichever of the load and the stream is the likelier to have news is waited on.
             let [for_load, for_batch] = match is_copying {
                 true if batches.waiting() == 0 => [IMPATIENT, Duration::ZERO],

@@ -54,7 +54,7 @@ pub struct Removal<'a> {
 impl<'a> Removal<'a> {
     /// Changes nothing, and takes no lock.
     pub fn plan(dir: &'a Path) -> Result<Self> {
-        if status::connect(dir)?.is_some() {
+        if status::is_running(dir)? {
             return Err(running(dir));
         }
         require_state(dir)?;

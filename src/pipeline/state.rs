@@ -91,12 +91,6 @@ impl StateDir {
         }
     }
 
-    /// Whether a walpump is running on it.
-    pub fn is_locked(path: &Path) -> Result<bool> {
-        let dir = File::open(path).context(|| format!("cannot open {}", path.display()))?;
-        Ok(matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock)))
-    }
-
     pub fn origin(&self) -> Result<Option<Origin>> {
         ORIGIN.load(&self.path.join(ORIGIN.name))
     }

@@ -21,7 +21,8 @@ use crate::deliver::{Roster, Selection};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::pipeline::SinkName;
-use crate::pipeline::state::{Checkpoint, Origin, StateDir};
+use crate::pipeline::state::{Checkpoint, Origin};
+use crate::pipeline::status;
 use crate::source::{checks, recent};
 use crate::wal::Oid;
 use expected::Expected;
@@ -171,12 +172,12 @@ impl<'a> Verify<'a> {
     /// A checkpoint with all that has been committed so far, and true; or else, if walpump is
     /// stopped, its last one.
     fn wait_for_sink(&self) -> Result<(Checkpoint, bool)> {
-        if !StateDir::is_locked(self.state)? {
+        if !status::is_running(self.state)? {
             return Ok((Checkpoint::of(self.state)?, false));
         }
         let (position, mut since) = (recent::flush_all(&self.source)?, Some(Instant::now()));
         loop {
-            let is_running = StateDir::is_locked(self.state)?;
+            let is_running = status::is_running(self.state)?;
             let checkpoint = Checkpoint::of(self.state)?;
             let has_passed = checkpoint.resume.delivered >= position;
             if has_passed || !is_running {

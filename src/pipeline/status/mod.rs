@@ -9,7 +9,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-pub(super) use socket::{SOCKET, StatusSocket, connect};
+pub use socket::is_running;
+pub(super) use socket::{SOCKET, StatusSocket};
 pub use tables::{Attention, Reason};
 
 use super::Observed;

@@ -1,4 +1,4 @@
-//! The socket on which a running walpump tells its status: JSON, to whoever connects.
+//! The socket on which a running walpump tells its status: JSON, to whoever sends a byte.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -29,6 +29,12 @@ impl StatusSocket {
         let (dir, source, observed) = (state.path.clone(), source.clone(), Arc::clone(observed));
         std::thread::Builder::new().name("status".into()).spawn(move || {
             for mut client in listener.incoming().flatten() {
+                let asked = client
+                    .set_read_timeout(Some(PATIENCE / 5))
+                    .and_then(|()| client.read_exact(&mut [0]));
+                if asked.is_err() {
+                    continue;
+                }
                 let status = Status::gather(&dir, Some(&source), Some(&observed));
                 let json = serde_json::to_vec(&status).expect("the status is plain data");
                 _ = client.set_write_timeout(Some(PATIENCE)).and_then(|()| client.write_all(&json));
@@ -44,8 +50,12 @@ impl Drop for StatusSocket {
     }
 }
 
+pub fn is_running(state_dir: &Path) -> Result<bool> {
+    connect(state_dir).map(|stream| stream.is_some())
+}
+
 /// `None` if no walpump is running.
-pub fn connect(state_dir: &Path) -> Result<Option<UnixStream>> {
+fn connect(state_dir: &Path) -> Result<Option<UnixStream>> {
     let path = state_dir.join(SOCKET);
     if !path.try_exists().map_err(|error| {
         Error::usage(format!(
@@ -71,7 +81,7 @@ pub(super) fn ask(state_dir: &Path) -> Result<Option<Status>> {
     let Some(mut stream) = connect(state_dir)? else { return Ok(None) };
     stream.set_read_timeout(Some(PATIENCE))?;
     let mut json = Vec::new();
-    match stream.read_to_end(&mut json) {
+    match stream.write_all(b"\n").and_then(|()| stream.read_to_end(&mut json)) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Err(Error::retry(
             "walpump is running, but does not answer. See whether it is suspended",
         )),

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Catalogs, Entry, Identity, RelationKind};
+use crate::catalog::{Catalogs, Entry, Followed, Identity, RelationKind};
 use crate::decode::TableId;
+use crate::deliver::is_visible;
 use crate::pipeline::state::Checkpoint;
+use crate::wal::Oid;
 
 #[derive(Serialize, Deserialize)]
 pub struct Attention {
@@ -44,7 +46,7 @@ impl Tables {
         for id in resume.roster.tables.iter() {
             let Some(followed) = catalogs.databases.get(&id.database) else { continue };
             let catalog = &followed.catalog;
-            let Some(relation) = catalog.relation(id.oid).filter(|it| it.file.is_some()) else {
+            let Some(relation) = catalog.relation(id.oid).filter(|it| is_visible(it)) else {
                 continue;
             };
             let table =
@@ -63,10 +65,20 @@ impl Tables {
         }
         let databases = || catalogs.databases.values();
         let is_pending = |name: &&String| databases().all(|it| it.catalog.database.name != **name);
+        // A database's start reaches the log before a checkpoint has its tables.
+        let is_enrolled = |(&database, followed): (&Oid, &Followed)| {
+            let (catalog, roster) = (&followed.catalog, &resume.roster);
+            let mut stored = catalog.relations().filter(|(_, it)| is_visible(it));
+            followed.start.is_some()
+                && stored.all(|(oid, _)| {
+                    roster.tables.contains(&TableId { database, oid })
+                        || !roster.selection.selects(&catalog.names(oid))
+                })
+        };
         Self {
             attention,
             pending: checkpoint.awaited.iter().filter(is_pending).cloned().collect(),
-            is_enrolled: databases().next().is_some() && databases().all(|it| it.start.is_some()),
+            is_enrolled: databases().next().is_some() && catalogs.databases.iter().all(is_enrolled),
         }
     }
 }
