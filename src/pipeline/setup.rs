@@ -1,19 +1,22 @@
 //! What a run does before it streams: check the source and, the first time, make slot and shadow.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::databases::Databases;
 use super::run::Run;
 use super::state::{Checkpoint, Origin, StateDir};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
-use crate::deliver::{Resume, Roster};
+use crate::deliver::{Pattern, Resume, Roster};
 use crate::error::{Error, Result};
 use crate::pgwire::Connection;
 use crate::pump::{Keep, Mark, Tracker};
 use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
+use crate::source::chosen::{self, Choice};
 use crate::source::{checks, slot};
-use crate::wal::Lsn;
 use crate::wal::frame::Cursor;
+use crate::wal::{Lsn, Oid};
 
 pub struct Setup {
     pub origin: Origin,
@@ -33,6 +36,9 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
             state.path.display()
         )));
     }
+    if let Some(checkpoint) = &checkpoint {
+        same_shadow_rels(&checkpoint.shadow_rels, run.shadow_rels)?;
+    }
     let facts = checks::inspect(run.source, known.is_none())?;
     if let Some(known) = known.as_ref().filter(|_| checkpoint.is_some()) {
         checks::same_cluster(known.cluster.system, facts.cluster.system)?;
@@ -46,7 +52,7 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     }
     let mut checkpoint = match checkpoint {
         Some(checkpoint) => checkpoint,
-        None => first_start(run, state, &origin)?,
+        None => first_start(run, state, &origin, &facts.databases)?,
     };
     checkpoint.limits = checkpoint.limits.max(facts.limits);
     let log = open_log(state, &checkpoint)?;
@@ -96,14 +102,57 @@ fn module(run: &Run<'_>, state: &StateDir, binaries: &Binaries) -> Result<Module
     })
 }
 
-fn first_start(run: &Run<'_>, state: &StateDir, origin: &Origin) -> Result<Checkpoint> {
+fn same_shadow_rels(stored: &[Pattern], given: &[Pattern]) -> Result<()> {
+    let listed = |patterns: &[Pattern]| {
+        let flags: BTreeSet<_> = patterns.iter().map(|it| format!("--shadow-rel {it}")).collect();
+        Vec::from_iter(flags).join(" ")
+    };
+    if given.is_empty() || listed(given) == listed(stored) {
+        return Ok(());
+    }
+    let first = if stored.is_empty() { "no --shadow-rel".into() } else { listed(stored) };
+    Err(Error::usage(format!(
+        "shadow relations are chosen at first start, and this state was made with {first}. To go \
+         on with that, leave --shadow-rel out. To change it, run `walpump remove` on the state \
+         directory and start afresh with the new patterns, which loads every table again"
+    )))
+}
+
+/// Refuses patterns that match nothing, or match what the shadow cannot keep.
+fn check_shadow_rels(run: &Run<'_>, choice: &Choice<'_>) -> Result<()> {
+    let unmatched = RefCell::new(run.shadow_rels.to_vec());
+    let chooses = |schema: &str, table: &str| {
+        unmatched.borrow_mut().retain(|pattern| !pattern.matches(schema, table));
+        (choice.chooses)(schema, table)
+    };
+    chosen::check(run.source, &Choice { chooses: &chooses, ..*choice }, &|| !run.stop.requested())?;
+    unmatched.take().first().map_or(Ok(()), |pattern| {
+        Err(Error::usage(format!(
+            "--shadow-rel {pattern} matches no table or materialized view in a followed database. \
+             Correct the pattern, or create the table before the first start"
+        )))
+    })
+}
+
+fn first_start(
+    run: &Run<'_>,
+    state: &StateDir,
+    origin: &Origin,
+    existing: &[(Oid, String)],
+) -> Result<Checkpoint> {
     let source = run.source;
     if let Some(warning) = checks::unlimited_slot(source)? {
         eprintln!("walpump: warning: {warning}");
     }
+    let mut databases: Vec<_> = existing.iter().map(|(_, name)| name.clone()).collect();
+    databases.retain(|name| run.databases.contains(name) && !run.shadow_rels.is_empty());
+    let chooses =
+        |schema: &str, table: &str| run.shadow_rels.iter().any(|it| it.matches(schema, table));
+    let choice = Choice { databases: &databases, chooses: &chooses };
+    check_shadow_rels(run, &choice)?;
     eprintln!("walpump: first start: making slot {} and copying the catalogs", origin.slot);
     slot::create(&mut Connection::open_replication(source)?, &origin.slot)?;
-    let made = copy_catalogs(run, state, origin);
+    let made = copy_catalogs(run, state, origin, &choice);
     if made.is_err()
         && let Ok(mut connection) = Connection::open_replication(source)
     {
@@ -113,14 +162,23 @@ fn first_start(run: &Run<'_>, state: &StateDir, origin: &Origin) -> Result<Check
     made
 }
 
-fn copy_catalogs(run: &Run<'_>, state: &StateDir, origin: &Origin) -> Result<Checkpoint> {
+fn copy_catalogs(
+    run: &Run<'_>,
+    state: &StateDir,
+    origin: &Origin,
+    choice: &Choice<'_>,
+) -> Result<Checkpoint> {
     let (source, keep_going) = (run.source, || !run.stop.requested());
-    let backup = datadir::create(&state.path.join(DATA_DIR), &state.owner, source, &keep_going)?;
+    let backup =
+        datadir::create(&state.path.join(DATA_DIR), &state.owner, source, choice, &keep_going)?;
+    let catalogs = backup.seed.files.iter().map(|&file| (file, Keep::Catalog));
+    let chosen = backup.seed.chosen.files.iter().map(|&file| (file, Keep::ShadowRelation));
+    let tracker = Tracker::new(catalogs.chain(chosen));
     let checkpoint = Checkpoint {
         mark: Mark {
             cursor: Some(Cursor { next: backup.start, previous: Lsn::NONE }),
             serves_from: origin.cluster.segment_size.floor(backup.start),
-            tracker: Tracker::new(backup.seed.files.iter().map(|&file| (file, Keep::Catalog))),
+            tracker: tracker.with_shadow_relations(backup.seed.chosen.relations),
         },
         reached: (backup.timeline, backup.start),
         whole_from: backup.end.max(backup.seed.as_of),

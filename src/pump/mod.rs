@@ -3,6 +3,7 @@
 //! It decides from WAL and its own saved state alone, so a restart gives the same bytes.
 
 mod boundary;
+mod chosen;
 mod chunk;
 mod files;
 mod hold;

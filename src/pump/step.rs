@@ -1,7 +1,11 @@
 //! One record's way through the pump: check, walk, decide, dispatch, rewrite.
 
+use zerocopy::IntoBytes;
+
+use super::chosen::Chosen;
 use super::{Core, Head, Mark, Reason, Record, RecordSink, Verdict};
 use crate::telemetry::PumpStats;
+use crate::wal::cluster_records::MAIN_FORK;
 use crate::wal::crc::Crc;
 use crate::wal::frame::{Cursor, Records, Rejected, Span};
 use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
@@ -39,7 +43,7 @@ impl Routes {
 /// Index, sequence, generic and page-image records, which teach the tracker nothing.
 fn payload_is_unread(kind: Kind) -> bool {
     let indexes = [Rmgr::BTREE, Rmgr::HASH, Rmgr::GIN, Rmgr::GIST, Rmgr::SPGIST, Rmgr::BRIN];
-    indexes.contains(&kind.rmgr())
+    indexes.contains(&kind.rmgr()) && !matches!(kind, Kind::BTREE_REUSE | Kind::GIST_REUSE)
         || matches!(kind.rmgr(), Rmgr::SEQUENCE | Rmgr::GENERIC)
         || matches!(kind, Kind::IMAGE | Kind::HINT_IMAGE)
 }
@@ -147,13 +151,35 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
         if sink.wants(head.kind) {
             sink.record(&record);
         }
-        let verdict = record.head.verdict;
-        if head.kind == Kind::CREATE_TABLESPACE {
-            // With no path the tablespace is made inside the shadow, not in the source's directory.
-            let main = bytes.len() - layout.main_bytes as usize;
-            cluster_records::tablespace_path(&mut bytes[main..]).fill(0);
+        let Head { verdict, locator, .. } = record.head;
+        if matches!(head.kind, Kind::CREATE_TABLESPACE | Kind::LOCKS | Kind::INVALIDATIONS)
+            && verdict == Verdict::Shadow
+            && amend(&tracker.chosen, head.kind, locator, layout, bytes)
+        {
             self.crc.seal(self.crc.body(bytes), bytes);
         }
         Ok(verdict)
     }
+}
+
+/// Edits a record that the shadow must not replay as it is. Returns whether it did.
+#[cold]
+fn amend(chosen: &Chosen, kind: Kind, file: Locator, layout: &Layout, bytes: &mut [u8]) -> bool {
+    let (header, main) = bytes.split_at_mut(bytes.len() - layout.main_bytes as usize);
+    match kind {
+        // With no path the tablespace is made inside the shadow, not in the source's directory.
+        Kind::CREATE_TABLESPACE => cluster_records::tablespace_path(main).fill(0),
+        Kind::LOCKS => {
+            cluster_records::retain_locks(main, |lock| chosen.has((lock.database, lock.relation)));
+        }
+        // Replay ignores these invalidations, and one message is as long as a file's creation.
+        Kind::INVALIDATIONS if file.file.is_some() => {
+            main.fill(0);
+            let creation = file.as_bytes().iter().chain(MAIN_FORK.as_bytes());
+            main.iter_mut().zip(creation).for_each(|(byte, new)| *byte = *new);
+            RecordHeader::set_kind(header, Kind::CREATE_FILE);
+        }
+        _ => return false,
+    }
+    true
 }

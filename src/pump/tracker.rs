@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::chosen::{Chosen, RelationId};
 use super::files::{Keep, KeptFiles};
 use super::trees::Trees;
 use super::{Boundary, BoundaryKind, Reason, Record, RecordSink, Verdict};
@@ -23,6 +24,7 @@ use crate::wal::{Kind, Locator, Lsn, Oid, Rmgr, Xid, heap};
 pub struct Tracker {
     pub(super) files: KeptFiles,
     pub(super) trees: Trees,
+    pub(super) chosen: Chosen,
     /// Databases that were copied to another tablespace, and are not yet removed from the old one.
     moving: BTreeSet<Oid>,
     xid_ceiling: Xid,
@@ -37,7 +39,13 @@ fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
 impl Tracker {
     pub fn new(kept: impl IntoIterator<Item = (Locator, Keep)>) -> Self {
         let files = kept.into_iter().collect::<std::collections::BTreeMap<_, _>>().into();
-        Self { files, trees: Trees::default(), moving: BTreeSet::new(), xid_ceiling: Xid::NONE }
+        let (trees, chosen, moving) = Default::default();
+        Self { files, trees, chosen, moving, xid_ceiling: Xid::NONE }
+    }
+
+    /// Names the relations whose files were given as [`Keep::ShadowRelation`].
+    pub fn with_shadow_relations(self, relations: BTreeSet<RelationId>) -> Self {
+        Self { chosen: Chosen::new(relations), ..self }
     }
 
     /// The highest xid in any record's header so far.
@@ -142,6 +150,10 @@ impl Tracker {
         for locator in outcome.dropped_files() {
             self.files.remove(locator);
             self.trees.file_dropped(locator.file);
+            self.chosen.file_dropped(locator);
+        }
+        for relation in outcome.dropped_relations(cluster.major) {
+            self.chosen.relation_dropped(relation);
         }
         Ok(outcome)
     }
@@ -159,7 +171,13 @@ impl Tracker {
             Kind::TRUNCATE => self.row(cluster, record, sink),
             Kind::NEW_CID => self.trees.open(head.xid).wrote_catalog(head.xid, head.span.start),
             Kind::INVALIDATIONS => {
-                self.trees.invalidated(cluster.major, head.xid, Invalidations::parse(record.main)?);
+                let messages = Invalidations::parse(record.main)?;
+                self.trees.invalidated(cluster.major, head.xid, messages);
+                let objects = messages.objects(cluster.major);
+                let made =
+                    self.chosen.invalidated(objects, record.top, &self.trees, &mut self.files);
+                // The shadow is to create this file in the record's place.
+                record.head.locator = made.unwrap_or_default();
             }
             Kind::ABORT | Kind::ABORT_PREPARED => {
                 let abort = self.outcome(cluster, record)?;
@@ -169,21 +187,22 @@ impl Tracker {
             }
             Kind::RUNNING_XACTS => {
                 let oldest = main.take::<RunningXacts>()?.oldest;
+                self.chosen.expire(oldest);
                 for boundary in self.trees.expire(oldest, head.span.end) {
                     raise(Some(boundary), sink);
                 }
             }
-            Kind::LOCKS => {
-                for lock in cluster_records::locks(record.main)? {
-                    let tree = self.trees.open(lock.xid);
-                    tree.locked_catalog |= lock.relation.is_shadow_catalog();
-                    tree.owned.insert(lock.relation);
-                }
+            Kind::LOCKS => self.locks(record)?,
+            Kind::BTREE_REUSE | Kind::GIST_REUSE
+                if self.files.why(main.take()?) == Some(Keep::ShadowRelation) =>
+            {
+                record.head.verdict = Verdict::Shadow;
             }
             Kind::CREATE_FILE => {
                 let create: CreateFile = main.take()?;
                 self.create_file(head.xid, &create);
                 self.judge_file(record, create.locator);
+                self.chosen.created(&create, head.xid, &self.trees, &mut self.files);
             }
             Kind::TRUNCATE_FILE => self.judge_file(record, main.take::<TruncateFile>()?.locator),
             Kind::CREATE_DATABASE => self.trees.open(head.xid).new_database = main.take()?,
@@ -203,6 +222,20 @@ impl Tracker {
                 raise(Some(Boundary::of_database(kind, database, head.span.end)), sink);
             }
             _ => {}
+        }
+        Ok(())
+    }
+
+    fn locks(&mut self, record: &mut Record<'_>) -> Result<(), Malformed> {
+        for lock in cluster_records::locks(record.main)? {
+            let is_chosen = self.chosen.locked(&lock, self.trees.top(lock.xid));
+            let tree = self.trees.open(lock.xid);
+            tree.locked_catalog |= lock.relation.is_shadow_catalog();
+            tree.owned.insert(lock.relation);
+            if is_chosen {
+                tree.locked_chosen_in = lock.database;
+                record.head.verdict = Verdict::Shadow;
+            }
         }
         Ok(())
     }

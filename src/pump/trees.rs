@@ -15,6 +15,8 @@ pub(super) struct Tree {
     /// It locked a catalog exclusively, so the files it creates may be that catalog's.
     pub locked_catalog: bool,
     pub rewrote_catalog: bool,
+    /// It locked a shadow relation of this database exclusively, and so may give it new files.
+    pub locked_chosen_in: Oid,
     /// It is filling this database from a template, through WAL.
     pub new_database: Oid,
     /// Relations that it locked exclusively or created: only these can change shape.
@@ -87,6 +89,19 @@ impl Trees {
         self.trees.entry(self.top(xid)).or_default()
     }
 
+    /// Without an xid, any open tree may be the one.
+    pub fn may_rewrite_chosen(&self, top: Xid, database: Oid) -> bool {
+        let has_locked = |tree: &Tree| tree.locked_chosen_in == database;
+        match top.is_some() {
+            true => self.trees.get(&top).is_some_and(has_locked),
+            false => self.trees.values().any(has_locked),
+        }
+    }
+
+    pub fn has_copied(&self, top: Xid, file: Oid) -> bool {
+        self.trees.get(&top).is_some_and(|tree| tree.copied_files.contains(&file))
+    }
+
     pub fn file_created(&mut self, xid: Xid, file: Oid) {
         if xid.is_some() {
             let tree = self.open(xid);
@@ -130,6 +145,7 @@ impl Trees {
                 Invalidated::Type(oid) => _ = tree.fresh.types.insert(oid),
                 Invalidated::Schema(oid) => _ = tree.fresh.schemas.insert(oid),
                 Invalidated::EnumLabel(oid) => _ = tree.fresh.labels.insert(oid),
+                Invalidated::PartitionKey(_) => {}
             }
         }
     }

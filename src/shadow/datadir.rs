@@ -12,6 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::backup::{Archive, BaseBackup};
 use crate::source::checks;
+use crate::source::chosen::Choice;
 use crate::source::seed::{self, Seed};
 use crate::wal::{Locator, Lsn, Oid, Timeline};
 
@@ -47,11 +48,12 @@ pub struct Backup {
     pub seed: Seed,
 }
 
-/// Fills `dir` with the source's catalogs, durably, in place of whatever it held.
+/// Fills `dir` with the source's catalogs and the chosen tables, durably, in place of all it held.
 pub fn create(
     dir: &Path,
     owner: &Owner,
     source: &ConnInfo,
+    choice: &Choice<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<Backup> {
     if dir.exists() {
@@ -63,8 +65,9 @@ pub fn create(
     let doing = || "cannot copy the source's catalogs";
     let mut backup = BaseBackup::start(source, keep_going).context(doing)?;
     let (start, timeline) = (backup.start, backup.timeline);
-    let seed = seed::catalog_files(source, keep_going).context(doing)?;
-    let landing = Landing { dir, owner, rewritten: seed.files.iter().copied().collect() };
+    let seed = seed::read(source, choice, keep_going).context(doing)?;
+    let kept = seed.files.iter().chain(&seed.chosen.files).copied().collect();
+    let landing = Landing { dir, owner, kept };
     let progress = progress_bar(backup.estimated_bytes);
     while let Some(archive) = backup.next_archive().context(doing)? {
         landing.unpack(archive, progress.wrap_read(&mut backup)).context(doing)?;
@@ -85,7 +88,8 @@ fn progress_bar(total_bytes: u64) -> ProgressBar {
 struct Landing<'a> {
     dir: &'a Path,
     owner: &'a Owner,
-    rewritten: HashSet<Locator>,
+    /// Files that are wanted although their numbers are in the user range.
+    kept: HashSet<Locator>,
 }
 
 impl Landing<'_> {
@@ -102,7 +106,7 @@ impl Landing<'_> {
             let kind = entry.header().entry_type();
             if kind.is_dir() && is_wanted_dir(&parts) {
                 self.owner.create_dir(&path)?;
-            } else if kind.is_file() && is_wanted_file(&parts, &self.rewritten) {
+            } else if kind.is_file() && is_wanted_file(&parts, &self.kept) {
                 let mut file = self.owner.append_to(&path)?;
                 let copied = file.set_len(0).and_then(|()| io::copy(&mut entry, &mut file));
                 if copied.context(|| path.display())? != entry.size() {
@@ -123,7 +127,7 @@ fn is_wanted_dir(parts: &[&str]) -> bool {
     }
 }
 
-fn is_wanted_file(parts: &[&str], rewritten: &HashSet<Locator>) -> bool {
+fn is_wanted_file(parts: &[&str], kept: &HashSet<Locator>) -> bool {
     match parts {
         ["PG_VERSION" | "backup_label"] | ["global", "pg_control"] => true,
         ["pg_xact" | "pg_commit_ts" | "pg_twophase", name]
@@ -133,8 +137,7 @@ fn is_wanted_file(parts: &[&str], rewritten: &HashSet<Locator>) -> bool {
         [dir @ .., "PG_VERSION" | "pg_filenode.map"] => relation_dir(dir).is_some(),
         [dir @ .., name] => relation_dir(dir).zip(relation_file(name)).is_some_and(
             |((tablespace, database), file)| {
-                file.is_shadow_catalog()
-                    || rewritten.contains(&Locator { tablespace, database, file })
+                file.is_shadow_catalog() || kept.contains(&Locator { tablespace, database, file })
             },
         ),
         [] => false,

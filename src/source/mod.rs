@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod checks;
+pub mod chosen;
 pub mod reading;
 pub mod recent;
 pub mod seed;

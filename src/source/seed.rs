@@ -1,8 +1,9 @@
-//! Asks the source which files hold catalogs that were rewritten before our WAL begins.
+//! Asks the source which files to keep that their numbers and our WAL do not tell.
 
 use std::collections::BTreeSet;
 use std::thread::sleep;
 
+use super::chosen::{self, Choice, Chosen};
 use super::session;
 use crate::error::{Context, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row};
@@ -33,14 +34,15 @@ const REWRITTEN: &str = "
 pub struct Seed {
     /// The catalog files that cannot be told from a user's by their number.
     pub files: Vec<Locator>,
+    pub chosen: Chosen,
     /// The source's flush position once they were all read.
     pub as_of: Lsn,
 }
 
 /// Call it once the backup's start is known: rewrites that begin later show in the WAL.
-pub fn catalog_files(source: &ConnInfo, keep_going: &dyn Fn() -> bool) -> Result<Seed> {
+pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> bool) -> Result<Seed> {
     let mut home = session::open(source)?;
-    wait_out_writers(&mut home, keep_going)?;
+    wait_out(&mut home, WRITERS, "have locked a catalog", keep_going)?;
     let mut files = BTreeSet::from_iter(rewritten(&mut home, keep_going)?);
     let mut unread = Vec::new();
     for row in ask(&mut home, DATABASES, keep_going)? {
@@ -65,14 +67,25 @@ pub fn catalog_files(source: &ConnInfo, keep_going: &dyn Fn() -> bool) -> Result
             unread.join(", ")
         );
     }
+    let chosen = chosen::settled(source, choice, keep_going)?;
     let flushed = ask(&mut home, "SELECT pg_current_wal_flush_lsn()", keep_going)?;
-    Ok(Seed { files: files.into_iter().collect(), as_of: session::first(&flushed)?.get(0)? })
+    Ok(Seed {
+        files: files.into_iter().collect(),
+        chosen,
+        as_of: session::first(&flushed)?.get(0)?,
+    })
 }
 
+/// Waits for the transactions that `sql` lists now, by virtual id and description.
 /// Their new files may predate the backup's start, and no query sees those until they commit.
-fn wait_out_writers(home: &mut Connection, keep_going: &dyn Fn() -> bool) -> Result<()> {
+pub(super) fn wait_out(
+    home: &mut Connection,
+    sql: &str,
+    who: &str,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<()> {
     let mut writers = || -> Result<BTreeSet<(String, String)>> {
-        let rows = ask(home, WRITERS, keep_going)?;
+        let rows = ask(home, sql, keep_going)?;
         rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
     };
     let awaited = writers()?;
@@ -81,7 +94,7 @@ fn wait_out_writers(home: &mut Connection, keep_going: &dyn Fn() -> bool) -> Res
     }
     let names: Vec<_> = awaited.iter().map(|(_, name)| name.as_str()).collect();
     eprintln!(
-        "walpump: waiting for transactions that have locked a catalog on the source to end: {}",
+        "walpump: waiting for transactions that {who} on the source to end: {}",
         names.join(", ")
     );
     while writers()?.iter().any(|(id, _)| awaited.iter().any(|(awaited, _)| awaited == id)) {
@@ -111,7 +124,11 @@ fn shuts_us_out(error: &PgError, has_connection_limit: bool) -> bool {
     }
 }
 
-fn ask(connection: &mut Connection, sql: &str, keep_going: &dyn Fn() -> bool) -> Result<Vec<Row>> {
+pub(super) fn ask(
+    connection: &mut Connection,
+    sql: &str,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<Vec<Row>> {
     connection.send(sql)?;
     session::rows(connection, keep_going)
 }

@@ -63,6 +63,16 @@ pub fn locks(main: &[u8]) -> Result<impl Iterator<Item = Lock>, Malformed> {
     Fields(main).counted(size_of::<Lock>()).map(items)
 }
 
+/// Zeroes the other locks: replay skips one that has no xid.
+pub fn retain_locks(main: &mut [u8], keep: impl Fn(&Lock) -> bool) {
+    let locks = main.get_mut(size_of::<u32>()..).unwrap_or_default();
+    for bytes in locks.chunks_exact_mut(size_of::<Lock>()) {
+        if !Lock::read_from_bytes(bytes).is_ok_and(|lock| keep(&lock)) {
+            bytes.fill(0);
+        }
+    }
+}
+
 #[derive(FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct RunningXacts {

@@ -16,6 +16,7 @@ pub enum Major {
 pub struct Caches {
     pub labels: i8,
     pub schemas: i8,
+    pub partition_keys: i8,
     pub types: i8,
 }
 
@@ -50,8 +51,10 @@ impl Major {
 
     pub fn caches(self) -> Caches {
         match self {
-            Self::V15 | Self::V16 | Self::V17 => Caches { labels: 23, schemas: 36, types: 80 },
-            Self::V18 => Caches { labels: 23, schemas: 38, types: 82 },
+            Self::V15 | Self::V16 | Self::V17 => {
+                Caches { labels: 23, schemas: 36, partition_keys: 43, types: 80 }
+            }
+            Self::V18 => Caches { labels: 23, schemas: 38, partition_keys: 45, types: 82 },
         }
     }
 

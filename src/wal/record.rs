@@ -49,6 +49,12 @@ impl RecordHeader {
     pub fn kind(&self) -> Kind {
         Kind::new(self.rmgr, self.info)
     }
+
+    /// Leaves the record's CRC to the caller.
+    pub fn set_kind(record: &mut [u8], kind: Kind) {
+        record[std::mem::offset_of!(Self, info)] = kind.info();
+        record[std::mem::offset_of!(Self, rmgr)] = kind.rmgr().0;
+    }
 }
 
 #[derive(FromBytes, Immutable, KnownLayout)]

@@ -119,6 +119,10 @@ impl Kind {
     pub const HOT_UPDATE: Self = Self::new(Rmgr::HEAP, 0x40);
     pub const CONFIRM: Self = Self::new(Rmgr::HEAP, 0x50);
 
+    /// These name no block. They cancel readers who could still reach an index page that is reused.
+    pub const BTREE_REUSE: Self = Self::new(Rmgr::BTREE, 0xD0);
+    pub const GIST_REUSE: Self = Self::new(Rmgr::GIST, 0x20);
+
     /// The number of distinct values of [`Kind::index`].
     pub const COUNT: usize = 256 * 16;
 
@@ -137,6 +141,10 @@ impl Kind {
     #[inline(always)]
     pub fn rmgr(self) -> Rmgr {
         Rmgr((self.0 >> 4) as u8)
+    }
+
+    pub(super) fn info(self) -> u8 {
+        (self.0 << 4) as u8
     }
 
     #[inline(always)]

@@ -27,6 +27,7 @@ pub struct Outcome<'a> {
     pub changed_directories: bool,
     subxids: &'a [u8],
     dropped_files: &'a [u8],
+    dropped_stats: &'a [u8],
     pub invalidations: Invalidations<'a>,
 }
 
@@ -44,11 +45,20 @@ impl<'a> Outcome<'a> {
         };
         let subxids = list(SUBXIDS, size_of::<Xid>())?;
         let dropped_files = list(DROPPED_FILES, size_of::<Locator>())?;
-        list(DROPPED_STATS, major.stats_item_bytes())?;
+        let dropped_stats = list(DROPPED_STATS, major.stats_item_bytes())?;
         let invalidations = Invalidations(list(INVALIDATIONS, size_of::<Message>())?);
         let xid = if flags & PREPARED != 0 { fields.take()? } else { xid };
         let changed_directories = flags & FORCED_SYNC != 0;
-        Ok(Self { xid, time, database, changed_directories, subxids, dropped_files, invalidations })
+        Ok(Self {
+            xid,
+            time,
+            database,
+            changed_directories,
+            subxids,
+            dropped_files,
+            dropped_stats,
+            invalidations,
+        })
     }
 
     pub fn subxids(&self) -> impl Iterator<Item = Xid> + use<'a> {
@@ -57,6 +67,16 @@ impl<'a> Outcome<'a> {
 
     pub fn dropped_files(&self) -> impl Iterator<Item = Locator> + use<'a> {
         items(self.dropped_files)
+    }
+
+    /// The relations that end here, each after its database. They show by losing their statistics.
+    #[inline]
+    pub fn dropped_relations(&self, major: Major) -> impl Iterator<Item = (Oid, Oid)> + use<'a> {
+        const RELATION: u32 = 2;
+        self.dropped_stats.chunks(major.stats_item_bytes()).filter_map(|item| {
+            let [kind, database, object]: [u32; 3] = Fields(item).take().ok()?;
+            (kind == RELATION).then_some((Oid(database), Oid(object)))
+        })
     }
 }
 
@@ -77,6 +97,8 @@ pub enum Invalidated {
     Type(Oid),
     Schema(Oid),
     EnumLabel(Oid),
+    /// That of this partitioned table.
+    PartitionKey(Oid),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,7 +113,7 @@ impl<'a> Invalidations<'a> {
         self.0.is_empty()
     }
 
-    /// The objects that a descriptor can depend on, each with its database.
+    /// The objects that walpump keeps track of, each with its database.
     pub fn objects(&self, major: Major) -> impl Iterator<Item = (Oid, Invalidated)> + use<'a> {
         const RELATION_CACHE: i8 = -2;
         let caches = major.caches();
@@ -101,6 +123,9 @@ impl<'a> Invalidations<'a> {
                 cache if cache == caches.types => Invalidated::Type(unhash(message.key)),
                 cache if cache == caches.schemas => Invalidated::Schema(unhash(message.key)),
                 cache if cache == caches.labels => Invalidated::EnumLabel(unhash(message.key)),
+                cache if cache == caches.partition_keys => {
+                    Invalidated::PartitionKey(unhash(message.key))
+                }
                 _ => return None,
             };
             message.database.is_some().then_some((message.database, object))

@@ -16,6 +16,7 @@ mod rows;
 mod run;
 mod scalars;
 mod segments;
+mod shadow_rels;
 mod tools;
 mod tuples;
 mod verify;

@@ -17,9 +17,10 @@ use crate::shadow::Module;
 use crate::wal::{Major, Oid, Xid};
 
 /// Leaves the planner only index scans, whatever the statistics say, and plans each statement once.
+/// Printing a shadow relation's row type takes its lock, which parked replay would never release.
 const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = force_generic_plan;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
-    SET enable_memoize = off";
+    SET enable_memoize = off; SET lock_timeout = '1s'";
 const SET_WRITERS: &str = "SELECT set_config('walpump.xids', $1, true)";
 const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
 const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding(),

@@ -154,7 +154,7 @@ impl<'a> Follower<'a> {
         self.try_shadow_sql(database, script).unwrap()
     }
 
-    fn try_shadow_sql(&self, database: &str, script: &str) -> Result<String, String> {
+    pub fn try_shadow_sql(&self, database: &str, script: &str) -> Result<String, String> {
         let mut psql = pg_tool(self.source.major(), "psql");
         psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--file=-"]);
         psql.args(["--set=ON_ERROR_STOP=1", "--username=postgres"]);
