@@ -31,11 +31,16 @@ impl Format {
         format!("walpump {} {}\n", self.name, self.version).into_bytes()
     }
 
+    /// Whether the bytes are of this format, in any version.
+    pub fn is_kind_of(self, bytes: &[u8]) -> bool {
+        bytes.starts_with(format!("walpump {} ", self.name).as_bytes())
+    }
+
     /// The frames that follow the header.
     pub fn open<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<&'a [u8]> {
         let (name, path) = (self.name, path.display());
         bytes.strip_prefix(self.header().as_slice()).ok_or_else(|| {
-            Error::permanent(match bytes.starts_with(format!("walpump {name} ").as_bytes()) {
+            Error::permanent(match self.is_kind_of(bytes) {
                 true => format!("{path} was written by a newer walpump. Upgrade this one"),
                 false => format!("{path} is damaged, or is not a walpump {name}"),
             })

@@ -50,7 +50,7 @@ pub struct Relation {
     pub file: Option<Locator>,
     pub toast_file: Option<Locator>,
     pub identity: Identity,
-    /// The columns of the replica identity index, or else of the primary key, in index order.
+    /// The columns of the replica identity index, or else of an immediate primary key, in index order.
     pub key: Vec<i16>,
     pub key_index: Oid,
     /// The table that this is a partition of.

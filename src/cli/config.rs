@@ -11,8 +11,10 @@ use toml::{Table, Value};
 use super::may_hold_password;
 use crate::error::{Context, Error, Result};
 use crate::pipeline::SinkName;
+use crate::sink::clickhouse;
 
 const SECTION: &str = "stream";
+const CLICKHOUSE: &str = "clickhouse";
 const IN_SECTION: &str = "skip_attribution";
 
 /// The flags that the file sets, apart from those that are `given` already.
@@ -35,9 +37,15 @@ fn read(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
         }
         None => Table::new(),
     };
+    let mut flags = Vec::new();
+    if let Some(section) = table.remove(CLICKHOUSE) {
+        let settings = section.try_into::<clickhouse::Settings>().map_err(|error| {
+            Error::usage(format!("[{CLICKHOUSE}]: {}", error.to_string().trim().replace('\n', " ")))
+        })?;
+        flags.push(format!("--{CLICKHOUSE}={}", serde_json::json!(settings)).into());
+    }
     let command = super::run::Args::augment_args(Command::new("run"));
     let entries = table.iter().map(|it| (it, false)).chain(section.iter().map(|it| (it, true)));
-    let mut flags = Vec::new();
     for ((key, value), is_in_section) in entries {
         let option = find(&command, key, value, is_in_section)?;
         let words = words(option, value, path.parent().unwrap_or(path));
@@ -63,7 +71,11 @@ fn find<'a>(
     value: &Value,
     is_in_section: bool,
 ) -> Result<&'a Arg> {
-    let options = || command.get_arguments().filter(|option| option.get_id() != "config");
+    let options = || {
+        command
+            .get_arguments()
+            .filter(|option| option.get_id() != "config" && !option.is_hide_set())
+    };
     let is_named = |option: &&Arg| {
         let name = option.get_id().as_str();
         key == name || is_list(option) && key.strip_suffix('s') == Some(name)
@@ -82,7 +94,7 @@ fn find<'a>(
             "Put it in `source`, PGPASSWORD or ~/.pgpass".into()
         }
         None if value.is_table() => {
-            format!("The only section is [{SECTION}]; other keys go above it")
+            format!("The sections are [{SECTION}] and [{CLICKHOUSE}]; other keys go above them")
         }
         None => {
             let names: Vec<_> = options().map(|option| option.get_id().as_str()).collect();

@@ -9,9 +9,11 @@ use super::report::ReportArgs;
 use crate::deliver::Pattern;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
+use crate::pipeline::SinkName;
 use crate::pipeline::metrics;
 use crate::pipeline::run::{Run, Until};
 use crate::runtime::Stop;
+use crate::sink::clickhouse::Settings;
 
 /// Follow a live database
 ///
@@ -29,7 +31,8 @@ pub struct Args {
     /// Where the shadow and the resume position are kept
     #[arg(long, value_name = "DIR", required_unless_present = "config")]
     state: Option<PathBuf>,
-    /// Where changes go: - (JSON lines on stdout), a file, or null (decode, then discard)
+    /// Where changes go: - (JSON lines on stdout), a file, null (decode, then discard), or
+    /// ClickHouse as http(s)://user:password@host:port/database
     #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
     sink: String,
     /// Exit once everything up to this position is delivered and replayed
@@ -44,6 +47,9 @@ pub struct Args {
     /// Read options from this TOML file. Flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The configuration file's `[clickhouse]` section, as JSON
+    #[arg(long, hide = true, value_parser = |text: &str| serde_json::from_str::<Settings>(text))]
+    clickhouse: Option<Settings>,
     #[command(flatten)]
     follow: FollowArgs,
     #[command(flatten)]
@@ -77,7 +83,12 @@ impl Args {
                 shadow_rels: &self.shadow_rel,
                 initial_load: self.follow.loads(),
                 state,
-                sink: &self.sink.parse()?,
+                sink: &match self.sink.parse()? {
+                    SinkName::ClickHouse(url, _) => {
+                        SinkName::ClickHouse(url, self.clickhouse.clone().unwrap_or_default())
+                    }
+                    sink => sink,
+                },
                 selection: &self.follow.tables.selection(),
                 use_module: !self.follow.no_module,
                 pg_bin: self.follow.pg_bin.as_deref(),

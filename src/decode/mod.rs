@@ -19,6 +19,6 @@ pub use foreign::{ForeignBatch, ForeignPrinter};
 pub use reader::{RowReader, Value};
 pub use row::{NewRow, OldRow, Op, Row, Stamp};
 pub use scalar::BadValue;
-pub use table::{Root, Shape, Table, TableColumn, TableId};
+pub use table::{Shape, Table, TableColumn, TableId};
 pub use toast::{Toast, recycle};
 pub use tuple::is_null;

@@ -10,8 +10,9 @@ use crate::error::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Value<'a> {
     Null,
-    /// An out-of-line value that an update left alone, and that WAL does not have.
-    Unchanged,
+    /// An out-of-line value that an update left alone, and that WAL does not have. Only its size
+    /// is known.
+    Unchanged(usize),
     /// Fixed-length bytes, or a varlena's content.
     Datum(&'a [u8]),
     /// As PostgreSQL printed it, in UTF-8.
@@ -138,6 +139,7 @@ impl RowReader {
         old: &mut Option<Attributes<'a>>,
     ) -> Result<Value<'b>, BadValue> {
         let pointer = Pointer::new(pointer)?;
+        let unchanged = Value::Unchanged(pointer.content_bytes);
         let stored = match (row.toast.get(pointer.id), row.old) {
             (Some(chunks), _) => pointer.stored(chunks)?,
             (None, OldRow::Key(tuple) | OldRow::Full(tuple)) => {
@@ -146,11 +148,11 @@ impl RowReader {
                     None => old.insert(Attributes::new(tuple)?),
                 };
                 match advance(old, table, column)? {
-                    Attribute::Null | Attribute::Absent => return Ok(Value::Unchanged),
+                    Attribute::Null | Attribute::Absent => return Ok(unchanged),
                     Attribute::Stored(stored) => stored,
                 }
             }
-            (None, OldRow::None) if row.op == Op::Update => return Ok(Value::Unchanged),
+            (None, OldRow::None) if row.op == Op::Update => return Ok(unchanged),
             (None, OldRow::None) => {
                 let id = pointer.id;
                 return Err(BadValue::from(format!("WAL has no chunks of TOAST value {id}")));

@@ -26,20 +26,13 @@ pub struct Table {
     pub charset: Arc<Charset>,
     pub schema: String,
     pub name: String,
-    pub root: Option<Root>,
+    /// A partition's topmost ancestor.
+    pub root: Option<Arc<Table>>,
     pub relation: Arc<Relation>,
     /// Indexes into `columns`, in the key's order.
     pub key: Vec<usize>,
     /// Those that are stored: neither dropped nor virtual.
     pub columns: Vec<TableColumn>,
-}
-
-/// A partition's topmost ancestor.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Root {
-    pub oid: Oid,
-    pub schema: String,
-    pub name: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +84,11 @@ impl Table {
             charset: catalog.database.charset.clone(),
             schema: catalog.schema(relation.schema)?.into(),
             name: relation.name.clone(),
-            root: if relation.parent.is_some() { Some(root(catalog, oid)?) } else { None },
+            root: if relation.parent.is_some() {
+                Some(Arc::new(Self::assemble(catalog, root(catalog, oid)?)?))
+            } else {
+                None
+            },
             relation: relation.clone(),
             key: key.collect::<Option<_>>()?,
             columns,
@@ -100,7 +97,8 @@ impl Table {
 
     pub fn shape(&self) -> Shape {
         let columns = self.columns.iter().map(|c| (c.attnum, &c.name, &c.type_name, c.nullable));
-        let names = (&self.database, &self.schema, &self.name, &self.root);
+        let root = self.root.as_ref().map(|root| (root.id.oid, &root.schema, &root.name));
+        let names = (&self.database, &self.schema, &self.name, root);
         let shape = (names, &self.key, columns.collect::<Vec<_>>());
         let hash = digest(&SHA256, &postcard::to_stdvec(&shape).expect("a shape is plain data"));
         Shape(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
@@ -149,13 +147,12 @@ fn position(columns: &[TableColumn], attnum: i16) -> Option<usize> {
     columns.binary_search_by_key(&attnum, |column| column.attnum).ok()
 }
 
-fn root(catalog: &Catalog, mut oid: Oid) -> Option<Root> {
+fn root(catalog: &Catalog, mut oid: Oid) -> Option<Oid> {
     // Bounded, so that a damaged catalog cannot loop.
     for _ in 0..u16::MAX {
         let relation = catalog.relation(oid)?;
         if !relation.parent.is_some() {
-            let schema = catalog.schema(relation.schema)?.into();
-            return Some(Root { oid, schema, name: relation.name.clone() });
+            return Some(oid);
         }
         oid = relation.parent;
     }

@@ -85,7 +85,7 @@ impl Toast {
 /// What a tuple holds in place of an out-of-line value.
 pub(super) struct Pointer {
     pub id: Oid,
-    content_bytes: usize,
+    pub content_bytes: usize,
     stored_bytes: usize,
 }
 

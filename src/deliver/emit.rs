@@ -208,7 +208,7 @@ impl<'a> Emitter<'a> {
         }
         // It was logged, and so loaded, only for a part of the transaction.
         self.tables.set_followed(id, false);
-        self.output.sink.drop_table(&table, Some(stamp))
+        self.output.sink.drop_table(&table, Some(stamp), true)
     }
 
     fn id(&self, oid: Oid) -> TableId {
@@ -319,7 +319,7 @@ impl<'a> Emitter<'a> {
             let stays = self.tables.relation(id).is_some_and(|new| is_visible(new)) || is_joining;
             if !(stays && self.tables.is_wanted(id)) {
                 self.tables.set_followed(id, false);
-                self.output.sink.drop_table(old, stamp)?;
+                self.output.sink.drop_table(old, stamp, self.tables.has_root_of(old))?;
             }
         }
         for id in affected.iter().map(|&oid| TableId { database, oid }) {
@@ -338,6 +338,9 @@ impl<'a> Emitter<'a> {
 
     fn alter(&mut self, old: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         let new = self.tables.table(old.id)?;
+        if old.root.as_ref().map(|root| root.id) != new.root.as_ref().map(|root| root.id) {
+            self.output.sink.change_root(old, &new, stamp)?;
+        }
         if !self.tables.emits(old.id) {
             // A load has its rows, but may have been given the table's old name.
             self.altered.insert(old.id.oid);

@@ -4,7 +4,7 @@
 //! left out for those tables. A commit that it does not see waits until their rows are out; other
 //! commits go on meanwhile.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,6 +24,8 @@ use crate::source::reading::{Copied, Reading, Snapshot, SourceTable};
 use crate::telemetry::LoadProgress;
 use crate::wal::{Lsn, Oid, Xid};
 
+const REST_PER_LOAD_TIME: u32 = 2;
+const LONGEST_REST: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(50);
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -62,6 +64,9 @@ pub(super) struct Loads {
     /// The next group starts after this, so that one table in trouble holds up no other.
     cursor: Option<TableId>,
     not_before: Instant,
+    started: Instant,
+    /// A table that needs load after load must not keep the source busy all the time.
+    rests: BTreeMap<TableId, Instant>,
     backoff: Duration,
     complaint: Option<Error>,
 }
@@ -83,6 +88,8 @@ impl Loads {
             group,
             cursor,
             not_before: Instant::now(),
+            started: Instant::now(),
+            rests: BTreeMap::new(),
             backoff,
             complaint,
         }
@@ -147,7 +154,10 @@ impl Loads {
         let mut ids = later
             .chain(owed.iter())
             .map(|(&id, _)| id)
-            .filter(|&id| tables.can_load(id))
+            .filter(|&id| {
+                tables.can_load(id)
+                    && self.rests.get(&id).is_none_or(|&until| until < Instant::now())
+            })
             .peekable();
         let Some(&first @ TableId { database, .. }) = ids.peek() else { return };
         let ids =
@@ -164,7 +174,7 @@ impl Loads {
             open(),
             progress,
         );
-        self.cursor = Some(first);
+        (self.cursor, self.started) = (Some(first), Instant::now());
         let (stage, causes) = (Stage::Preparing, tables.roster.causes.clone());
         self.group = Some(Group { database, oids, loader, stage, passed: Vec::new(), causes });
     }
@@ -251,8 +261,12 @@ impl Loads {
             self.try_later();
             return Ok(());
         };
+        let rest = Instant::now() + (REST_PER_LOAD_TIME * self.started.elapsed()).min(LONGEST_REST);
+        self.rests.retain(|_, until| *until > Instant::now());
         for table in &tables {
             stream.tables.loaded(table.id, Some(Arc::clone(&snapshot)));
+            stream.output.sink.end_load(table)?;
+            self.rests.insert(table.id, rest);
             // A rename that the snapshot sees may have come by since the load began.
             stream.output.sink.describe(&stream.tables.table(table.id)?, None)?;
         }

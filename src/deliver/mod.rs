@@ -97,6 +97,9 @@ impl Deliverer {
             in_transaction: false,
         };
         deliverer.select(selection)?;
+        let Tables { roster, loads_at_first, .. } = &deliverer.tables;
+        deliverer.output.sink.adopt(&roster.tables, loads_at_first);
+        deliverer.hear_sink()?;
         Ok(deliverer)
     }
 
@@ -141,6 +144,24 @@ impl Deliverer {
             loads.restart_for(id);
             self.tables.owe(id, Owed::Rows);
         }
+    }
+
+    /// Owes the loads that the sink has asked for.
+    #[inline]
+    pub fn hear_sink(&mut self) -> Result<()> {
+        while let Some(id) = self.output.sink.wanted_load() {
+            let Some(loads) = &mut self.loads else {
+                return Err(Error::permanent(format!(
+                    "the sink needs all rows of {}, which a drain cannot load. Use `walpump run`",
+                    self.tables.table(id)?
+                )));
+            };
+            if self.tables.follows(id) {
+                loads.restart_for(id);
+                self.tables.owe(id, Owed::Rows);
+            }
+        }
+        Ok(())
     }
 
     /// Takes a step of the load, if one is owed, waiting up to `patience` for it. `open` lists the
@@ -195,6 +216,15 @@ impl Deliverer {
     /// False after an error that left a transaction half emitted.
     pub fn is_between_transactions(&self) -> bool {
         !self.in_transaction
+    }
+
+    /// What the sink holds back may yet turn out to need a load.
+    pub fn can_stop(&mut self) -> Result<bool> {
+        if self.is_settled() {
+            self.output.sink.drain()?;
+            self.hear_sink()?;
+        }
+        Ok(self.is_settled())
     }
 
     pub fn has_arrived(&self) -> bool {
@@ -284,7 +314,7 @@ impl Deliverer {
         for old in before {
             if !self.tables.relation(old.id).is_some_and(|relation| is_visible(relation)) {
                 self.tables.set_followed(old.id, false);
-                self.output.sink.drop_table(&old, None)?;
+                self.output.sink.drop_table(&old, None, self.tables.has_root_of(&old))?;
                 self.output.sink.commit()?;
             } else if ends_blindness {
                 // What the change did to the rows went unseen.
@@ -361,7 +391,7 @@ impl Deliverer {
         self.in_transaction = true;
         Emitter::new(&mut self.tables, &mut self.output, committed, steps).run(&self.run_stop)?;
         self.in_transaction = false;
-        Ok(())
+        self.hear_sink()
     }
 
     fn check_blind(&self, committed: Committed<'_>, blindness: &Blindness) -> Result<()> {
@@ -404,7 +434,7 @@ impl Committer for Deliverer {
             return self.skip(committed, RowSkip::AlreadyDelivered).map(|()| true);
         } else if self.run_stop.requested() {
             return Ok(false);
-        } else if span.start >= self.until && self.is_settled() {
+        } else if span.start >= self.until && self.can_stop()? {
             self.delivered = span.start;
             return Ok(false);
         }
@@ -437,7 +467,7 @@ impl Committer for Deliverer {
     fn pass(&mut self, boundary: &Boundary) -> Result<bool> {
         if boundary.at <= self.delivered {
             return Ok(true);
-        } else if boundary.at > self.until && self.is_settled() {
+        } else if boundary.at > self.until && self.can_stop()? {
             self.delivered = self.until;
             return Ok(false);
         }

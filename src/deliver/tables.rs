@@ -56,7 +56,7 @@ pub(super) struct Tables {
     pub catalogs: Catalogs,
     pub roster: Roster,
     /// The databases whose tables are loaded when they are first followed.
-    loads_at_first: Vec<Oid>,
+    pub loads_at_first: Vec<Oid>,
     built: HashMap<TableId, Arc<Table>>,
     targets: HashMap<Locator, Target>,
     /// The transaction that is being emitted, and its commit.
@@ -95,6 +95,10 @@ impl Tables {
         let table = Arc::new(Table::build(self.catalog(id.database), id.oid)?);
         self.built.insert(id, Arc::clone(&table));
         Ok(table)
+    }
+
+    pub fn has_root_of(&self, table: &Table) -> bool {
+        table.root.as_ref().is_some_and(|root| self.relation(root.id).is_some())
     }
 
     pub fn follows(&self, id: TableId) -> bool {

@@ -26,4 +26,5 @@ pub use conninfo::ConnInfo;
 pub use error::PgError;
 pub use quote::{quote_ident, quote_literal};
 pub use row::Row;
+pub use tls::crypto_provider;
 pub use wire::Interrupter;

@@ -20,11 +20,7 @@ use super::verifier::Verifier;
 use super::{ConnInfo, PgError};
 
 pub fn session(info: &ConnInfo, host: &str) -> Result<ClientConnection, PgError> {
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but needs no large C build"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = crypto_provider();
     let verifier = Verifier {
         roots: roots(info)?,
         host: (info.ssl_mode() == "verify-full").then(|| host.into()),
@@ -151,4 +147,9 @@ fn read(file: &Path) -> Result<Vec<u8>, PgError> {
 
 fn unusable(file: &Path, problem: impl Display) -> PgError {
     PgError::Auth(format!("cannot use \"{}\" for TLS: {problem}", file.display()))
+}
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but needs no large C build")]
+pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -92,7 +92,7 @@ impl Decoding<'_> {
         // Lets the pump end while the sink finishes.
         drop(batches);
         let ended = if self.deliverer.is_between_transactions() {
-            self.hand_over()
+            self.deliverer.sink().drain().and_then(|()| self.hand_over())
         } else {
             result.clone()
         };
@@ -110,7 +110,7 @@ impl Decoding<'_> {
             self.requests.iter_mut().try_for_each(|it| it.pass_to(self.deliverer))?;
             let until = *self.handover.until.lock().expect("no holder panics");
             self.deliverer.until = until.unwrap_or(Lsn::MAX);
-            if self.deliverer.has_arrived() {
+            if self.deliverer.has_arrived() && self.deliverer.can_stop()? {
                 break;
             }
             let (is_settled, is_copying) =
@@ -131,7 +131,8 @@ impl Decoding<'_> {
                     for_load,
                 )?;
             }
-            match batches.take_within(for_batch) {
+            let for_sink = self.deliverer.sink().patience().unwrap_or(IDLE);
+            match batches.take_within(for_batch.min(for_sink)) {
                 Ok(batch) => {
                     is_taking = self.reorder.take(&batch, self.deliverer)?;
                     batches.pass(batch);
@@ -143,6 +144,7 @@ impl Decoding<'_> {
             if batches.waiting() == 0 {
                 self.deliverer.sink().flush()?;
             }
+            self.deliverer.hear_sink()?;
             self.count_rows();
             if handed_at.elapsed() > if is_copying { BARRIER_EVERY_IN_LOAD } else { BARRIER_EVERY }
             {
@@ -167,8 +169,10 @@ impl Decoding<'_> {
     fn hand_over(&mut self) -> Result<()> {
         let position = self.reorder.position();
         self.observed.progress().handed_over(self.reorder.oldest(), self.deliverer.is_settled());
+        let barrier = self.deliverer.sink().barrier()?;
+        self.deliverer.hear_sink()?;
         let delivery = Delivery {
-            barrier: self.deliverer.sink().barrier()?,
+            barrier,
             resume: self.deliverer.resume(),
             needs_from: self.reorder.oldest().map_or(position, |(first, _)| first.min(position)),
             has_arrived: self.deliverer.has_arrived(),

@@ -15,6 +15,7 @@ use crate::error::{Context, Error, Result};
 use crate::pump::{Chunk, Mark, Queue, Tracker};
 use crate::reorder::Reorder;
 use crate::runtime::{Consumer, Cores, Producer, Stop};
+use crate::sink::clickhouse::Identity;
 use crate::source::segments::WalDir;
 use crate::wal::Lsn;
 
@@ -98,10 +99,14 @@ impl Drain<'_> {
             let segments = input.starts_after(Lsn::NONE).filter_map(|start| input.path_at(start));
             empty_sink(sink, segments.chain([path]))?;
         }
-        let databases = log.head().catalogs.databases.keys().copied().collect();
+        let databases: Vec<_> = log.head().catalogs.databases.keys().copied().collect();
+        let (system, home_database) =
+            (input.cluster().system, databases.first().copied().unwrap_or_default());
+        let identity = Identity { system, home_database, name: format!("walpump_drain_{system}") };
+        self.sink.check()?;
         let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
         let (sink, selection) =
-            (self.sink.open(None, None, &Stop::default())?, self.selection.clone());
+            (self.sink.open(identity, None, None, &Stop::default())?, self.selection.clone());
         Deliverer::new(
             Arc::new(log),
             sink,

@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::pgwire::PgError;
 use crate::runtime::Stop;
 use crate::shadow::{self, Access, Module, Printer};
+use crate::sink::clickhouse::{self, ClickHouse, Identity, Url};
 use crate::sink::{JsonLines, Sink, Target};
 use crate::wal::Oid;
 
@@ -23,6 +24,7 @@ pub enum SinkName {
     Stdout,
     Null,
     File(PathBuf),
+    ClickHouse(Url, clickhouse::Settings),
 }
 
 impl FromStr for SinkName {
@@ -32,10 +34,15 @@ impl FromStr for SinkName {
         Ok(match text {
             "-" => Self::Stdout,
             "null" => Self::Null,
-            "" => return Err(Error::usage("the sink is empty. Give -, null or a file")),
+            "" => {
+                return Err(Error::usage(
+                    "the sink is empty. Give -, null, a file or ClickHouse's http(s) URL",
+                ));
+            }
+            _ if Url::is_one(text) => Self::ClickHouse(text.parse()?, Default::default()),
             _ if text.contains("://") => {
                 return Err(Error::usage(
-                    "the sink is a URL of no known kind. Give -, null or a file",
+                    "the sink is a URL of no known kind. Give -, null, a file or ClickHouse's http(s) URL",
                 ));
             }
             _ => Self::File(text.into()),
@@ -50,12 +57,22 @@ impl SinkName {
             Self::Stdout => "-".into(),
             Self::Null => "null".into(),
             Self::File(path) => std::path::absolute(path)?.display().to_string(),
+            Self::ClickHouse(url, _) => url.to_string(),
         })
+    }
+
+    /// Finds what it can before a first start makes anything on the source.
+    pub fn check(&self) -> Result<()> {
+        match self {
+            Self::ClickHouse(url, _) => ClickHouse::check(url),
+            Self::Stdout | Self::Null | Self::File(_) => Ok(()),
+        }
     }
 
     /// `shadow` prints the values of extension types.
     pub(super) fn open(
         &self,
+        identity: Identity,
         state: Option<&[u8]>,
         shadow: Option<Arc<Access>>,
         stop: &Stop,
@@ -66,6 +83,11 @@ impl SinkName {
             Self::Stdout => Target::Stdout,
             Self::Null => Target::Null,
             Self::File(path) => Target::File(path.clone()),
+            Self::ClickHouse(url, settings) => {
+                return Ok(Box::new(ClickHouse::open(
+                    url, settings, identity, state, printer, stop,
+                )?));
+            }
         };
         Ok(Box::new(JsonLines::open(target, state, printer)?))
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Observed;
 use super::checkpointer::Checkpointer;
@@ -23,6 +23,7 @@ use crate::pgwire::ConnInfo;
 use crate::pump::Mark;
 use crate::runtime::Stop;
 use crate::shadow::Walsender;
+use crate::sink::clickhouse::Identity;
 use crate::source::slot;
 use crate::source::stream::Stream;
 use crate::wal::Lsn;
@@ -129,8 +130,17 @@ impl Run<'_> {
         self.open_stream(&setup, reached, observed, &checkpoint.mark)?;
         let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
         let keeper = Keeper::start(state, binaries, origin.cluster.major, checkpoint.limits)?;
-        let sink =
-            self.sink.open(checkpoint.sink.as_deref(), Some(Arc::clone(access)), self.stop)?;
+        let followed = &setup.databases.followed;
+        let named = |name: &str| followed.iter().find(|(_, it)| it == name).map(|&(oid, _)| oid);
+        let home = named(self.source.database()).or_else(|| named(self.databases.first()?));
+        let (system, name) = (origin.cluster.system, origin.slot.clone());
+        let identity = Identity { system, home_database: home.unwrap_or_default(), name };
+        let sink = self.sink.open(
+            identity,
+            checkpoint.sink.as_deref(),
+            Some(Arc::clone(access)),
+            self.stop,
+        )?;
         let mut deliverer = Deliverer::new(
             Arc::clone(log),
             sink,
@@ -181,7 +191,7 @@ impl Run<'_> {
     fn repeat(&self, pass: &mut Pass<'_>, deliverer: &mut Deliverer) -> Result<Followed> {
         let mut requests = Requests::new(&pass.state.path);
         let (mut backoff, mut last_complaint) = (Duration::ZERO, None);
-        while self.sleep(backoff) {
+        while self.stop.sleep(backoff) {
             let before = pass.observed.stream.received.get();
             let ended = pass.run(deliverer, &mut requests)?;
             if pass.observed.stream.received.get() != before {
@@ -206,14 +216,5 @@ impl Run<'_> {
             }
         }
         Err(stopped_early())
-    }
-
-    /// False: asked to stop.
-    fn sleep(&self, duration: Duration) -> bool {
-        let until = Instant::now() + duration;
-        while !self.stop.requested() && Instant::now() < until {
-            std::thread::sleep(FIRST_BACKOFF / 2);
-        }
-        !self.stop.requested()
     }
 }

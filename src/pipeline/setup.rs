@@ -141,6 +141,7 @@ fn first_start(
     existing: &[(Oid, String)],
 ) -> Result<Checkpoint> {
     let source = run.source;
+    run.sink.check()?;
     if let Some(warning) = checks::unlimited_slot(source)? {
         eprintln!("walpump: warning: {warning}");
     }

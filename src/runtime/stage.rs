@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{Builder, Scope, ScopedJoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use core_affinity::CoreId;
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -71,6 +71,18 @@ impl Stop {
 
     pub fn request(&self) {
         self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// False: asked to stop.
+    pub fn sleep(&self, duration: Duration) -> bool {
+        const STEP: Duration = Duration::from_millis(50);
+        let until = Instant::now() + duration;
+        while let Some(left) =
+            until.checked_duration_since(Instant::now()).filter(|_| !self.requested())
+        {
+            std::thread::sleep(left.min(STEP));
+        }
+        !self.requested()
     }
 
     pub fn requested(&self) -> bool {

@@ -67,6 +67,7 @@ fn open_sink(name: SinkName) -> Result<Box<dyn SinkRows>> {
             "the sink is stdout, which cannot be read back. If all of it was saved, name the file \
              with --sink",
         )),
+        SinkName::ClickHouse(..) => Err(Error::usage("verify cannot read ClickHouse yet")),
         SinkName::Null => Err(Error::usage("the sink is null, which keeps nothing to verify")),
     }
 }

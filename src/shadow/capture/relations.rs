@@ -97,9 +97,10 @@ pub fn unread_missing(columns: &[Row]) -> Result<Vec<i16>, PgError> {
 /// Follows `RelationGetIndexList`. Returns the key's index and columns too.
 fn identity(setting: char, indexes: &[Row]) -> Result<(Identity, Oid, Vec<i16>), PgError> {
     let [is_primary, is_chosen, is_usable] = [2, 3, 4].map(|at| move |row: &&Row| is_set(row, at));
-    let primary = indexes.iter().find(is_primary);
+    // A deferrable key can be doubled inside a transaction, so it does not tell rows apart.
+    let primary = indexes.iter().find(is_primary).filter(is_usable);
     let logged = match setting {
-        'd' => primary.filter(is_usable),
+        'd' => primary,
         'i' => indexes.iter().find(is_chosen).filter(is_usable),
         _ => None,
     };

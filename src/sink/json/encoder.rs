@@ -5,7 +5,7 @@ use serde_json::json;
 use super::block::Block;
 use super::layout::{Layout, StampText};
 use super::value;
-use crate::decode::{BadValue, NewRow, OldRow, Op, Root, Row, RowReader, Stamp, Value};
+use crate::decode::{BadValue, NewRow, OldRow, Op, Row, RowReader, Stamp, Value};
 use crate::error::Result;
 
 /// After an error the block is as it was before the line.
@@ -78,7 +78,7 @@ impl Encoder {
         unchanged.clear();
         let mut member = |block: &mut Block, index: usize, value: Value<'_>| {
             let column = &layout.columns[index];
-            if matches!(value, Value::Unchanged) {
+            if matches!(value, Value::Unchanged(_)) {
                 unchanged.extend_from_slice(column.list_item());
                 return Ok(());
             }
@@ -110,8 +110,8 @@ impl Encoder {
         block: &mut Block,
     ) -> Result<()> {
         let table = &layout.table;
-        if let Some(Root { oid, schema, name }) = &table.root {
-            let (schema, name) = (json!(schema), json!(name));
+        if let Some(root) = &table.root {
+            let (schema, name, oid) = (json!(root.schema), json!(root.name), root.id.oid);
             let root = format!(r#","root":{{"schema":{schema},"table":{name},"oid":{oid}}}"#);
             block.bytes.extend(root.bytes());
         }
@@ -155,7 +155,7 @@ fn write_value(
             value::datum(codec, column.class, datum, &table.charset, scratch, &mut block.bytes)
         }
         Value::Text(text) => value::text(column.class, text, &mut block.bytes),
-        Value::Null | Value::Unchanged => {
+        Value::Null | Value::Unchanged(_) => {
             block.bytes.extend_from_slice(b"null");
             Ok(())
         }

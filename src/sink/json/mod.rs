@@ -56,6 +56,7 @@ impl JsonLines {
         state: Option<&[u8]>,
         printer: Box<dyn ForeignPrinter>,
     ) -> Result<Self> {
+        let state = state.filter(|state| STATE.is_kind_of(state));
         let (position, announced) = state.map(read_state).transpose()?.unwrap_or_default();
         let (output, is_resumed) = Output::open(&target, position)?;
         Ok(Self {
@@ -153,7 +154,7 @@ impl Sink for JsonLines {
         self.truncate(table, stamp)
     }
 
-    fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+    fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>, _: bool) -> Result<()> {
         self.encoder.event("drop", &Layout::new(table), stamp, &mut self.block)?;
         self.layouts.remove(&table.id);
         self.undo.push((table.id, self.announced.remove(&table.id)));

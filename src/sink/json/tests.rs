@@ -13,7 +13,7 @@ use super::*;
 use crate::catalog::{Charset, Column, Identity, Missing, OutputFunction};
 use crate::catalog::{Relation, RelationKind, Storage};
 use crate::decode::scalar::Scalar;
-use crate::decode::{Codec, NewRow, OldRow, Op, Root, TableColumn, Toast};
+use crate::decode::{Codec, NewRow, OldRow, Op, TableColumn, Toast};
 use crate::error::{Class, Context};
 use crate::wal::{Lsn, Oid, Xid};
 
@@ -169,7 +169,9 @@ fn lines_have_the_documented_fields() {
     let mut sink = dir.open(None);
     let table = changed(|table| {
         table.name = "a\"b".into();
-        table.root = Some(Root { oid: Oid(9), schema: "s".into(), name: "top".into() });
+        table.root = Some(changed(|root| {
+            (root.id.oid, root.schema, root.name) = (Oid(9), "s".into(), "top".into())
+        }));
         table.columns[0].missing = Some(Missing::Stored(vec![3, 0, 0, 0]));
     });
     sink.begin_load(&table, None).unwrap();
@@ -198,7 +200,7 @@ fn a_schema_line_follows_only_a_change_of_name_or_shape() {
     insert(&mut sink, &with_missing, 2).unwrap();
     sink.describe(&changed(|table| table.columns[0].nullable = true), STAMP).unwrap();
     deliver(&mut sink, 3);
-    sink.drop_table(&plain(), STAMP).unwrap();
+    sink.drop_table(&plain(), STAMP, true).unwrap();
     deliver(&mut sink, 4);
     assert_eq!(dir.summary("out"), "schema 1 2 schema schema 3 drop schema 4");
 }

@@ -1,0 +1,129 @@
+//! Fills in the large values that updates left alone, from each row's previous version: earlier
+//! in the block, or else in the table. One query serves a whole block.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use super::block::Block;
+use super::client::Client;
+use super::layout::{Field, Layout};
+use super::sql;
+use crate::error::Result;
+
+/// Where a hole's value is.
+#[derive(Clone, Copy)]
+enum Origin {
+    /// In this row of the block.
+    Row(usize),
+    /// In the table, under the key of this row of the block.
+    Table(usize),
+}
+
+/// All earlier blocks must be in `table`. False: a previous version is not there.
+pub fn carry_forward(
+    block: &mut Block,
+    layout: &Layout,
+    client: &Client,
+    table: &str,
+) -> Result<bool> {
+    let keys = keys(block, layout);
+    let (mut latest, mut origins) = (HashMap::<&[u8], usize>::default(), HashMap::default());
+    let (mut holes, mut moved) = (block.unchanged.iter().peekable(), block.moved.iter().peekable());
+    for (row, key) in keys.iter().enumerate().filter(|&(row, _)| !block.is_deleted(row)) {
+        let former = moved.next_if_eq(&&row).map_or(row, |_| row - 1);
+        while let Some(&(_, field)) = holes.next_if(|hole| hole.0 == row) {
+            let origin = match latest.get(keys[former].as_slice()) {
+                Some(&earlier) => {
+                    origins.get(&(earlier, field)).copied().unwrap_or(Origin::Row(earlier))
+                }
+                None => Origin::Table(former),
+            };
+            origins.insert((row, field), origin);
+        }
+        latest.insert(key, row);
+    }
+
+    let (mut asked, mut fields) = (BTreeSet::new(), BTreeSet::new());
+    for (&(_, field), origin) in &origins {
+        if let Origin::Table(row) = *origin {
+            asked.insert(keys[row].as_slice());
+            fields.insert(field);
+        }
+    }
+    let answer =
+        if asked.is_empty() { Vec::new() } else { ask(layout, client, table, &asked, &fields)? };
+    let stored =
+        parse(layout, &answer, &fields).ok_or_else(|| client.unexpected("a row is cut short"))?;
+    let holed: BTreeSet<_> = block.unchanged.iter().map(|&(_, field)| field).collect();
+    let cells: HashMap<_, Vec<_>> =
+        holed.into_iter().map(|it| (it, block.cells(layout, it).collect())).collect();
+    let fillings = origins.into_iter().map(|(hole @ (_, field), origin)| match origin {
+        Origin::Row(row) => Some((hole, cells[&field][row].to_vec())),
+        Origin::Table(row) => Some((hole, stored.get(&(keys[row].as_slice(), field))?.to_vec())),
+    });
+    let Some(fillings) = fillings.collect::<Option<Vec<_>>>() else { return Ok(false) };
+    block.fill(layout, fillings.iter().map(|(hole, cell)| (*hole, cell.as_slice())).collect());
+    Ok(true)
+}
+
+/// Each row's key in the RowBinary format.
+fn keys(block: &Block, layout: &Layout) -> Vec<Vec<u8>> {
+    let mut keys = vec![Vec::new(); block.rows];
+    for &field in &layout.key {
+        for (row, (key, cell)) in keys.iter_mut().zip(block.cells(layout, field)).enumerate() {
+            let null_flag = block.columns[field].nulls.get(row);
+            key.extend(null_flag);
+            key.extend_from_slice(if null_flag == Some(&1) { &[] } else { cell });
+        }
+    }
+    keys
+}
+
+fn ask(
+    layout: &Layout,
+    client: &Client,
+    table: &str,
+    keys: &BTreeSet<&[u8]>,
+    fields: &BTreeSet<usize>,
+) -> Result<Vec<u8>> {
+    let key = layout.key_names();
+    let values = sql::list(fields.iter().map(|&field| sql::name(&layout.fields[field].name)));
+    let structure =
+        sql::list(layout.key.iter().map(|&it| format!("k{it} {}", layout.fields[it].sent_type())));
+    let query = format!(
+        "SELECT {key}, {values} FROM {table} FINAL WHERE {} AND ({key}) IN \
+         (SELECT * FROM format(RowBinary, {}, unhex('{}'))) SETTINGS transform_null_in = 1 FORMAT RowBinary",
+        layout.own_rows(),
+        sql::text(&structure),
+        keys.iter().map(hex::encode).collect::<String>()
+    );
+    client.persist(|_| client.run(&query))
+}
+
+type Stored<'a> = HashMap<(&'a [u8], usize), &'a [u8]>;
+
+fn parse<'a>(
+    layout: &Layout,
+    mut answer: &'a [u8],
+    fields: &BTreeSet<usize>,
+) -> Option<Stored<'a>> {
+    let take = |field: &Field, bytes: &mut &'a [u8]| match field.nullable {
+        true => field.kind.take_nullable(bytes),
+        false => field.kind.take_cell(bytes).map(Some),
+    };
+    let mut stored = Stored::default();
+    while !answer.is_empty() {
+        let row = answer;
+        layout
+            .key
+            .iter()
+            .try_for_each(|&field| take(&layout.fields[field], &mut answer).map(|_| ()))?;
+        let key = &row[..row.len() - answer.len()];
+        for &field in fields {
+            stored
+                .extend(take(&layout.fields[field], &mut answer)?.map(|cell| ((key, field), cell)));
+        }
+    }
+    Some(stored)
+}

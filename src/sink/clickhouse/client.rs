@@ -1,0 +1,172 @@
+//! ClickHouse's HTTP interface, and which of its errors are worth waiting out.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use serde::de::DeserializeOwned;
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use super::settings::Url;
+use crate::error::{Class, Error, Result};
+use crate::pgwire::crypto_provider;
+use crate::runtime::Stop;
+
+/// Sent with every statement.
+const SETTINGS: &[(&str, &str)] = &[
+    // An answer must mean that the statement is done, on every replica.
+    ("wait_end_of_query", "1"),
+    ("async_insert", "0"),
+    ("alter_sync", "2"),
+    ("mutations_sync", "2"),
+    ("distributed_ddl_output_mode", "none"),
+    ("select_sequential_consistency", "1"),
+    // By default a column that does not match is dropped or converted in silence.
+    ("input_format_skip_unknown_fields", "0"),
+    ("input_format_native_allow_types_conversion", "0"),
+    // A block that is sent again after a TRUNCATE is no duplicate.
+    ("insert_deduplicate", "0"),
+    ("max_query_size", "1073741824"),
+    ("max_table_size_to_drop", "0"),
+    ("max_partition_size_to_drop", "0"),
+];
+const QUORUM: &[(&str, &str)] = &[("insert_quorum", "auto"), ("insert_quorum_parallel", "0")];
+
+/// Overload, a restart, a lost replica or Keeper, a full disk, or an answer that says neither way.
+const PASSING_CODES: &[u32] = &[
+    3, 159, 164, 201, 202, 203, 209, 210, 216, 225, 236, 241, 242, 243, 244, 252, 254, 279, 285,
+    286, 289, 319, 341, 384, 394, 425, 439, 473, 499, 517, 519, 529, 571, 574, 584, 667, 692, 722,
+    735, 745, 999, 1000,
+];
+const LOGIN_CODES: &[u32] = &[192, 193, 194, 195, 516];
+
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A statement that takes longer is not abandoned: its id makes the next attempt wait for it.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Client {
+    agent: ureq::Agent,
+    pub url: Url,
+    /// Statements under one id run one at a time, so one whose answer was lost cannot land late.
+    query_id: String,
+    pub wants_quorum: bool,
+    stop: Stop,
+}
+
+impl Client {
+    pub fn new(url: &Url, query_id: String, stop: &Stop) -> Self {
+        let roots = if url.is_secure() {
+            rustls_native_certs::load_native_certs().certs
+        } else {
+            Vec::new()
+        };
+        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
+        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crypto_provider());
+        let config = (ureq::Agent::config_builder().http_status_as_error(false).max_redirects(0))
+            .tls_config(tls.root_certs(RootCerts::Specific(Arc::new(roots))).build())
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_per_call(Some(ANSWER_TIMEOUT))
+            // Below the three seconds after which older servers close an idle connection.
+            .max_idle_age(Duration::from_secs(2))
+            .build();
+        Self {
+            agent: config.into(),
+            url: url.clone(),
+            query_id,
+            wants_quorum: false,
+            stop: stop.clone(),
+        }
+    }
+
+    /// One attempt. An error of class `Retry` leaves it open whether the statement ran.
+    pub fn run(&self, statement: &str) -> Result<Vec<u8>> {
+        self.post(&[], statement.as_bytes())
+    }
+
+    pub fn rows<T: DeserializeOwned>(&self, query: &str) -> Result<Vec<T>> {
+        let answer = self.run(&format!(
+            "{query} SETTINGS output_format_json_quote_64bit_integers = 0 FORMAT JSONEachRow"
+        ))?;
+        let rows =
+            serde_json::Deserializer::from_slice(&answer).into_iter().collect::<Result<_, _>>();
+        rows.map_err(|error| self.unexpected(error))
+    }
+
+    pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {
+        Error::permanent(format!("{} does not answer as ClickHouse does: {what}", self.url))
+    }
+
+    /// A statement and its data, compressed once for any number of attempts.
+    pub fn pack(parts: &[&[u8]], out: &mut Vec<u8>) {
+        let frame =
+            lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max256KB);
+        let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(frame, out);
+        let written = parts.iter().try_for_each(|part| encoder.write_all(part));
+        written.and_then(|()| Ok(encoder.finish()?)).expect("a Vec takes any bytes");
+    }
+
+    pub fn insert(&self, packed: &[u8]) -> Result<()> {
+        self.post(&[("Content-Encoding", "lz4")], packed).map(|_| ())
+    }
+
+    fn post(&self, headers: &[(&str, &str)], body: &[u8]) -> Result<Vec<u8>> {
+        let Url { user, password, .. } = &self.url;
+        let login = base64::engine::general_purpose::STANDARD.encode(format!("{user}:{password}"));
+        let settings = SETTINGS.iter().chain(if self.wants_quorum { QUORUM } else { &[] }).copied();
+        let request = self
+            .agent
+            .post(self.url.endpoint())
+            .query_pairs(settings)
+            .query("query_id", &self.query_id);
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let lost =
+            |error| Error::retry(format!("cannot reach ClickHouse at {}: {error}", self.url));
+        let mut response =
+            request.header("Authorization", format!("Basic {login}")).send(body).map_err(lost)?;
+        let code = response.headers().get("X-ClickHouse-Exception-Code");
+        let code = code.and_then(|code| code.to_str().ok()?.parse::<u32>().ok());
+        let answer = response.body_mut().with_config().read_to_vec().map_err(lost)?;
+        let status = response.status();
+        if status.is_success() && code.is_none() {
+            return Ok(answer);
+        }
+        let said: String = String::from_utf8_lossy(&answer).trim().chars().take(600).collect();
+        Err(match code {
+            Some(code) if LOGIN_CODES.contains(&code) => Error::permanent(format!(
+                "ClickHouse refused the login of {}. Correct the user or password in --sink, or set CLICKHOUSE_PASSWORD",
+                self.url
+            )),
+            Some(code) if PASSING_CODES.contains(&code) => {
+                Error::retry(format!("ClickHouse said: {said}"))
+            }
+            Some(_) => Error::permanent(format!("ClickHouse said: {said}")),
+            // A proxy in front of it.
+            None if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
+                Error::retry(format!("{} answered {status}", self.url))
+            }
+            None => self.unexpected(format_args!("{status}: {said}")),
+        })
+    }
+
+    /// Repeats `work` while it fails for a passing reason. It is told whether it has failed before.
+    pub fn persist<T>(&self, mut work: impl FnMut(bool) -> Result<T>) -> Result<T> {
+        let (mut backoff, mut told) = (Duration::ZERO, None::<Instant>);
+        loop {
+            let error = match work(!backoff.is_zero()) {
+                Err(error) if error.class() == Class::Retry && !self.stop.requested() => error,
+                result => return result,
+            };
+            // One failure is often just a connection that was closed while idle.
+            if !backoff.is_zero() && told.is_none_or(|told| told.elapsed() > 12 * LONGEST_BACKOFF) {
+                eprintln!("walpump: {error}. Waiting for it");
+                told = Some(Instant::now());
+            }
+            backoff = (2 * backoff).clamp(Duration::from_millis(10), LONGEST_BACKOFF);
+            self.stop.sleep(backoff);
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! Makes and alters tables. Each step is derived from what the server has now, so any step can be
+//! repeated after a crash or a lost answer.
+
+use super::client::Client;
+use super::inventory::{Existing, Inventory, Note, STAGING_PREFIX, Version};
+use super::kind::Kind;
+use super::layout::{Field, LEAF_COLUMN, Layout, OWN_COLUMNS};
+use super::sql;
+use crate::decode::TableId;
+use crate::error::{Error, Result};
+use crate::pgwire::replication::now;
+use crate::wal::SystemId;
+
+/// A statement, and the tables that it changes.
+pub struct Step(String, [String; 2]);
+
+/// What it takes to get from a table to a layout.
+pub enum Difference {
+    None,
+    /// At least this clause of `ALTER TABLE`.
+    Alter(String),
+    /// Adding this field, whose default the caller must work out.
+    Add(usize),
+    /// ClickHouse cannot convert it exactly, or cannot change a sort key.
+    Rebuild,
+}
+
+pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference {
+    if note.key != layout.key_attnums() || note.is_partitioned != layout.is_partition() {
+        return Difference::Rebuild;
+    }
+    let (mut modify, mut rename, mut add) = (None, None, None);
+    for (index, field) in layout.fields.iter().enumerate() {
+        let Some(column) = table.column(field.attnum) else {
+            add.get_or_insert(index);
+            continue;
+        };
+        let (is_retyped, is_renamed) =
+            (column.type_name != field.type_name(), column.name != field.name);
+        if (is_retyped || is_renamed) && layout.key.contains(&index)
+            || is_retyped && !can_modify(&column.type_name, field)
+        {
+            return Difference::Rebuild;
+        } else if is_retyped {
+            let type_name = field.type_name();
+            modify.get_or_insert(format!("MODIFY COLUMN {} {type_name}", sql::name(&column.name)));
+        } else if is_renamed {
+            // The name may be another column's until that is renamed too.
+            let holder = table.columns.iter().find(|it| it.name == field.name);
+            let (from, to) = match holder.and_then(|it| Some((it, it.origin.as_ref()?.0))) {
+                Some((holder, attnum)) => (&holder.name, format!("_walpump_{attnum}")),
+                None => (&column.name, field.name.clone()),
+            };
+            rename.get_or_insert(format!(
+                "RENAME COLUMN {} TO {}",
+                sql::name(from),
+                sql::name(&to)
+            ));
+        }
+    }
+    let is_dropped = |attnum: i16| !layout.fields.iter().any(|field| field.attnum == attnum);
+    let dropped =
+        table.columns.iter().find(|it| it.origin.as_ref().is_some_and(|it| is_dropped(it.0)));
+    let drop = dropped.map(|column| format!("DROP COLUMN {}", sql::name(&column.name)));
+    drop.or(modify)
+        .or(rename)
+        .map(Difference::Alter)
+        .or(add.map(Difference::Add))
+        .unwrap_or(Difference::None)
+}
+
+/// Whether ClickHouse keeps every value as it is.
+fn can_modify(type_name: &str, field: &Field) -> bool {
+    let inner = super::kind::unwrap(type_name, "LowCardinality").unwrap_or(type_name);
+    let keeps_nulls = field.nullable || !inner.starts_with("Nullable");
+    keeps_nulls
+        && match (inner.parse(), &field.kind) {
+            (
+                Ok(Kind::Decimal { precision: before, scale: old }),
+                &Kind::Decimal { precision, scale },
+            ) => scale == old && precision >= before,
+            (kind, wanted) => kind.as_ref() == Ok(wanted),
+        }
+}
+
+pub fn add_clause(layout: &Layout, index: usize, default: &str) -> String {
+    let place = index
+        .checked_sub(1)
+        .map_or("FIRST".into(), |it| format!("AFTER {}", sql::name(&layout.fields[it].name)));
+    format!("ADD COLUMN {} {place}", layout.fields[index].definition(default))
+}
+
+pub fn staging_name(TableId { database, oid }: TableId) -> String {
+    format!("{STAGING_PREFIX}{database}_{oid}")
+}
+
+pub struct Ddl {
+    pub client: Client,
+    pub inventory: Inventory,
+    system: SystemId,
+    views: Option<String>,
+    is_replicated: bool,
+}
+
+impl Ddl {
+    /// Creates the databases if need be, and clears away what an unfinished load left.
+    pub fn open(mut client: Client, system: SystemId, views: Option<String>) -> Result<Self> {
+        #[derive(serde::Deserialize)]
+        struct Database {
+            name: String,
+            engine: String,
+        }
+        if views.as_ref() == Some(&client.url.database) {
+            return Err(Error::usage("the views need a database of their own"));
+        }
+        let databases: Vec<Database> =
+            client.persist(|_| client.rows("SELECT name, engine FROM system.databases"))?;
+        let engine = |name: &String| {
+            databases.iter().find(|it| it.name == *name).map(|it| it.engine.as_str())
+        };
+        for name in
+            [&client.url.database].into_iter().chain(&views).filter(|name| engine(name).is_none())
+        {
+            client.persist(|_| {
+                client.run(&format!("CREATE DATABASE IF NOT EXISTS {}", sql::name(name)))
+            })?;
+        }
+        let is_replicated = engine(&client.url.database) == Some("Replicated");
+        client.wants_quorum = is_replicated;
+        let mut inventory = Inventory::new(system);
+        client.persist(|_| inventory.refresh(&client, &[]))?;
+        let mut ddl = Self { client, inventory, system, views, is_replicated };
+        let leftovers =
+            ddl.inventory.ours().filter(|(table, _)| table.name.starts_with(STAGING_PREFIX));
+        let leftovers: Vec<_> = leftovers.map(|(table, _)| table.name.clone()).collect();
+        leftovers.iter().try_for_each(|name| ddl.drop_staging(name))?;
+        Ok(ddl)
+    }
+
+    pub fn qualified(&self, table: &str) -> String {
+        format!("{}.{}", sql::name(&self.client.url.database), sql::name(table))
+    }
+
+    /// Takes steps until there is none.
+    fn converge(&mut self, mut next: impl FnMut(&Self) -> Result<Option<Step>>) -> Result<()> {
+        self.client.clone().persist(|has_failed| {
+            if has_failed {
+                self.inventory.refresh(&self.client, &[])?;
+            }
+            let mut last = String::new();
+            while let Some(Step(statement, [one, other])) = next(self)? {
+                if statement == last {
+                    return Err(self
+                        .client
+                        .unexpected(format_args!("this had no effect: {statement}")));
+                }
+                self.client.run(&statement)?;
+                self.inventory.refresh(&self.client, &[&one, &other])?;
+                last = statement;
+            }
+            Ok(())
+        })
+    }
+
+    /// For a statement that does no harm if it runs twice.
+    pub fn run(&self, statement: &str) -> Result<()> {
+        self.client.persist(|_| self.client.run(statement)).map(|_| ())
+    }
+
+    fn alter_step(&self, table: &str, clause: &str) -> Step {
+        Step(
+            format!("ALTER TABLE {} {clause}", self.qualified(table)),
+            [table.into(), table.into()],
+        )
+    }
+
+    fn rename_step(&self, from: &str, to: &str) -> Step {
+        Step(
+            format!("RENAME TABLE {} TO {}", self.qualified(from), self.qualified(to)),
+            [from.into(), to.into()],
+        )
+    }
+
+    /// One attempt, since the caller works out the next clause from the result anyway.
+    pub fn alter(&mut self, owner: TableId, clause: &str) -> Result<()> {
+        let mut is_sent = false;
+        self.converge(|ddl| {
+            let table = ddl.inventory.of(owner).filter(|_| !std::mem::replace(&mut is_sent, true));
+            Ok(table.map(|(table, _)| ddl.alter_step(&table.name, clause)))
+        })
+    }
+
+    pub fn amend(&mut self, owner: TableId, change: impl Fn(&mut Note)) -> Result<()> {
+        self.converge(|ddl| {
+            let Some((table, note)) = ddl.inventory.of(owner) else { return Ok(None) };
+            let mut new = note.clone();
+            change(&mut new);
+            Ok((new != *note)
+                .then(|| ddl.alter_step(&table.name, &format!("MODIFY COMMENT {}", new.comment()))))
+        })
+    }
+
+    pub fn note(&self, layout: &Layout, applied_before: Version, load: u64) -> Note {
+        Note {
+            system: self.system,
+            owner: layout.owner,
+            source: layout.source.clone(),
+            key: layout.key_attnums(),
+            is_partitioned: layout.is_partition(),
+            applied_before: applied_before.max(self.inventory.applied_before(layout.owner)),
+            load,
+            made: now(),
+            is_retired: false,
+        }
+    }
+
+    /// The name must be free, or a staging table's.
+    pub fn create(&mut self, name: &str, layout: &Layout, note: &Note) -> Result<()> {
+        let own = OWN_COLUMNS.iter().chain(layout.is_partition().then_some(&LEAF_COLUMN));
+        let columns = layout.fields.iter().map(|field| field.definition(""));
+        let columns =
+            sql::list(columns.chain(own.map(|(name, type_name)| format!("{name} {type_name}"))));
+        let order = match (layout.key.is_empty(), layout.is_partition()) {
+            (false, _) => layout.key_names(),
+            (true, false) => "_lsn".into(),
+            (true, true) => "_leaf, _lsn".into(),
+        };
+        let statement = format!(
+            "CREATE TABLE {} ({columns}, INDEX _lsn _lsn TYPE minmax GRANULARITY 1) \
+             ENGINE = {}ReplacingMergeTree(_lsn, _is_deleted) {} ORDER BY ({order}) \
+             SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1 COMMENT {}",
+            self.qualified(name),
+            if self.is_replicated { "Replicated" } else { "" },
+            if layout.is_partition() { "PARTITION BY _leaf" } else { "" },
+            note.comment()
+        );
+        self.converge(|ddl| {
+            Ok(match ddl.inventory.named(name) {
+                None => Some(Step(statement.clone(), [name.into(), name.into()])),
+                Some(table) if table.note.as_ref() == Some(note) => None,
+                Some(_) => Some(ddl.drop_step(name)?),
+            })
+        })
+    }
+
+    fn drop_step(&self, name: &str) -> Result<Step> {
+        let note = self.inventory.named(name).and_then(|table| table.note.as_ref());
+        if !name.starts_with(STAGING_PREFIX) || note.is_none_or(|note| note.system != self.system) {
+            return Err(self.foreign(name));
+        }
+        Ok(Step(format!("DROP TABLE {} SYNC", self.qualified(name)), [name.into(), name.into()]))
+    }
+
+    pub fn drop_staging(&mut self, name: &str) -> Result<()> {
+        self.converge(|ddl| ddl.inventory.named(name).map(|_| ddl.drop_step(name)).transpose())
+    }
+
+    fn foreign(&self, name: &str) -> Error {
+        Error::permanent(format!(
+            "ClickHouse already has a table {name} that walpump did not make for this cluster, and \
+             will not touch. Rename or drop it, or give the source table another `name` in the \
+             [clickhouse] settings"
+        ))
+    }
+
+    /// The note on another table that has the name that `layout` wants.
+    pub fn holder(&self, layout: &Layout) -> Result<Option<&Note>> {
+        match self.inventory.named(&layout.name).map(|table| table.note.as_ref()) {
+            None => Ok(None),
+            Some(Some(note)) if note.system == self.system => {
+                Ok((note.owner != layout.owner).then_some(note))
+            }
+            Some(_) => Err(self.foreign(&layout.name)),
+        }
+    }
+
+    pub fn rename(&mut self, owner: TableId, name: &str) -> Result<()> {
+        self.drop_view(owner, Some(name))?;
+        self.converge(|ddl| {
+            let table = ddl.inventory.of(owner).filter(|(table, _)| table.name != name);
+            Ok(table.map(|(table, _)| ddl.rename_step(&table.name, name)))
+        })
+    }
+
+    /// Puts a finished staging table in the place of its owner's table, or under `name` if it has none.
+    pub fn promote(&mut self, staging: &str, note: &Note, name: &str) -> Result<()> {
+        self.converge(|ddl| {
+            Ok(match ddl.inventory.of(note.owner) {
+                Some((_, present)) if present.made == note.made => None,
+                Some((table, _)) => Some(Step(
+                    format!(
+                        "EXCHANGE TABLES {} AND {}",
+                        ddl.qualified(staging),
+                        ddl.qualified(&table.name)
+                    ),
+                    [staging.into(), table.name.clone()],
+                )),
+                None => Some(ddl.rename_step(staging, name)),
+            })
+        })?;
+        self.drop_staging(staging)
+    }
+
+    /// A view has the columns that it was made with, so it is made again after every change.
+    pub fn renew_view(&self, layout: &Layout) -> Result<()> {
+        let Some(view) = self.own_view(&layout.name)?.filter(|_| !layout.fields.is_empty()) else {
+            return Ok(());
+        };
+        let columns = sql::list(layout.fields.iter().map(|field| sql::name(&field.name)));
+        let table = self.qualified(&layout.name);
+        self.run(&format!("CREATE OR REPLACE VIEW {view} AS (SELECT {columns} FROM {table} FINAL) COMMENT 'walpump'"))
+    }
+
+    fn drop_view(&self, owner: TableId, unless_named: Option<&str>) -> Result<()> {
+        let table =
+            self.inventory.of(owner).filter(|(table, _)| Some(table.name.as_str()) != unless_named);
+        let view = table.map(|(table, _)| self.own_view(&table.name)).transpose()?.flatten();
+        view.map_or(Ok(()), |view| self.run(&format!("DROP VIEW IF EXISTS {view}")))
+    }
+
+    /// The view's qualified name, if there are views.
+    fn own_view(&self, name: &str) -> Result<Option<String>> {
+        let Some(database) = &self.views else { return Ok(None) };
+        let others = format!(
+            "SELECT 1 FROM system.tables WHERE database = {} AND name = {} AND comment != 'walpump'",
+            sql::text(database),
+            sql::text(name)
+        );
+        match self.client.persist(|_| self.client.run(&others))?.is_empty() {
+            true => Ok(Some(format!("{}.{}", sql::name(database), sql::name(name)))),
+            false => Err(self.foreign(&format!("{database}.{name}"))),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! What is in the ClickHouse database. walpump's notes on a table are in its comments, so they
+//! change with it and cannot be lost apart from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::client::Client;
+use super::sql;
+use crate::decode::TableId;
+use crate::error::{Error, Result};
+use crate::wal::SystemId;
+
+const PREFIX: &str = "walpump ";
+const VERSION: u32 = 1;
+/// Of tables that are being built beside the one that they will replace.
+pub const STAGING_PREFIX: &str = "_walpump_load_";
+
+/// A change's place in the order of delivery: its commit's LSN, then its own.
+pub type Version = u128;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    pub system: SystemId,
+    /// The source table, or the root of the partitions.
+    pub owner: TableId,
+    /// Its `schema.table` when it was given its name here.
+    pub source: String,
+    /// The sort key, by column number.
+    pub key: Vec<i16>,
+    pub is_partitioned: bool,
+    /// Every change before this is in the table, so a replay leaves those out.
+    pub applied_before: Version,
+    /// Counts loads, which are no part of the stream. One that the checkpoint lacks is done again.
+    pub load: u64,
+    /// Tells this table from the one that it replaces.
+    pub made: i64,
+    /// The source table is gone.
+    pub is_retired: bool,
+}
+
+impl Note {
+    pub fn comment(&self) -> String {
+        let json = serde_json::to_string(self).expect("a note is plain data");
+        sql::text(&format!("{PREFIX}{VERSION} {json}"))
+    }
+
+    fn parse(table: &str, comment: &str) -> Result<Option<Self>> {
+        let parts = comment.strip_prefix(PREFIX).and_then(|rest| rest.split_once(' '));
+        match parts.and_then(|(version, json)| Some((version.parse::<u32>().ok()?, json))) {
+            Some((VERSION, json)) => Ok(serde_json::from_str(json).ok()),
+            Some(_) => Err(Error::permanent(format!(
+                "table {table} was made by a newer walpump. Upgrade this one"
+            ))),
+            None => Ok(None),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Column {
+    pub name: String,
+    pub type_name: String,
+    /// For a source column: its number, and the type that it has unless it was widened.
+    pub origin: Option<(i16, String)>,
+}
+
+impl Column {
+    pub fn comment(attnum: i16, natural: impl std::fmt::Display) -> String {
+        sql::text(&format!("{PREFIX}{attnum} {natural}"))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Existing {
+    pub name: String,
+    /// `None`: walpump did not make it.
+    pub note: Option<Note>,
+    pub columns: Vec<Column>,
+}
+
+impl Existing {
+    pub fn column(&self, attnum: i16) -> Option<&Column> {
+        self.columns.iter().find(|column| column.origin.as_ref().is_some_and(|it| it.0 == attnum))
+    }
+}
+
+pub struct Inventory {
+    system: SystemId,
+    tables: BTreeMap<String, Existing>,
+    /// The names of each owner's tables, retired ones included.
+    owned: BTreeMap<TableId, BTreeSet<String>>,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    table: String,
+    name: String,
+    r#type: String,
+    comment: String,
+}
+
+impl Inventory {
+    pub fn new(system: SystemId) -> Self {
+        Self { system, tables: BTreeMap::new(), owned: BTreeMap::new() }
+    }
+
+    /// Reads these tables again, or with none given, all.
+    pub fn refresh(&mut self, client: &Client, names: &[&str]) -> Result<()> {
+        let database = sql::text(&client.url.database);
+        let only = |column| match names {
+            [] => String::new(),
+            _ => {
+                format!("AND {column} IN ({})", sql::list(names.iter().map(|name| sql::text(name))))
+            }
+        };
+        let listed: Vec<Listed> = client.rows(&format!(
+            "SELECT table, name, type, comment FROM (
+                SELECT t.name AS table, '' AS name, '' AS type, comment, toUInt64(0) AS position
+                FROM system.tables t WHERE database = {database} {}
+                UNION ALL SELECT table, name, type, comment, position
+                FROM system.columns WHERE database = {database} {}) ORDER BY position",
+            only("t.name"),
+            only("table")
+        ))?;
+        if names.is_empty() {
+            *self = Self::new(self.system);
+        }
+        for gone in names.iter().filter_map(|name| self.tables.remove(*name)) {
+            gone.note
+                .and_then(|note| self.owned.get_mut(&note.owner))
+                .map(|it| it.remove(&gone.name));
+        }
+        listed.into_iter().try_for_each(|listed| self.add(listed))
+    }
+
+    fn add(&mut self, Listed { table, name, r#type, comment }: Listed) -> Result<()> {
+        if r#type.is_empty() {
+            let note = Note::parse(&table, &comment)?;
+            if let Some(note) = note.as_ref().filter(|note| note.system == self.system)
+                && !table.starts_with(STAGING_PREFIX)
+            {
+                self.owned.entry(note.owner).or_default().insert(table.clone());
+            }
+            self.tables.insert(table.clone(), Existing { name: table, note, columns: Vec::new() });
+        } else if let Some(table) = self.tables.get_mut(&table) {
+            let origin = comment.strip_prefix(PREFIX).and_then(|rest| rest.split_once(' '));
+            let origin =
+                origin.and_then(|(attnum, kind)| Some((attnum.parse().ok()?, kind.into())));
+            table.columns.push(Column { name, type_name: r#type, origin });
+        }
+        Ok(())
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Existing> {
+        self.tables.get(name)
+    }
+
+    /// Every table that walpump made for this cluster.
+    pub fn ours(&self) -> impl Iterator<Item = (&Existing, &Note)> {
+        let noted = self.tables.values().filter_map(|table| Some((table, table.note.as_ref()?)));
+        noted.filter(|(_, note)| note.system == self.system)
+    }
+
+    fn all_of(&self, owner: TableId) -> impl Iterator<Item = (&Existing, &Note)> {
+        let tables = self.owned.get(&owner).into_iter().flatten().map(|name| &self.tables[name]);
+        tables.filter_map(|table| Some((table, table.note.as_ref()?)))
+    }
+
+    pub fn of(&self, owner: TableId) -> Option<(&Existing, &Note)> {
+        self.all_of(owner).find(|(_, note)| !note.is_retired)
+    }
+
+    pub fn applied_before(&self, owner: TableId) -> Version {
+        self.all_of(owner).map(|(_, note)| note.applied_before).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,18 @@
+//! Names and text in ClickHouse's SQL.
+
+fn quoted(text: &str, quote: char) -> String {
+    let escaped = text.replace('\\', r"\\").replace(quote, &format!("\\{quote}"));
+    format!("{quote}{escaped}{quote}")
+}
+
+pub fn name(name: &str) -> String {
+    quoted(name, '`')
+}
+
+pub fn text(text: &str) -> String {
+    quoted(text, '\'')
+}
+
+pub fn list(items: impl IntoIterator<Item = String>) -> String {
+    items.into_iter().collect::<Vec<_>>().join(", ")
+}

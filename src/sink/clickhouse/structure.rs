@@ -1,0 +1,362 @@
+//! Follows DDL, truncates and loads, each in its place among the rows.
+//!
+//! Before such a change the table's earlier rows are sent and its note says so. A replay then
+//! starts at that change, which is safe to repeat, and never meets a table of a later shape.
+
+use std::sync::Arc;
+
+use super::block::Block;
+use super::cell::{self, Source, Way};
+use super::ddl::{Difference, add_clause, difference, staging_name};
+use super::inventory::Version;
+use super::layout::{Layout, owner_of};
+use super::{ClickHouse, Leaf, Load, about};
+use crate::decode::{ForeignBatch, Stamp, Table, TableId, Value};
+use crate::error::{Error, Result};
+
+impl ClickHouse {
+    fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
+        self.planner
+            .plan(table, self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing))
+    }
+
+    /// Makes the table ready for rows under this descriptor, unless they are to be left out.
+    pub(super) fn prepare(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        let version = self.version(stamp);
+        if self.awaiting.contains(&table.id) || self.is_replay(table, stamp) {
+            return Ok(());
+        }
+        let layout = self.plan(table)?;
+        if let Some(leaf) =
+            self.leaves.get_mut(&table.id).filter(|leaf| leaf.layout.is_like(&layout))
+        {
+            leaf.layout = Arc::new(layout);
+            return Ok(());
+        } else if self.leaves.contains_key(&table.id) {
+            self.settle(layout.owner)?;
+        }
+        match self.align(table, version)? {
+            _ if self.awaiting.contains(&table.id) => {}
+            Some(layout) => {
+                let skip_before =
+                    self.rows_end(&layout)?.max(self.ddl.inventory.applied_before(layout.owner));
+                self.add_leaf(layout.name.clone(), layout, skip_before, None);
+            }
+            None => self.ask_for_owner(&layout),
+        }
+        Ok(())
+    }
+
+    fn add_leaf(&mut self, into: String, layout: Layout, skip_before: Version, load: Option<Load>) {
+        let (id, block) = (layout.table.id, Block::new(&layout));
+        self.state.members.insert(id, layout.owner);
+        let (layout, last_row) = (Arc::new(layout), (0, 0));
+        self.leaves.insert(
+            id,
+            Leaf { layout, into, skip_before, last_row, block, ticket: None, sent: None, load },
+        );
+    }
+
+    /// Creates or alters the owner's table to fit. `None`: it has to be built anew.
+    fn align(&mut self, table: &Arc<Table>, version: Version) -> Result<Option<Layout>> {
+        let mut is_changed = false;
+        loop {
+            let layout = self.plan(table)?;
+            let Some((existing, note)) = self.ddl.inventory.of(layout.owner) else {
+                self.free_name(&layout)?;
+                self.ddl.create(&layout.name, &layout, &self.ddl.note(&layout, version, 0))?;
+                is_changed = true;
+                continue;
+            };
+            let is_named = existing.name == layout.name && note.source == layout.source;
+            let clause = match difference(existing, note, &layout) {
+                Difference::None if is_named => {
+                    return is_changed
+                        .then(|| self.ddl.renew_view(&layout))
+                        .transpose()
+                        .map(|_| Some(layout));
+                }
+                Difference::Rebuild if is_named => return Ok(None),
+                Difference::None | Difference::Rebuild => None,
+                Difference::Alter(clause) => Some(clause),
+                // Only a partition that had rows knows what they have in the new column.
+                Difference::Add(_)
+                    if layout.is_partition() && !self.state.members.contains_key(&table.id) =>
+                {
+                    return Ok(None);
+                }
+                Difference::Add(field) => match self.default_of(&layout, field)? {
+                    Some(default) => Some(add_clause(&layout, field, &default)),
+                    None => continue,
+                },
+            };
+            self.mark(layout.owner, version)?;
+            match clause {
+                Some(clause) => self.ddl.alter(layout.owner, &clause)?,
+                None => self.take_name(&layout)?,
+            }
+            is_changed = true;
+        }
+    }
+
+    /// The value of a new column in older rows, as an expression. `None`: it had to be widened.
+    fn default_of(&mut self, layout: &Layout, index: usize) -> Result<Option<String>> {
+        let (table, field) = (&layout.table, &layout.fields[index]);
+        let (column, mut cell) = (&table.columns[field.column], Vec::new());
+        let unreadable = |cause| table.unreadable(Some(field.column), None, cause);
+        let fits = match column.missing_value().map_err(unreadable)? {
+            Value::Datum(datum) if field.way == Way::Foreign => {
+                let (mut batch, mut fits) = (ForeignBatch::default(), false);
+                batch.push(table, field.column, None, datum).map_err(unreadable)?;
+                batch.print(&mut *self.printer, |text| {
+                    fits = cell::from_text(&field.kind, text, &mut cell).is_some()
+                })?;
+                fits
+            }
+            Value::Datum(datum) => {
+                let source = Source {
+                    codec: &column.codec,
+                    charset: &table.charset,
+                    scratch: &mut Vec::new(),
+                };
+                cell::from_datum(field.way, &field.kind, datum, source, &mut cell).is_ok()
+            }
+            Value::Text(text) => cell::from_text(&field.kind, text, &mut cell).is_some(),
+            // With no nulls allowed either, the table is empty or about to be rewritten.
+            Value::Null | Value::Unchanged(_) if field.nullable || !column.nullable => {
+                return Ok(Some(String::new()));
+            }
+            Value::Null | Value::Unchanged(_) => false,
+        };
+        if fits {
+            return Ok(Some(field.kind.literal(&cell)));
+        } else if field.is_chosen
+            || !self.planner.widened.insert((layout.owner, field.attnum, field.natural.to_string()))
+        {
+            return Err(Error::permanent(format!(
+                "the value that older rows have in the new column {} does not fit {}. Give the column a \
+                 wider type, such as String, in the [clickhouse] settings",
+                field.name,
+                field.type_name()
+            )));
+        }
+        Ok(None)
+    }
+
+    /// Moves aside a table that still has the name: its source has been renamed or dropped.
+    fn free_name(&mut self, layout: &Layout) -> Result<()> {
+        let Some(holder) = self.ddl.holder(layout)?.cloned() else { return Ok(()) };
+        let is_followed = self.state.members.values().any(|&owner| owner == holder.owner);
+        if is_followed
+            && (holder.source != layout.source || holder.owner.database != layout.owner.database)
+        {
+            return Err(Error::permanent(format!(
+                "{} and {} would both be the ClickHouse table {}. Give one of them another `name` in \
+                 the [clickhouse] settings, or leave it out",
+                holder.source, layout.source, layout.name
+            )));
+        }
+        self.settle(holder.owner)?;
+        self.ddl.rename(holder.owner, &format!("{}__former_{}", layout.name, holder.owner.oid))
+    }
+
+    fn take_name(&mut self, layout: &Layout) -> Result<()> {
+        self.free_name(layout)?;
+        self.ddl.rename(layout.owner, &layout.name)?;
+        self.ddl.amend(layout.owner, |note| note.source.clone_from(&layout.source))
+    }
+
+    /// The version after the last row that an earlier run sent. Blocks land whole and in order.
+    fn rows_end(&mut self, layout: &Layout) -> Result<Version> {
+        let id = layout.table.id;
+        if self.unchecked.contains(&layout.owner) && !self.checked.contains_key(&id) {
+            let (table, rows, from) =
+                (self.ddl.qualified(&layout.name), layout.own_rows(), self.resumed_from);
+            let query = format!(
+                "SELECT max(_lsn) FROM {table} WHERE {rows} AND _lsn >= toUInt128('{from}') FORMAT RowBinary"
+            );
+            let answer = self.ddl.client.persist(|_| self.ddl.client.run(&query))?;
+            let last = answer.try_into().map_err(|_| self.ddl.client.unexpected("no version"))?;
+            self.checked.insert(id, Version::from_le_bytes(last) + 1);
+        }
+        Ok(self.checked.get(&id).copied().unwrap_or(0))
+    }
+
+    /// Gets all of an owner's rows into its table, apart from those of a load from the source.
+    fn settle(&mut self, owner: TableId) -> Result<()> {
+        let mut ids = Vec::new();
+        if self.leaves.contains_key(&owner) {
+            ids.push(owner);
+        } else if self.ddl.inventory.of(owner).is_some_and(|(_, note)| note.is_partitioned) {
+            ids.extend(
+                self.leaves
+                    .iter()
+                    .filter(|(_, leaf)| leaf.layout.owner == owner)
+                    .map(|(&id, _)| id),
+            );
+        }
+        for id in ids {
+            match self.leaves.get(&id).map(|leaf| leaf.load.as_ref().map(|load| load.is_rewrite)) {
+                Some(Some(true)) => self.finish_load(id)?,
+                Some(None) => {
+                    self.send_where(|leaf| leaf.layout.table.id == id)?;
+                    self.leaves.remove(&id);
+                }
+                Some(Some(false)) | None => {}
+            }
+        }
+        self.sender.wait_idle()
+    }
+
+    /// Comes before every change that a replay of earlier ones would not survive.
+    fn mark(&mut self, owner: TableId, version: Version) -> Result<()> {
+        self.settle(owner)?;
+        // A replay from here on would not show why another partition needs a load.
+        let owes_load = self.awaiting.iter().any(|id| self.state.members.get(id) == Some(&owner));
+        self.state.loads += u64::from(owes_load);
+        let load = if owes_load { self.state.loads } else { 0 };
+        self.ddl.amend(owner, |note| {
+            (note.applied_before, note.load) =
+                (note.applied_before.max(version), note.load.max(load))
+        })
+    }
+
+    pub(super) fn ask_for_owner(&mut self, layout: &Layout) {
+        let members = self.state.members.iter().filter(|&(_, &owner)| owner == layout.owner);
+        let ids: Vec<_> = members.map(|(&id, _)| id).chain([layout.table.id]).collect();
+        ids.into_iter().for_each(|id| self.ask_for_load(id));
+    }
+
+    pub(super) fn empty(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        self.prepare(table, stamp)?;
+        if self.is_replay(table, stamp) || self.awaiting.contains(&table.id) {
+            return Ok(());
+        }
+        let version = self.version(stamp);
+        self.mark(owner_of(table), version)?;
+        self.clear_rows(table)
+    }
+
+    fn clear_rows(&mut self, table: &Table) -> Result<()> {
+        self.checked.insert(table.id, 0);
+        let Some((existing, _)) = self.ddl.inventory.of(owner_of(table)) else { return Ok(()) };
+        let name = self.ddl.qualified(&existing.name);
+        self.ddl.run(&match table.root {
+            Some(_) => format!("ALTER TABLE {name} DROP PARTITION {}", table.id.oid),
+            None => format!("TRUNCATE TABLE {name}"),
+        })
+    }
+
+    pub(super) fn leave(
+        &mut self,
+        table: &Arc<Table>,
+        stamp: Option<Stamp>,
+        root_stays: bool,
+    ) -> Result<()> {
+        let (owner, version) = (owner_of(table), self.version(stamp));
+        if self
+            .leaves
+            .get(&table.id)
+            .is_some_and(|leaf| leaf.load.as_ref().is_some_and(|load| !load.is_rewrite))
+        {
+            self.discard(table.id);
+        }
+        if !self.is_replay(table, stamp) {
+            self.mark(owner, version)?;
+            self.ddl.drop_staging(&staging_name(table.id))?;
+            if table.root.is_some() && root_stays {
+                self.clear_rows(table)?;
+            } else if let Some((existing, note)) = self.ddl.inventory.of(owner) {
+                let suffix = format!("__dropped_{}", note.made / 1000);
+                let name = format!("{}{suffix}", existing.name.trim_end_matches(&suffix));
+                self.ddl.rename(owner, &name)?;
+                self.ddl.amend(owner, |note| {
+                    (note.is_retired, note.applied_before) = (true, version + 1)
+                })?;
+            }
+        }
+        self.state.members.remove(&table.id);
+        Ok(())
+    }
+
+    /// Starts a staging table, which readers do not see until it is whole.
+    pub(super) fn stage(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        let (id, version) = (table.id, self.version(stamp));
+        if self.is_replay(table, stamp) {
+            return Ok(());
+        } else if self.leaves.get(&id).is_some_and(|leaf| leaf.load.is_some()) {
+            self.discard(id);
+        }
+        self.settle(owner_of(table))?;
+        // A load from the source has no place in the stream, so a replay must not pass over it.
+        let applied_before = if stamp.is_some() { version } else { 0 };
+        let mut layout = self.plan(table)?;
+        if layout.is_partition() {
+            layout = self.align_root(table, applied_before)?;
+        } else {
+            self.ddl.holder(&layout)?;
+        }
+        // A replay over rows from a later snapshot could count some twice.
+        self.state.loads += u64::from(stamp.is_none());
+        let load = if stamp.is_none() { self.state.loads } else { 0 };
+        let (staging, note) = (staging_name(id), self.ddl.note(&layout, applied_before, load));
+        self.ddl.create(&staging, &layout, &note)?;
+        self.discard(id);
+        self.awaiting.remove(&id);
+        self.wanted.remove(&id);
+        self.rewriting.extend(stamp.map(|_| id));
+        self.add_leaf(
+            staging,
+            layout,
+            0,
+            Some(Load { note, is_rewrite: stamp.is_some(), rows: 0 }),
+        );
+        Ok(())
+    }
+
+    /// A root that cannot be altered is replaced by an empty table, which its partitions then fill.
+    fn align_root(&mut self, table: &Arc<Table>, version: Version) -> Result<Layout> {
+        if let Some(layout) = self.align(table, version)? {
+            return self.mark(layout.owner, version).map(|()| layout);
+        }
+        let layout = self.plan(table)?;
+        self.state.loads += 1;
+        let (staging, note) =
+            (staging_name(layout.owner), self.ddl.note(&layout, version, self.state.loads));
+        self.ask_for_owner(&layout);
+        self.ddl.create(&staging, &layout, &note)?;
+        self.ddl.promote(&staging, &note, &layout.name)?;
+        self.ddl.renew_view(&layout).map(|()| layout)
+    }
+
+    pub(super) fn finish_load(&mut self, id: TableId) -> Result<()> {
+        self.send_where(|leaf| leaf.layout.table.id == id)?;
+        self.sender.wait_idle()?;
+        let Some(Leaf { layout, into, load: Some(load), .. }) = self.leaves.remove(&id) else {
+            return Ok(());
+        };
+        self.checked.insert(id, 0);
+        about(&layout.table, self.install(&layout, &into, &load))
+    }
+
+    fn install(&mut self, layout: &Layout, staging: &str, load: &Load) -> Result<()> {
+        let owner = layout.owner;
+        if !layout.is_partition() {
+            self.free_name(layout)?;
+            self.ddl.promote(staging, &load.note, &layout.name)?;
+            self.take_name(layout)?;
+            return self.ddl.renew_view(layout);
+        }
+        self.ddl.amend(owner, |note| note.load = note.load.max(load.note.load))?;
+        if load.rows == 0 {
+            self.clear_rows(&layout.table)?;
+        } else if let Some((root, _)) = self.ddl.inventory.of(owner) {
+            let (root, staging) = (self.ddl.qualified(&root.name), self.ddl.qualified(staging));
+            self.ddl.run(&format!(
+                "ALTER TABLE {root} REPLACE PARTITION {} FROM {staging}",
+                layout.table.id.oid
+            ))?;
+        }
+        self.ddl.drop_staging(staging)
+    }
+}
