@@ -61,3 +61,24 @@ install_postgres() {
                 --override-channels --channel conda-forge "postgresql=$major"
     fi
 }
+
+# Fetches ClickHouse's embedded build, unless there is a server. tests/clickhouse_server.py runs either.
+install_clickhouse() {
+    local dir=$WALPUMP_TOOLS/chdb package=@chdb/lib-linux-x64-gnu download status=0
+    command -v python3 >/dev/null || install_debian python3 || return
+    if command -v clickhouse >/dev/null || [[ -e $dir/libchdb.so ]]; then
+        return
+    fi
+    command -v npm >/dev/null || install_debian npm || return
+    [[ $(uname -m) != aarch64 ]] || package=@chdb/lib-linux-arm64-gnu
+    mkdir -p "$dir" && download=$(mktemp -d "$dir/download.XXXXXX") || return
+    echo "Fetching $package" >&2
+    (
+        cd "$download" &&
+            npm pack --loglevel=error "$package@26.7.3-stable.1" >/dev/null &&
+            tar xzf ./*.tgz package/libchdb.so &&
+            mv package/libchdb.so ..
+    ) || status=$?
+    rm -r "$download"
+    return "$status"
+}

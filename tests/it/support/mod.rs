@@ -1,6 +1,7 @@
 //! What the tests share: installed majors, throwaway clusters and the binary under test.
 
 mod changes;
+mod clickhouse;
 mod dice;
 mod fixtures;
 mod follower;
@@ -15,6 +16,7 @@ mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump};
 pub use changes::{Changes, Line};
+pub use clickhouse::ClickHouse;
 pub use dice::Dice;
 pub use fixtures::{files_in, fixture_dir, unpack_fixture};
 pub use follower::{Follower, files_below};

@@ -1,0 +1,102 @@
+//! A throwaway ClickHouse server, as `tests/clickhouse_server.py` runs it.
+
+use std::fs::File;
+use std::net::TcpListener;
+use std::process::{self, Child, Command, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::system::{self, DEADLINE, Scratch};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clickhouse_server.py");
+
+/// Killed on drop.
+pub struct ClickHouse {
+    server: Mutex<Option<Child>>,
+    port: u16,
+    dir: Scratch,
+}
+
+impl Default for ClickHouse {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl ClickHouse {
+    /// That of the user `walpump`.
+    pub const PASSWORD: &'static str = "secret";
+
+    pub fn new() -> Self {
+        let server = Self { server: Mutex::new(None), port: free_port(), dir: Scratch::new() };
+        server.start();
+        server
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// What `--sink` takes.
+    pub fn url(&self, database: &str) -> String {
+        format!("http://walpump:{}@127.0.0.1:{}/{database}", Self::PASSWORD, self.port)
+    }
+
+    /// Runs one statement that must succeed, and returns its tab-separated rows.
+    #[track_caller]
+    pub fn sql(&self, statement: &str) -> String {
+        match self.try_sql(statement) {
+            Ok(rows) => rows,
+            Err(error) => panic!("{statement}\nfailed: {error}"),
+        }
+    }
+
+    pub fn try_sql(&self, statement: &str) -> Result<String, String> {
+        let request = ureq::post(format!("http://127.0.0.1:{}/?wait_end_of_query=1", self.port));
+        let config = request.config().proxy(None).http_status_as_error(false);
+        let request = config.timeout_global(Some(DEADLINE)).build();
+        let mut reply = request.send(statement).map_err(|error| error.to_string())?;
+        let body = reply.body_mut().with_config().read_to_vec().map_err(|it| it.to_string())?;
+        let text = String::from_utf8_lossy(body.strip_suffix(b"\n").unwrap_or(&body)).into_owned();
+        if reply.status().is_success() { Ok(text) } else { Err(text) }
+    }
+
+    /// Starts it again after [`Self::kill`], on the same port and data, and waits until it answers.
+    pub fn start(&self) {
+        let path = self.dir.join("server.log");
+        let log = File::create(&path).unwrap();
+        let mut command = Command::new("python3");
+        command.arg(SCRIPT).arg(self.dir.path()).arg(self.port.to_string()).stdin(Stdio::null());
+        command.stdout(log.try_clone().unwrap()).stderr(log);
+        let mut server = self.server.lock().unwrap();
+        assert!(server.is_none(), "ClickHouse is running already");
+        let child = server.insert(command.spawn().expect("python3, which tests/run installs"));
+        system::wait_until("ClickHouse answers", || {
+            assert!(!system::has_exited(child), "ClickHouse exited:\n{}", system::read_text(&path));
+            self.try_sql("SELECT 1").is_ok()
+        });
+    }
+
+    /// `kill -9`.
+    pub fn kill(&self) {
+        let server = self.server.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).take();
+        if let Some(mut child) = server {
+            child.kill().unwrap();
+            child.wait().unwrap();
+        }
+    }
+}
+
+impl Drop for ClickHouse {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Below the ports that the kernel hands out, so that nothing takes it while the server is down.
+fn free_port() -> u16 {
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || (process::id() * 64 + TRIED.fetch_add(1, Ordering::Relaxed)) % 20_000 + 10_000;
+    let mut ports = (0..1000).map(|_| next() as u16);
+    ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).expect("a free port")
+}
