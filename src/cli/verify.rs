@@ -25,8 +25,8 @@ pub struct Args {
     /// The source, if not as in the last run. Its password is not stored: PGPASSWORD and ~/.pgpass apply
     #[arg(long, value_name = "URL", env = "WALPUMP_SOURCE", hide_env_values = true)]
     source: Option<String>,
-    /// The sink, if not as in the last run
-    #[arg(long)]
+    /// The sink, if not as in the last run. Its password is not stored: CLICKHOUSE_PASSWORD applies
+    #[arg(long, env = "WALPUMP_SINK", hide_env_values = true)]
     sink: Option<String>,
 }
 
@@ -49,6 +49,7 @@ impl Args {
                 }
                 Verdict::Loading => "its load is unfinished",
                 Verdict::Altered => "it was created or altered, and walpump has not come to that",
+                Verdict::Overtaken => "it was truncated, altered or loaded meanwhile",
                 Verdict::Behind => "the source has changed since walpump stopped",
             };
             open += 1;

@@ -16,6 +16,7 @@ mod type_name;
 
 pub use codec::{Codec, Element, Field};
 pub use foreign::{ForeignBatch, ForeignPrinter};
+pub(crate) use quote::{Within, quote};
 pub use reader::{RowReader, Value};
 pub use row::{NewRow, OldRow, Op, Row, Stamp};
 pub use scalar::BadValue;

@@ -9,7 +9,7 @@ const LANES: usize = 16;
 const MAX_TEXT_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Within {
+pub(crate) enum Within {
     Array { delimiter: u8 },
     Range,
     Composite,
@@ -51,7 +51,7 @@ fn has_special(block: &[u8; LANES], used: usize, [a, b, c, d, e]: [u8; 5]) -> bo
 }
 
 /// Quotes `out[start..]`, if it needs that.
-pub(super) fn quote(out: &mut Vec<u8>, start: usize, within: Within) -> Result<(), BadValue> {
+pub(crate) fn quote(out: &mut Vec<u8>, start: usize, within: Within) -> Result<(), BadValue> {
     if !within.needs_quotes(&out[start..]) {
         return Ok(());
     }

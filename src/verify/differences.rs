@@ -11,11 +11,17 @@ const SHOWN_COLUMNS: usize = 8;
 const SHOWN_CHARACTERS: usize = 40;
 
 pub struct Differences {
-    table: Arc<Table>,
+    /// As much of it as is compared.
+    pub table: Arc<Table>,
+    unsent: Vec<String>,
     equal: u64,
     missing: u64,
     extra: u64,
     different: u64,
+    /// Rows of the source that could not be compared.
+    pub changed_later: u64,
+    /// The counts mean nothing.
+    pub is_overtaken: bool,
     shown: Vec<String>,
     pub explanation: Option<String>,
 }
@@ -47,7 +53,25 @@ fn list(items: impl Iterator<Item = String>) -> String {
 impl Differences {
     pub fn new(table: Arc<Table>) -> Self {
         let (equal, missing, extra, different, shown, explanation) = Default::default();
-        Self { table, equal, missing, extra, different, shown, explanation }
+        let (unsent, changed_later, is_overtaken) = Default::default();
+        Self {
+            table,
+            unsent,
+            equal,
+            missing,
+            extra,
+            different,
+            changed_later,
+            is_overtaken,
+            shown,
+            explanation,
+        }
+    }
+
+    pub fn narrow(&mut self, sent: Arc<Table>) {
+        let unsent = self.table.columns.iter().filter(|column| !sent.columns.contains(column));
+        self.unsent = unsent.map(|column| column.name.escape_debug().to_string()).collect();
+        self.table = sent;
     }
 
     pub fn are_none(&self) -> bool {
@@ -96,9 +120,19 @@ impl Display for Differences {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { equal, missing, extra, different, .. } = self;
         if self.are_none() {
-            return write!(f, "equal, {equal} row{}", if *equal == 1 { "" } else { "s" });
+            write!(f, "equal, {equal} row{}", if *equal == 1 { "" } else { "s" })?;
+        } else {
+            write!(f, "{missing} missing, {extra} extra, {different} different, {equal} the same")?;
         }
-        write!(f, "{missing} missing, {extra} extra, {different} different, {equal} the same")?;
+        if self.changed_later > 0 {
+            write!(f, "; {} left out, changed meanwhile", self.changed_later)?;
+        }
+        if !self.unsent.is_empty() {
+            write!(f, "; columns not sent: {}", list(self.unsent.iter().cloned()))?;
+        }
+        if self.are_none() {
+            return Ok(());
+        }
         self.shown.iter().try_for_each(|line| write!(f, "\n  {line}"))?;
         match missing + extra + different - self.shown.len() as u64 {
             0 => {}

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::differences::{Differences, key};
 use super::shelves::{Shelf, Shelves};
-use super::subject::{SinkRows, Subject, Values};
+use super::subject::{Found, SinkRows, Subject, Values};
 use crate::catalog::Catalog;
 use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Table, Toast, Value};
 use crate::deliver::{is_same, select_list};
@@ -90,13 +90,30 @@ impl Expected {
         let Self { subjects, rows, shelves } = self;
         let mut found: Vec<_> =
             subjects.iter().map(|subject| Differences::new(Arc::clone(&subject.table))).collect();
-        let explanations = sink.read(subjects, state, &mut |at, row| {
-            let source = shelves.take(&rows[at], &key(&subjects[at].table, &row))?;
-            found[at].in_sink(&row, source.as_ref());
+        sink.read(subjects, state, &mut |at, news| {
+            let (differences, rows) = (&mut found[at], &mut rows[at]);
+            match news {
+                Found::Narrowed(table, narrow) => {
+                    let mut whole = std::mem::replace(rows, shelves.shelf());
+                    while let Some(row) = shelves.pop(&mut whole)?.map(narrow) {
+                        shelves.put(rows, &key(&table, &row), &row)?;
+                    }
+                    differences.narrow(table);
+                }
+                Found::Row(row) => {
+                    let source = shelves.take(rows, &key(&differences.table, &row))?;
+                    differences.in_sink(&row, source.as_ref());
+                }
+                Found::Later(row) => {
+                    let source = shelves.take::<Values>(rows, &key(&differences.table, &row))?;
+                    differences.changed_later += u64::from(source.is_some());
+                }
+                Found::Overtaken => differences.is_overtaken = true,
+                Found::Explanation(text) => differences.explanation = Some(text.into()),
+            }
             Ok(())
         })?;
-        for ((differences, rows), explanation) in found.iter_mut().zip(rows).zip(explanations) {
-            differences.explanation = explanation;
+        for (differences, rows) in found.iter_mut().zip(rows) {
             while let Some(row) = shelves.pop(rows)? {
                 differences.only_in_source(&row);
             }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::shelves::{Shelf, Shelves};
-use super::subject::{SinkRows, Subject, Values};
+use super::subject::{Found, SinkRows, Subject, Values};
 use crate::error::{Context, Error, Result};
 use crate::sink::JsonLines;
 use crate::wal::Oid;
@@ -61,8 +61,8 @@ impl SinkRows for JsonFile {
         &mut self,
         subjects: &[Subject],
         state: Option<&[u8]>,
-        each: &mut dyn FnMut(usize, Values) -> Result<()>,
-    ) -> Result<Vec<Option<String>>> {
+        each: &mut dyn FnMut(usize, Found<'_>) -> Result<()>,
+    ) -> Result<()> {
         let mut shelves = Shelves::new()?;
         let mut replays: Vec<_> = subjects.iter().map(|_| Replay::new(shelves.shelf())).collect();
         let replayed = self.replay(subjects, state, &mut replays, &mut shelves);
@@ -70,10 +70,12 @@ impl SinkRows for JsonFile {
         for (index, (replay, subject)) in replays.iter_mut().zip(subjects).enumerate() {
             while let Some(row) = shelves.pop::<Row>(&mut replay.rows)? {
                 let columns = subject.table.columns.iter();
-                each(index, columns.map(|it| replay.value(&row, it.attnum).cloned()).collect())?;
+                let values = columns.map(|it| replay.value(&row, it.attnum).cloned());
+                each(index, Found::Row(values.collect()))?;
             }
+            replay.explanation().map_or(Ok(()), |text| each(index, Found::Explanation(text)))?;
         }
-        Ok(replays.iter().map(|replay| replay.explanation().map(str::to_owned)).collect())
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 //! The source's rows are read under snapshots. Once the sink has passed those, its rows are read
 //! as of the same snapshots. A table that was loaded or altered in between is tried again.
 
+mod clickhouse;
 mod differences;
 mod expected;
 mod json_file;
@@ -24,7 +25,8 @@ use crate::pipeline::SinkName;
 use crate::pipeline::state::{Checkpoint, Origin};
 use crate::pipeline::status;
 use crate::source::{checks, recent};
-use crate::wal::Oid;
+use crate::wal::{Oid, SystemId};
+use clickhouse::Replica;
 use expected::Expected;
 use json_file::JsonFile;
 use subject::SinkRows;
@@ -39,6 +41,8 @@ pub enum Verdict {
     Loading,
     /// It was created, altered or dropped on the source, and the sink has not seen that.
     Altered,
+    /// It was truncated, altered or loaded between the reading of the two sides.
+    Overtaken,
     /// It differs, but walpump is stopped and the source has committed since.
     Behind,
 }
@@ -60,14 +64,14 @@ pub struct Verify<'a> {
     wanted: Selection,
 }
 
-fn open_sink(name: SinkName) -> Result<Box<dyn SinkRows>> {
+fn open_sink(name: SinkName, system: SystemId) -> Result<Box<dyn SinkRows>> {
     match name {
         SinkName::File(path) => Ok(Box::new(JsonFile(path))),
         SinkName::Stdout => Err(Error::usage(
             "the sink is stdout, which cannot be read back. If all of it was saved, name the file \
              with --sink",
         )),
-        SinkName::ClickHouse(..) => Err(Error::usage("verify cannot read ClickHouse yet")),
+        SinkName::ClickHouse(url, _) => Ok(Box::new(Replica { url, system })),
         SinkName::Null => Err(Error::usage("the sink is null, which keeps nothing to verify")),
     }
 }
@@ -82,7 +86,7 @@ impl<'a> Verify<'a> {
     ) -> Result<Self> {
         Checkpoint::of(state)?;
         let origin = Origin::of(state)?;
-        let sink = open_sink(sink.unwrap_or(&origin.sink).parse()?)?;
+        let sink = open_sink(sink.unwrap_or(&origin.sink).parse()?, origin.cluster.system)?;
         let source = ConnInfo::parse(source.unwrap_or(&origin.source))?;
         let facts = checks::inspect(&source, false)?;
         checks::same_cluster(origin.cluster.system, facts.cluster.system)?;
@@ -118,6 +122,7 @@ impl<'a> Verify<'a> {
             let was_loaded = roster.loaded_at.get(&id) != before.loaded_at.get(&id);
             let verdict = match differences.are_none() {
                 _ if was_loaded || roster.owed.contains_key(&id) => Verdict::Loading,
+                _ if differences.is_overtaken => Verdict::Overtaken,
                 false if is_behind => Verdict::Behind,
                 _ => Verdict::Compared(differences),
             };

@@ -27,16 +27,27 @@ impl Subject {
     }
 }
 
+/// What a sink has to say about a subject.
+pub enum Found<'a> {
+    /// Before any row: the sink keeps only this table, whose rows the function makes of the source's.
+    Narrowed(Arc<Table>, &'a dyn Fn(Values) -> Values),
+    Row(Values),
+    /// After all rows: a later transaction changed this key, so its row may be gone from the sink.
+    Later(Values),
+    /// The sink has moved on in a way that hides what the whole table held.
+    Overtaken,
+    /// What may explain a difference.
+    Explanation(&'a str),
+}
+
 /// The part of verifying that is particular to a kind of sink.
 pub trait SinkRows {
     /// Gives `each` every row of every subject, with the subject's index, in any order. Only
     /// transactions that its snapshot sees count. `state` is that of the sink's last barrier.
-    ///
-    /// Returns for each subject what may explain a difference, if the sink knows of anything.
     fn read(
         &mut self,
         subjects: &[Subject],
         state: Option<&[u8]>,
-        each: &mut dyn FnMut(usize, Values) -> Result<()>,
-    ) -> Result<Vec<Option<String>>>;
+        each: &mut dyn FnMut(usize, Found<'_>) -> Result<()>,
+    ) -> Result<()>;
 }

@@ -20,3 +20,4 @@ mod shadow_rels;
 mod tools;
 mod tuples;
 mod verify;
+mod verify_clickhouse;

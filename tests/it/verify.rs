@@ -11,7 +11,7 @@ fn verify(follower: &Follower) -> Walpump {
 }
 
 #[track_caller]
-fn shows(outcome: &Outcome, texts: &[&str]) {
+pub fn shows(outcome: &Outcome, texts: &[&str]) {
     for text in texts {
         assert!(outcome.stdout.contains(text), "{text:?} is not in:\n{}", outcome.stdout);
     }

@@ -10,7 +10,7 @@ use crate::decode::scalar::{Scalar, TextClass};
 use crate::decode::{BadValue, Codec};
 
 /// From 1970 to PostgreSQL's epoch.
-const EPOCH_DAYS: i64 = 10_957;
+pub const EPOCH_DAYS: i64 = 10_957;
 const DAY_MICROS: i64 = 86_400_000_000;
 pub const EPOCH_MICROS: i64 = EPOCH_DAYS * DAY_MICROS;
 /// The years 1900 to 2299, for which ClickHouse's date functions are right.

@@ -1,6 +1,6 @@
 //! ClickHouse's HTTP interface, and which of its errors are worth waiting out.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -68,7 +68,6 @@ impl Client {
         let config = (ureq::Agent::config_builder().http_status_as_error(false).max_redirects(0))
             .tls_config(tls.root_certs(RootCerts::Specific(Arc::new(roots))).build())
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_call(Some(ANSWER_TIMEOUT))
             // Below the three seconds after which older servers close an idle connection.
             .max_idle_age(Duration::from_secs(2))
             .build();
@@ -112,7 +111,26 @@ impl Client {
         self.post(&[("Content-Encoding", "lz4")], packed).map(|_| ())
     }
 
+    /// An answer of any length, which may take any time.
+    pub fn stream(&self, query: &str) -> Result<impl Read> {
+        Ok(self.request(&[], query.as_bytes(), None)?.into_reader())
+    }
+
+    pub fn lost(&self, error: impl std::fmt::Display) -> Error {
+        Error::retry(format!("cannot reach ClickHouse at {}: {error}", self.url))
+    }
+
     fn post(&self, headers: &[(&str, &str)], body: &[u8]) -> Result<Vec<u8>> {
+        let answer = self.request(headers, body, Some(ANSWER_TIMEOUT))?;
+        answer.into_with_config().read_to_vec().map_err(|error| self.lost(error))
+    }
+
+    fn request(
+        &self,
+        headers: &[(&str, &str)],
+        body: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<ureq::Body> {
         let Url { user, password, .. } = &self.url;
         let login = base64::engine::general_purpose::STANDARD.encode(format!("{user}:{password}"));
         let settings = SETTINGS.iter().chain(if self.wants_quorum { QUORUM } else { &[] }).copied();
@@ -123,17 +141,17 @@ impl Client {
             .query("query_id", &self.query_id);
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let lost =
-            |error| Error::retry(format!("cannot reach ClickHouse at {}: {error}", self.url));
+        let request = request.config().timeout_per_call(timeout).build();
+        let lost = |error| self.lost(error);
         let mut response =
             request.header("Authorization", format!("Basic {login}")).send(body).map_err(lost)?;
         let code = response.headers().get("X-ClickHouse-Exception-Code");
         let code = code.and_then(|code| code.to_str().ok()?.parse::<u32>().ok());
-        let answer = response.body_mut().with_config().read_to_vec().map_err(lost)?;
         let status = response.status();
         if status.is_success() && code.is_none() {
-            return Ok(answer);
+            return Ok(response.into_body());
         }
+        let answer = response.body_mut().read_to_vec().map_err(lost)?;
         let said: String = String::from_utf8_lossy(&answer).trim().chars().take(600).collect();
         Err(match code {
             Some(code) if LOGIN_CODES.contains(&code) => Error::permanent(format!(

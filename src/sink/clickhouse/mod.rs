@@ -11,6 +11,7 @@ mod ddl;
 mod inventory;
 mod kind;
 mod layout;
+mod read_back;
 mod rows;
 mod sender;
 mod settings;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::read_back::{ReadBack, Sent, Writer};
 pub use self::settings::{Settings, Url};
 use self::{
     block::{Block, Scratch},
