@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ max_wal_size = 100GB
 checkpoint_timeout = 1d
 autovacuum = off
 max_locks_per_transaction = 1024
+client_min_messages = warning
 """
 
 
@@ -57,24 +60,24 @@ class Cluster:
         with (self.data / "postgresql.conf").open("a") as conf:
             conf.write(f"{SETTINGS}unix_socket_directories = '{self.root}'\n")
 
-    def start(self) -> None:
+    @contextmanager
+    def running(self) -> Iterator["Cluster"]:
+        if not self.root.exists():
+            self.create()
         self.server_tool("pg_ctl", "-l", self.root / "log", "-w", "start")
+        try:
+            yield self
+        finally:
+            self.server_tool("pg_ctl", "-m", "fast", "-t", "600", "-w", "stop")
 
-    def stop(self) -> None:
-        self.server_tool("pg_ctl", "-m", "fast", "-w", "stop")
+    def drop_slots(self) -> None:
+        self.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")
 
-    def run_options(self, state: Path) -> list[str]:
-        return [
-            "run",
-            "--source",
-            self.url,
-            "--state",
-            str(state),
-            "--pg-bin",
-            str(self.bin),
-            "--initial-load",
-            "none",
-        ]
+    def recvlogical(self, slot: str) -> list[str | Path]:
+        """Streams the publication `everything` to stdout."""
+        options = ["-o", "proto_version=1", "-o", "publication_names=everything"]
+        stream = ["--start", "--no-loop", "--fsync-interval=0", "--file=-", *options]
+        return [self.bin / "pg_recvlogical", "-d", self.url, "--slot", slot, *stream]
 
     def psql(self) -> list[str | Path]:
         return [self.bin / "psql", "-XqAt", "-v", "ON_ERROR_STOP=1", self.url]

@@ -1,97 +1,139 @@
 """The programs that are timed, each on the same backlog."""
 
-import json
 import os
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
+import clickhouse
 from backlog import Backlog
-from cluster import Cluster
+from process import Command, Run, cpu_seconds, quietly
+
+SEGMENT_BYTES = 16 << 20
+SUFFIXES = {"gzip": "gz", "lz4": "lz4", "zstd": "zst"}
 
 
-@dataclass
-class Bench:
-    walpump: Path
-    cluster: Cluster
-    backlog: Backlog
-    work: Path
+class Sides(ExitStack):
+    """Starts ClickHouse if a side needs it, and stops it at exit."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        super().__init__()
+        self.backlog, self.rig, self.source = backlog, backlog.rig, backlog.source
+        self.wal = backlog.home / "wal"
+
+    def waldump(self) -> Run:
+        span = ["-s", self.backlog.start, "-e", self.backlog.end]
+        return self.rig.time([self.source.bin / "pg_waldump", "--stats", "-p", self.wal, *span])
+
+    def receivewal(self) -> Run:
+        with self.backlog.output() as out:
+            # It starts after the last segment that it finds.
+            (out / self.backlog.segment_before).touch()
+            os.truncate(out / self.backlog.segment_before, SEGMENT_BYTES)
+            options: Command = ["-D", out, "--no-sync", "--no-loop", "--endpos", self.backlog.end]
+            program = self.source.bin / "pg_receivewal"
+            return self.rig.time([program, "-d", self.source.url, *options])
+
+    def pgoutput(self) -> Run:
+        query = f"""SELECT count(*) FROM pg_logical_slot_peek_binary_changes('peer',
+            '{self.backlog.end}', NULL, 'proto_version', '1', 'publication_names', 'everything')"""
+        run = self.rig.time([*self.source.psql(), "-c", query])
+        return Run(run.seconds, run.servers.get("source backend", 0))
+
+    def recvlogical(self) -> Run:
+        self.source.sql("""
+            SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+            WHERE slot_name = 'copy';
+            SELECT pg_copy_logical_replication_slot('peer', 'copy')""")
+        return self.rig.time([*self.source.recvlogical("copy"), "--endpos", self.backlog.end])
+
+    def drain(self, *options: str | Path) -> Run:
+        return self.rig.time_walpump([self.rig.walpump, "drain", self.wal, *options])
+
+    def drain_json(self) -> Run:
+        log = self.backlog.home / "state/descriptors.log"
+        with self.backlog.output() as out:
+            return self.drain("--descriptors", log, "--sink", out / "rows.json")
+
+    def drain_compressed(self, program: str) -> Run:
+        archive = self.backlog.home / program
+        if not archive.exists():
+            with self.backlog.output() as out:
+                (out / program).mkdir()
+                for segment in self.wal.iterdir():
+                    with (out / program / f"{segment.name}.{SUFFIXES[program]}").open("wb") as file:
+                        tool = shutil.which(program) or self.source.bin / program
+                        subprocess.run([tool, "-c", segment], stdout=file, check=True)
+                (out / program).rename(archive)
+        return self.rig.time_walpump([self.rig.walpump, "drain", archive])
+
+    def live_command(self, out: Path, sink: str | Path) -> Command:
+        state = self.backlog.copy_state(out)
+        return self.rig.run_command(self.source, state, sink, self.backlog.end)
+
+    def live(self, sink: str | None = None) -> Run:
+        with self.backlog.output() as out:
+            return self.rig.time_walpump(self.live_command(out, sink or out / "rows.json"))
+
+    @cached_property
+    def server(self) -> clickhouse.ClickHouse:
+        return self.enter_context(clickhouse.serving(self.rig.work))
+
+    def live_clickhouse(self) -> Run:
+        with self.server.database("live") as sink:
+            before = cpu_seconds(self.server.pid)
+            run = self.live(sink)
+            run.servers["ClickHouse"] = cpu_seconds(self.server.pid) - before
+            return run
+
+    @cached_property
+    def inserts(self) -> list[clickhouse.Request]:
+        """Those of one live run, whose tables stay."""
+        inserts: list[clickhouse.Request] = []
+        self.server.sql("CREATE DATABASE recorded")
+        with self.server.recording(inserts) as port, self.backlog.output() as out:
+            quietly(self.live_command(out, clickhouse.sink_url(port, "recorded")))
+        if not inserts:
+            raise SystemExit("walpump sent ClickHouse no lz4 insert, so there is none to repeat")
+        self.server.sql("TRUNCATE ALL TABLES FROM recorded")
+        return inserts
+
+    def clickhouse_alone(self) -> Run:
+        inserts = self.inserts
+        begun, before = time.perf_counter(), cpu_seconds(self.server.pid)
+        for insert in inserts:
+            self.server.run(insert)
+        run = Run(time.perf_counter() - begun, cpu_seconds(self.server.pid) - before)
+        self.server.sql("TRUNCATE ALL TABLES FROM recorded")
+        return run
 
 
-@dataclass
-class Run:
-    seconds: float
-    cpu_seconds: float
-    peak_mib: float
-    report: dict[str, Any] = field(default_factory=dict)
-
-
-def timed(command: Sequence[str | Path]) -> Run:
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
-        assert child.stderr
-        said = child.stderr.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{command[0]} failed:\n{said.decode()}")
-    return Run(
-        time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-    )
-
-
-def walpump(bench: Bench, *args: str | Path) -> Run:
-    report = bench.work / "report.json"
-    run = timed([bench.walpump, *args, "--report", report])
-    run.report = json.loads(report.read_text())
-    return run
-
-
-def waldump(bench: Bench) -> Run:
-    span = ["-s", bench.backlog.start, "-e", bench.backlog.end]
-    return timed([bench.cluster.bin / "pg_waldump", "--stats", "-p", bench.work / "wal", *span])
-
-
-def to_json(bench: Bench) -> Run:
-    log = bench.work / "state/descriptors.log"
-    return walpump(
-        bench, "drain", bench.work / "wal", "--descriptors", log, "--sink", bench.work / "out.json"
-    )
-
-
-def live(bench: Bench) -> Run:
-    state, out = bench.work / "live", bench.work / "out.json"
-    shutil.rmtree(state, ignore_errors=True)
-    out.unlink(missing_ok=True)
-    subprocess.run(["cp", "-a", bench.work / "state", state], check=True)
-    return walpump(
-        bench, *bench.cluster.run_options(state), "--sink", out, "--until-lsn", bench.backlog.end
-    )
-
-
-def pgoutput(bench: Bench) -> Run:
-    """The server's own CPU time comes from /proc, in clock ticks."""
-    started = time.perf_counter()
-    stat = (
-        bench.cluster.sql(f"""
-        SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
-            'peer', '{bench.backlog.end}', NULL, 'proto_version', '1', 'publication_names', 'everything');
-        SELECT pg_read_file('/proc/self/stat')""")
-        .split(")")[-1]
-        .split()
-    )
-    cpu_seconds = (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
-    return Run(time.perf_counter() - started, cpu_seconds, 0)
-
-
-SIDES: dict[str, Callable[[Bench], Run]] = {
-    "pg_waldump": waldump,
-    "header-only": lambda bench: walpump(bench, "drain", bench.work / "wal"),
-    "full-path": lambda bench: walpump(bench, "drain", bench.work / "wal", "--skip-attribution"),
-    "drain to JSON": to_json,
-    "live to JSON": live,
-    "pgoutput": pgoutput,
+SIDES: dict[str, Callable[[Sides], Run]] = {
+    "pg_waldump": Sides.waldump,
+    "header-only": Sides.drain,
+    "full-path": lambda sides: sides.drain("--skip-attribution"),
+    "pg_receivewal": Sides.receivewal,
+    "pgoutput": Sides.pgoutput,
+    "pg_recvlogical": Sides.recvlogical,
+    "drain-json": Sides.drain_json,
+    "live-json": Sides.live,
+    "live-null": lambda sides: sides.live("null"),
+    "live-clickhouse": Sides.live_clickhouse,
+    "clickhouse-alone": Sides.clickhouse_alone,
+    **{name: partial(Sides.drain_compressed, program=name) for name in SUFFIXES},
 }
+
+
+def alternate(backlog: Backlog, names: list[str]) -> dict[str, list[Run]]:
+    """pg_recvlogical is slow, and runs once."""
+    runs: dict[str, list[Run]] = {name: [] for name in names}
+    with Sides(backlog) as sides:
+        for turn in range(backlog.rig.runs):
+            for name in names:
+                if turn == 0 or name != "pg_recvlogical":
+                    runs[name].append(SIDES[name](sides))
+    return runs

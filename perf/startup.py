@@ -1,0 +1,78 @@
+"""The scenarios that time a start: a restart, and the initial load."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from backlog import Backlog, Workload, backlog_of
+from cluster import Cluster
+from figures import line, mean_seconds, show_side, spread
+from process import Run, quietly, started
+from rig import Rig, scratch
+
+LOADED_ROWS = 2_000_000
+
+
+def seconds_to_first_row(backlog: Backlog, state: Path) -> float:
+    """Catches up and stops cleanly. Then a few hundred transactions wait for the restart."""
+    rig, source = backlog.rig, backlog.source
+    quietly(rig.run_command(source, state, "null", "current"))
+    Workload.named("index-heavy").apply(source, 0.001)
+    begun = time.perf_counter()
+    with started(rig.run_command(source, state, "-", None), subprocess.PIPE) as walpump:
+        if any(b'"new":' in row for row in walpump.stdout or []):
+            return time.perf_counter() - begun
+    raise SystemExit("walpump stopped before its first row")
+
+
+def restart(rig: Rig) -> dict[str, list[float]]:
+    results: dict[str, list[float]] = {"after the big one": [], "after a small one": []}
+    with backlog_of(rig, "index-heavy") as backlog:
+        for _ in range(rig.runs):
+            with backlog.output() as out:
+                state = backlog.copy_state(out)
+                for seconds in results.values():
+                    seconds.append(seconds_to_first_row(backlog, state))
+    print("Seconds from start to first row, by the backlog drained before the stop")
+    for name, seconds in results.items():
+        line(name, spread(seconds, 3))
+    return results
+
+
+def first_start(rig: Rig, source: Cluster, load: str) -> Run:
+    with scratch(rig.work) as out:
+        command = rig.run_command(source, out / "state", out / "rows.json", "current", load)
+        run = rig.time_walpump(command)
+    source.drop_slots()
+    return run
+
+
+def copy_out(rig: Rig, source: Cluster) -> Run:
+    with scratch(rig.work) as out:
+        return rig.time([*source.psql(), "-o", out / "rows", "-c", "COPY loaded TO STDOUT"])
+
+
+def load(rig: Rig) -> dict[str, list[Run]]:
+    rows = max(1, round(LOADED_ROWS * rig.scale))
+    loads, empty, copies = [], [], []
+    with scratch(rig.work) as home, Cluster(rig.pg_bin, home / "source").running() as source:
+        Workload.named("index-heavy").create(source)
+        source.sql(f"""
+            CREATE TABLE loaded AS SELECT jobs.*
+            FROM generate_series(0, {rows} / (SELECT count(*) FROM jobs)), jobs LIMIT {rows};
+            DROP TABLE jobs;
+            VACUUM (FREEZE, ANALYZE) loaded;
+            CHECKPOINT""")
+        for _ in range(rig.runs):
+            loads.append(first_start(rig, source, "copy"))
+            empty.append(first_start(rig, source, "none"))
+            copies.append(copy_out(rig, source))
+    results = {"first start with the load": loads, "first start alone": empty, "COPY": copies}
+    print(f"{rows:,} rows")
+    for name, runs in results.items():
+        show_side(name, runs)
+    whole, fixed, peer = map(mean_seconds, results.values())
+    print(f"With the first start: {peer / whole:.2f} of COPY's rate")
+    if whole > fixed:
+        print(f"The load alone: {whole - fixed:.3f} s, {peer / (whole - fixed):.2f} of COPY's rate")
+    return results

@@ -1,0 +1,1 @@
+COPY narrow FROM 'rows.copy';

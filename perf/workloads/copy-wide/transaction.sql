@@ -1,0 +1,1 @@
+COPY wide FROM 'rows.copy';

@@ -1,0 +1,2 @@
+CREATE EXTENSION hstore;
+CREATE TABLE labelled (id bigserial PRIMARY KEY, labels hstore);

@@ -1,0 +1,1 @@
+CREATE TABLE bulk (id bigint PRIMARY KEY, amount integer, body text);

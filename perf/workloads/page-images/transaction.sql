@@ -1,0 +1,2 @@
+CHECKPOINT;
+UPDATE pages SET touched = touched + 1 WHERE id % 32 = 0;

@@ -1,0 +1,1 @@
+CALL take_steps();

@@ -1,0 +1,1 @@
+INSERT INTO attachments (plain, packed) SELECT plain || random(), packed || random() FROM samples;
