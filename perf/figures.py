@@ -40,7 +40,8 @@ def show_side(name: str, runs: list[Run], size: int = 0, records: int = 0) -> No
         return
     line("CPU of threads", shares([run.threads for run in runs]) or "too short to sample")
     line("pump ns/record", spread((run.report["pump_ns_per_record"] for run in runs), 1))
-    line("peak MiB", spread((run.peak_mib for run in runs), 0))
+    peaks = [run.peak_mib for run in runs if run.peak_mib]
+    line("peak MiB", spread(peaks, 0) if peaks else "too short to sample")
     if runs[0].report["rows"]:
         line("rows", spread((run.report["rows"] for run in runs), 0))
     if runs[0].report["holds"]:
