@@ -16,6 +16,19 @@ pub enum Charset {
     MultiByte(Vec<(u32, String)>),
 }
 
+/// Most values are short, where the standard library's check goes byte by byte.
+#[inline]
+fn is_ascii(text: &[u8]) -> bool {
+    const HIGH_BITS: u64 = 0x8080_8080_8080_8080;
+    match text.last_chunk::<8>() {
+        Some(last) if text.len() <= 64 => {
+            let words = text.as_chunks::<8>().0.iter().chain([last]);
+            words.fold(0, |bits, word| bits | u64::from_ne_bytes(*word)) & HIGH_BITS == 0
+        }
+        _ => text.is_ascii(),
+    }
+}
+
 impl Charset {
     /// The encoding that has these characters besides ASCII: their bytes, and their text.
     pub fn of_characters(characters: Vec<(Vec<u8>, String)>) -> Self {
@@ -32,8 +45,11 @@ impl Charset {
     /// `text` itself, if it is already what [`Self::append_utf8`] would append.
     #[inline]
     pub fn borrow_utf8<'a>(&self, text: &'a [u8]) -> Option<&'a str> {
-        (matches!(self, Self::Utf8) || text.is_ascii())
-            .then(|| simdutf8::basic::from_utf8(text).ok())?
+        if is_ascii(text) {
+            // SAFETY: ASCII is UTF-8.
+            return Some(unsafe { str::from_utf8_unchecked(text) });
+        }
+        matches!(self, Self::Utf8).then(|| simdutf8::basic::from_utf8(text).ok())?
     }
 
     /// Appends `text` as UTF-8. The error is the offset of the first byte that has no equivalent,

@@ -13,16 +13,29 @@ pub fn json_string_content(text: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// `rest` starts with a byte that needs an escape.
 fn escape_rest(mut rest: &[u8], out: &mut Vec<u8>) {
-    while let [special, after @ ..] = rest {
-        push_escape(*special, out);
-        let clean;
-        (clean, rest) = after.split_at(clean_prefix(after));
-        out.extend_from_slice(clean);
+    // A whole block is copied and then cut back, which beats a call to copy a few bytes.
+    while let Some(block) = rest.first_chunk::<BLOCK>() {
+        let clean = clean_in_block(block);
+        out.extend_from_slice(block);
+        out.truncate(out.len() - BLOCK + clean);
+        rest = &rest[clean..];
+        if clean < BLOCK {
+            push_escape(rest[0], out);
+            rest = &rest[1..];
+        }
+    }
+    for &byte in rest {
+        if is_special(byte) { push_escape(byte, out) } else { out.push(byte) }
     }
 }
 
+#[inline(always)]
+fn is_special(byte: u8) -> bool {
+    byte < b' ' || byte == b'"' || byte == b'\\'
+}
+
+#[inline]
 fn push_escape(byte: u8, out: &mut Vec<u8>) {
     let letter = match byte {
         b'"' | b'\\' => byte,
@@ -73,7 +86,7 @@ fn clean_prefix_by_ends<const N: usize>(text: &[u8]) -> usize {
 
 #[inline]
 fn clean_prefix_plain(text: &[u8]) -> usize {
-    text.iter().position(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').unwrap_or(text.len())
+    text.iter().position(|&byte| is_special(byte)).unwrap_or(text.len())
 }
 
 #[cfg(target_arch = "x86_64")]

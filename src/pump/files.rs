@@ -60,7 +60,15 @@ impl KeptFiles {
             return locator.file.is_shadow_catalog();
         }
         let (word, bit) = filter_bit(locator.file);
-        self.0.filter[word] & bit != 0 && self.why(locator).is_some()
+        self.0.filter[word] & bit != 0
+            && self.lists(locator.tablespace, locator.database, locator.file)
+    }
+
+    /// Takes the fields, so that the caller's locator can stay in registers.
+    #[cold]
+    #[inline(never)]
+    fn lists(&self, tablespace: Oid, database: Oid, file: Oid) -> bool {
+        self.why(Locator { tablespace, database, file }).is_some()
     }
 
     #[inline(never)]

@@ -122,12 +122,15 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
             None => (Verdict::Decoder(Reason::NoPages), Locator::default()),
         };
         let RecordHeader { length, xid, info, .. } = *header;
-        let head = Head { span, length, xid, kind: header.kind(), info, verdict, locator };
-        tracker.note(head.kind, xid, layout.top_xid, locator);
-        if routes.header_only[head.kind.index()] && !kept {
-            sink.header(&head);
+        let kind = header.kind();
+        tracker.note(kind, xid, layout.top_xid, locator);
+        // Made apart for each path: the full path's lives in memory, and the other need not.
+        let head = || Head { span, length, xid, kind, info, verdict, locator };
+        if routes.header_only[kind.index()] && !kept {
+            sink.header(&head());
             return Ok((verdict, true));
         }
+        let head = head();
         Ok((self.full_path(head, &layout, first, bytes)?, false))
     }
 

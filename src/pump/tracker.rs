@@ -66,14 +66,14 @@ impl Tracker {
             self.trees.link(xid, top_xid);
         }
         if kind == Kind::IMAGE {
-            self.note_image(xid, locator);
+            self.note_image(xid, locator.file);
         }
     }
 
     #[inline(never)]
-    fn note_image(&mut self, xid: Xid, locator: Locator) {
+    fn note_image(&mut self, xid: Xid, file: Oid) {
         if let Some(tree) = self.trees.get(xid) {
-            tree.copied_files.insert(locator.file);
+            tree.copied_files.insert(file);
         }
     }
 

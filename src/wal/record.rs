@@ -162,7 +162,13 @@ pub fn walk(record: &[u8], mut visit: impl FnMut(Block)) -> Result<Layout, Malfo
             }
             let image_bytes = if header.flags & HAS_IMAGE != 0 { image(&mut fields)? } else { 0 };
             if header.flags & SAME_RELATION == 0 {
-                locator = fields.take()?;
+                // Field by field: copied as a whole it goes through memory, and stalls each read.
+                let mut oids = Fields(fields.bytes(size_of::<Locator>())?);
+                locator = Locator {
+                    tablespace: oids.take()?,
+                    database: oids.take()?,
+                    file: oids.take()?,
+                };
             } else if lowest_id == 0 {
                 return Err(Malformed("its first block names no relation"));
             }
@@ -180,12 +186,13 @@ pub fn walk(record: &[u8], mut visit: impl FnMut(Block)) -> Result<Layout, Malfo
             continue;
         }
         fields.bytes(1)?;
-        // The main data's length is always the last header.
+        // The main data's length is always the last header. The usual case skips a jump table.
+        if id == MAIN_SHORT {
+            layout.main_bytes = fields.take::<u8>()?.into();
+            break;
+        }
+        std::hint::cold_path();
         match id {
-            MAIN_SHORT => {
-                layout.main_bytes = fields.take::<u8>()?.into();
-                break;
-            }
             MAIN_LONG => {
                 layout.main_bytes = fields.take()?;
                 break;

@@ -64,7 +64,7 @@ impl Encoder {
         let start = block.bytes.len();
         block.bytes.extend_from_slice(br#"{"op":""#);
         block.bytes.extend_from_slice(op.as_bytes());
-        block.bytes.extend_from_slice(&layout.names);
+        layout.names.write(&mut block.bytes);
         if let Some(stamp) = stamp {
             self.stamp.write(stamp, &mut block.bytes);
         }
@@ -82,7 +82,7 @@ impl Encoder {
                 unchanged.extend_from_slice(column.list_item());
                 return Ok(());
             }
-            block.bytes.extend_from_slice(&column.key);
+            column.key.write(&mut block.bytes);
             write_value(layout, index, value, row.stamp, scratch, block)
         };
         if !matches!(row.new, NewRow::None) {

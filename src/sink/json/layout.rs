@@ -9,16 +9,42 @@ use crate::decode::scalar::{TextClass, print_timestamptz};
 use crate::decode::{Stamp, Table};
 use crate::wal::{Lsn, Xid};
 
+/// Text that is written often. Most is short enough for a copy of fixed size, which needs no call.
+pub(super) struct Snippet<const N: usize> {
+    padded: [u8; N],
+    text: Vec<u8>,
+}
+
+impl<const N: usize> From<String> for Snippet<N> {
+    fn from(text: String) -> Self {
+        let mut padded = [0; N];
+        padded.iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
+        Self { padded, text: text.into() }
+    }
+}
+
+impl<const N: usize> Snippet<N> {
+    #[inline(always)]
+    pub fn write(&self, out: &mut Vec<u8>) {
+        if self.text.len() <= N {
+            out.extend_from_slice(&self.padded);
+            out.truncate(out.len() - N + self.text.len());
+        } else {
+            out.extend_from_slice(&self.text);
+        }
+    }
+}
+
 pub(super) struct Layout {
     pub table: Arc<Table>,
     /// From the quote that closes `op` to the end of `oid`.
-    pub names: Vec<u8>,
+    pub names: Snippet<96>,
     pub columns: Vec<ColumnLayout>,
 }
 
 pub(super) struct ColumnLayout {
     /// `,"name":`
-    pub key: Vec<u8>,
+    pub key: Snippet<32>,
     pub class: TextClass,
     pub has_foreign: bool,
 }
@@ -43,7 +69,7 @@ impl Layout {
 impl ColumnLayout {
     /// `,"name"`
     pub fn list_item(&self) -> &[u8] {
-        &self.key[..self.key.len() - 1]
+        &self.key.text[..self.key.text.len() - 1]
     }
 }
 

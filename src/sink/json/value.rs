@@ -30,6 +30,8 @@ pub(super) fn datum(
 ) -> Result<(), BadValue> {
     match (codec, class) {
         (Codec::Scalar(scalar), TextClass::Integer) => scalar.print(datum, charset, out)?,
+        (_, TextClass::Bool) if datum == [1] => out.extend_from_slice(b"true"),
+        (_, TextClass::Bool) if datum == [0] => out.extend_from_slice(b"false"),
         (Codec::Scalar(scalar), TextClass::Plain) => {
             out.push(b'"');
             scalar.print(datum, charset, out)?;
