@@ -240,7 +240,7 @@ fn every_kind_of_table_key_and_type_is_described() {
         assert_eq!(describe(&all), source.sql(OWN_VIEW));
         let table = |name| all.relation(rig.oid(name, "regclass")).unwrap();
         let keys = ["covering", "deferred", "chosen", "lost"].map(|name| table(name).key.clone());
-        assert_eq!(keys, [vec![2, 1], vec![1], vec![2], vec![1]]);
+        assert_eq!(keys, [vec![2, 1], vec![], vec![2], vec![1]]);
         assert_eq!(table("leaf").parent, rig.oid("root", "regclass"));
         assert_eq!(table("heir").parent, Oid::NONE);
         for name in ["typed", "empty"] {

@@ -41,12 +41,15 @@ impl Drop for Halt<'_> {
 }
 
 pub fn while_writing<T>(source: &Source, work: impl FnOnce() -> T) -> T {
-    thread::scope(|scope| {
+    let result = thread::scope(|scope| {
         for parity in ["0", "1"] {
             let script = format!("SET statement_timeout = 0; {}", WRITE.replace("PARITY", parity));
             scope.spawn(move || source.sql(&script));
         }
         let _halt = Halt(source);
         work()
-    })
+    });
+    // The writers' last commits may be asynchronous, and so beyond `--until-lsn current`.
+    source.sql("SELECT pg_logical_emit_message(true, 'flush', '')");
+    result
 }

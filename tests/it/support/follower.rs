@@ -33,7 +33,10 @@ const COMPLAINTS: [&str; 6] =
     ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager", "incorrect prev-link"];
 /// What any standby logs when it, or the server that feeds it, comes or goes, and what one
 /// logs whose tablespaces are inside its own directory.
-const ROUTINE: [&str; 8] = [
+const ROUTINE: [&str; 10] = [
+    // Capture's session, when walpump is killed or its database moves.
+    "connection to client lost",
+    "terminating connection due to conflict with recovery",
     "found in pg_tblspc",
     "due to unexpected postmaster exit",
     "the database system is ",
