@@ -16,6 +16,10 @@ use super::record::HEADER_BYTES;
 
 /// The header bytes that the CRC covers: all but the CRC itself.
 const COVERED_HEADER_BYTES: usize = HEADER_BYTES - 4;
+/// The most that can be read before a body.
+const STRIDE: usize = HEADER_BYTES;
+/// A stride of zeros, then a stride of ones.
+static LEAD_MASK: [u8; 2 * STRIDE] = zerocopy::transmute!([[0u8; STRIDE], [0xFF; STRIDE]]);
 /// From here on, folding with carry-less multiplies repays its set-up.
 const FOLD_FROM_BYTES: usize = 512;
 
@@ -34,14 +38,23 @@ pub trait Crc: Copy {
         if record.len() >= FOLD_FROM_BYTES {
             return !crc_fast::crc32_iscsi(&record[HEADER_BYTES..]);
         }
-        // Whole words only: start early, inside the header, and mask the extra bytes to zero.
-        // `LEAD_STATES` undoes their effect. A tail loop would be one more mispredicted branch.
-        let extra = record.len().wrapping_neg() % 8;
-        let (words, _) = record[HEADER_BYTES - extra..].as_chunks::<8>();
-        let Some((first, words)) = words.split_first() else { return !0 };
-        let first = u64::from_le_bytes(*first) & u64::MAX << (8 * extra);
-        let state = self.word(portable::LEAD_STATES[extra], first);
-        words.iter().fold(state, |state, word| self.word(state, u64::from_le_bytes(*word)))
+        // Whole strides only: start early, inside the header, and mask the extra bytes to zero.
+        // `LEAD_STATES` undoes their effect. Few distinct loop counts mean few mispredictions.
+        let extra = (STRIDE - record.len() % STRIDE) % STRIDE;
+        let (strides, _) = record[HEADER_BYTES - extra..].as_chunks::<STRIDE>();
+        let Some((first, strides)) = strides.split_first() else { return !0 };
+        let word = |bytes: &[u8], index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
+        let mask = &LEAD_MASK[STRIDE - extra..][..STRIDE];
+        let mut state = portable::LEAD_STATES[extra];
+        for index in 0..STRIDE / 8 {
+            state = self.word(state, word(first, index) & word(mask, index));
+        }
+        for stride in strides {
+            for index in 0..STRIDE / 8 {
+                state = self.word(state, word(stride, index));
+            }
+        }
+        state
     }
 
     /// The CRC of a record, given the state after its body.

@@ -1,6 +1,6 @@
 //! CRC-32C steps from a table: the twin of the hardware steps.
 
-use super::Crc;
+use super::{Crc, STRIDE};
 
 const POLYNOMIAL: u32 = 0x82F6_3B78;
 
@@ -20,10 +20,10 @@ static TABLE: [u32; 256] = {
 };
 
 /// `LEAD_STATES[n]` becomes the initial state, all ones, after `n` zero bytes.
-pub(super) static LEAD_STATES: [u32; 8] = {
-    let mut states = [!0; 8];
+pub(super) static LEAD_STATES: [u32; STRIDE] = {
+    let mut states = [!0; STRIDE];
     let (mut state, mut bits) = (!0u32, 1);
-    while bits <= 56 {
+    while bits < 8 * STRIDE {
         let carried = state >> 31;
         state = (state ^ (carried * POLYNOMIAL)) << 1 | carried;
         if bits % 8 == 0 {
