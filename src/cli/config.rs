@@ -121,7 +121,11 @@ fn words(option: &Arg, value: &Value, dir: &Path) -> Result<Vec<OsString>> {
     let word = |value: &Value| {
         let text = match value {
             Value::String(text) => text.clone(),
-            Value::Integer(port) if option.get_id() == "metrics" => port.to_string(),
+            Value::Integer(number)
+                if matches!(option.get_id().as_str(), "metrics" | "encoders") =>
+            {
+                number.to_string()
+            }
             _ if is_list(option) => {
                 return Err(Error::usage("write a string in quotes, or a list of them"));
             }

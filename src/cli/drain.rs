@@ -59,6 +59,7 @@ impl Args {
                 descriptors: self.descriptors.as_deref(),
                 sink,
                 selection: &self.tables.selection(),
+                encoders: self.report.encoders,
                 progress: &progress,
             };
             let result = drain.run(observed);

@@ -4,6 +4,7 @@ mod check;
 mod config;
 mod drain;
 mod follow;
+mod percentiles;
 mod reload;
 mod remove;
 mod report;

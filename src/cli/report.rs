@@ -5,14 +5,16 @@ use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use super::percentiles;
 use crate::error::{Context, Result};
 use crate::pipeline::Observed;
 use crate::pump::SkipLedger;
+use crate::runtime::StageTime;
 
 const SKIPS_SHOWN: usize = 15;
 
@@ -25,6 +27,15 @@ pub struct ReportArgs {
     /// Write the statistics here as JSON at exit, after a failure too
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Write the pump's ns/record per resource manager here, in HdrHistogram's log format
+    #[arg(long, value_name = "FILE")]
+    histograms: Option<PathBuf>,
+    /// Draw their percentiles here, as an SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Threads that encode JSON lines. By default, the cores beyond the first four, up to eight
+    #[arg(long, value_name = "COUNT", value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=64))]
+    pub encoders: Option<usize>,
 }
 
 impl ReportArgs {
@@ -36,18 +47,24 @@ impl ReportArgs {
         if result.is_ok() {
             eprint!("{report}");
         }
-        result.and(self.write(&report))
+        result.and(self.write(&report, &observed))
     }
 
     /// For a job that will not return.
     pub fn write_now(&self, observed: &Observed, started: Instant) -> Result<()> {
-        self.write(&Report::of(observed, started.elapsed().as_secs_f64()))
+        self.write(&Report::of(observed, started.elapsed().as_secs_f64()), observed)
     }
 
-    fn write(&self, report: &Report) -> Result<()> {
-        let Some(path) = &self.report else { return Ok(()) };
-        let json = serde_json::to_string_pretty(report).expect("the report is plain data");
-        std::fs::write(path, json + "\n").context(|| format!("cannot write {}", path.display()))
+    fn write(&self, report: &Report, observed: &Observed) -> Result<()> {
+        let write = |path: &Option<PathBuf>, content: &dyn Fn() -> Vec<u8>| {
+            let Some(path) = path else { return Ok(()) };
+            std::fs::write(path, content()).context(|| format!("cannot write {}", path.display()))
+        };
+        let json = || serde_json::to_string_pretty(report).expect("the report is plain data");
+        write(&self.report, &|| (json() + "\n").into())?;
+        let length = Duration::from_secs_f64(report.seconds);
+        write(&self.histograms, &|| percentiles::histogram_log(&observed.pump(), length))?;
+        write(&self.chart, &|| percentiles::chart(&observed.pump()).into())
     }
 }
 
@@ -64,6 +81,9 @@ struct Report {
     hold_p50_us: u64,
     hold_max_us: u64,
     pump_ns_per_record: f64,
+    /// The stage that waited least for the others.
+    bound_by: Option<&'static str>,
+    stages: BTreeMap<&'static str, StageTime>,
     rmgrs: BTreeMap<String, RmgrReport>,
     rows_skipped: BTreeMap<&'static str, u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,7 +122,9 @@ fn skip_reports(ledger: &SkipLedger) -> Vec<SkipReport> {
 
 impl Report {
     fn of(observed: &Observed, seconds: f64) -> Self {
-        let stats = observed.pump();
+        let (stats, stages) = (observed.pump(), observed.stages.get());
+        let busiest =
+            stages.iter().max_by(|one, other| one.1.busy_seconds.total_cmp(&other.1.busy_seconds));
         let (total, holds) = (stats.total(), observed.holds.histogram());
         let rmgrs = stats.by_rmgr().map(|(rmgr, counters, times)| {
             let report = RmgrReport {
@@ -127,6 +149,8 @@ impl Report {
             hold_p50_us: holds.value_at_quantile(0.5),
             hold_max_us: holds.max(),
             pump_ns_per_record: stats.cpu.as_nanos() as f64 / total.records.max(1) as f64,
+            bound_by: busiest.map(|(&name, _)| name),
+            stages,
             rmgrs: rmgrs.collect(),
             rows_skipped: observed.progress().skips.by_reason().collect(),
             skips: observed.skips().as_ref().map(skip_reports),
@@ -192,6 +216,12 @@ impl Display for Report {
             f,
             "{shadow} to the shadow, {decoder} to the decoder ({header_only} header-only), \
              {rows} rows, {holds} holds"
+        )?;
+        let Some(stage) = self.bound_by else { return Ok(()) };
+        let StageTime { busy_seconds, cpu_seconds, .. } = self.stages[stage];
+        writeln!(
+            f,
+            "bound by the {stage}: busy {busy_seconds:.3} s, of which {cpu_seconds:.3} s on its CPU"
         )
     }
 }

@@ -90,6 +90,7 @@ impl Args {
                     sink => sink,
                 },
                 selection: &self.follow.tables.selection(),
+                encoders: self.report.encoders,
                 use_module: !self.follow.no_module,
                 pg_bin: self.follow.pg_bin.as_deref(),
                 until: self.until_lsn,

@@ -25,6 +25,7 @@ pub struct Drain<'a> {
     /// With a descriptor log, rows are decoded too.
     pub descriptors: Option<&'a Path>,
     pub sink: &'a SinkName,
+    pub encoders: Option<usize>,
     pub selection: &'a Selection,
     /// Told the bytes read and the bytes expected.
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
@@ -47,20 +48,30 @@ impl Drain<'_> {
                 Some(out) => {
                     let (chunks, filtered) = chunks.then();
                     let write = || write_chunks(out, filtered);
-                    (chunks, Some(cores.spawn(scope, "writer", PUBLISHER_SLOT, write)))
+                    (
+                        chunks,
+                        Some(cores.spawn(scope, &observed.stages, "writer", PUBLISHER_SLOT, write)),
+                    )
                 }
             };
             let decoding = deliverer.as_mut().map(|deliverer| {
                 let reorder = Reorder::new(cluster.major, std::env::temp_dir(), serves_from);
                 let (queue, batches) = Queue::new(&reorder);
                 let decoding = Decoding { deliverer, reorder, observed, handover, requests: None };
-                (queue, cores.spawn(scope, "decoder", DECODER_SLOT, || decoding.run(batches)))
+                (
+                    queue,
+                    cores.spawn(scope, &observed.stages, "decoder", DECODER_SLOT, || {
+                        decoding.run(batches)
+                    }),
+                )
             });
             let (queue, decoder) = decoding.unzip();
             // With no decoder, the intake takes its core.
             let intake_slot = if decoder.is_some() { INTAKE_SLOT } else { DECODER_SLOT };
-            let read = cores.spawn(scope, "intake", intake_slot, || self.read(&input, intake));
-            let pumped = cores.spawn(scope, "pump", PUMP_SLOT, move || {
+            let read = cores.spawn(scope, &observed.stages, "intake", intake_slot, || {
+                self.read(&input, intake)
+            });
+            let pumped = cores.spawn(scope, &observed.stages, "pump", PUMP_SLOT, move || {
                 pump_chunks(cluster, start, queue, chunks, observed, drop, drop)
             });
             let ends = writer.into_iter().chain(decoder).try_for_each(join);
@@ -105,8 +116,10 @@ impl Drain<'_> {
         let identity = Identity { system, home_database, name: format!("walpump_drain_{system}") };
         self.sink.check()?;
         let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
-        let (sink, selection) =
-            (self.sink.open(identity, None, None, &Stop::default())?, self.selection.clone());
+        let (sink, selection) = (
+            self.sink.open(identity, self.encoders, None, None, &Stop::default())?,
+            self.selection.clone(),
+        );
         Deliverer::new(
             Arc::new(log),
             sink,

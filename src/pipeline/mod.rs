@@ -28,7 +28,7 @@ use std::thread::ScopedJoinHandle;
 pub use observed::Observed;
 pub use output::SinkName;
 
-/// Core slots. With two cores, the pump shares one with the intake's counterpart.
+/// Core slots. With two cores the decoder has one to itself.
 const PUMP_SLOT: usize = 0;
 const DECODER_SLOT: usize = 1;
 const INTAKE_SLOT: usize = 2;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::progress::Progress;
 use crate::pump::SkipLedger;
+use crate::runtime::StageTimes;
 use crate::source::stream::StreamPositions;
 use crate::telemetry::{Durations, LoadProgress, PumpStats};
 
@@ -15,6 +16,7 @@ pub struct Observed {
     progress: Mutex<Progress>,
     pub stream: StreamPositions,
     pub load: Arc<LoadProgress>,
+    pub stages: StageTimes,
     pub rows: AtomicU64,
     pub holds: Durations,
 }

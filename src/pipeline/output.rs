@@ -11,7 +11,7 @@ use crate::catalog::{OutputFunction, Storage};
 use crate::decode::ForeignPrinter;
 use crate::error::{Error, Result};
 use crate::pgwire::PgError;
-use crate::runtime::Stop;
+use crate::runtime::{Cores, Stop};
 use crate::shadow::{self, Access, Module, Printer};
 use crate::sink::clickhouse::{self, ClickHouse, Identity, Url};
 use crate::sink::{JsonLines, Sink, Target};
@@ -73,6 +73,7 @@ impl SinkName {
     pub(super) fn open(
         &self,
         identity: Identity,
+        encoders: Option<usize>,
         state: Option<&[u8]>,
         shadow: Option<Arc<Access>>,
         stop: &Stop,
@@ -89,8 +90,16 @@ impl SinkName {
                 )?));
             }
         };
-        Ok(Box::new(JsonLines::open(target, state, printer)?))
+        Ok(Box::new(
+            JsonLines::open(target, state, printer)?
+                .with_encoders(encoders.unwrap_or_else(spare_cores)),
+        ))
     }
+}
+
+/// The cores that the other stages and the shadow leave.
+fn spare_cores() -> usize {
+    Cores::allowed().count().saturating_sub(4).min(8)
 }
 
 type Values<'a> = [(&'a OutputFunction, Storage, &'a [u8])];

@@ -123,15 +123,19 @@ impl Pass<'_> {
         ]);
         let cores = Cores::allowed();
         std::thread::scope(|scope| {
-            let read = cores.spawn(scope, "intake", INTAKE_SLOT, || stream.run(intake, stop));
-            let pumped = cores.spawn(scope, "pump", PUMP_SLOT, || {
+            let read = cores
+                .spawn(scope, &observed.stages, "intake", INTAKE_SLOT, || stream.run(intake, stop));
+            let pumped = cores.spawn(scope, &observed.stages, "pump", PUMP_SLOT, || {
                 let keep_mark = |mark| news.marks.push(mark);
                 let note = |walked| reached.note(&news.history, walked);
                 pump_chunks(cluster, start, (hold, queue), chunks, observed, keep_mark, note)
             });
             let published =
-                cores.spawn(scope, "publisher", PUBLISHER_SLOT, || publisher.run(holds, filtered));
-            let decoded = cores.spawn(scope, "decoder", DECODER_SLOT, || decoding.run(batches));
+                cores.spawn(scope, &observed.stages, "publisher", PUBLISHER_SLOT, || {
+                    publisher.run(holds, filtered)
+                });
+            let decoded = cores
+                .spawn(scope, &observed.stages, "decoder", DECODER_SLOT, || decoding.run(batches));
             let watched = self.watch(news, || published.is_finished() || decoded.is_finished());
             stop.request();
             let (read, pumped, published, decoded) =

@@ -47,6 +47,7 @@ pub struct Run<'a> {
     pub shadow_rels: &'a [Pattern],
     pub initial_load: bool,
     pub pg_bin: Option<&'a Path>,
+    pub encoders: Option<usize>,
     pub use_module: bool,
     pub until: Option<Until>,
     pub stop: &'a Stop,
@@ -137,6 +138,7 @@ impl Run<'_> {
         let identity = Identity { system, home_database: home.unwrap_or_default(), name };
         let sink = self.sink.open(
             identity,
+            self.encoders,
             checkpoint.sink.as_deref(),
             Some(Arc::clone(access)),
             self.stop,

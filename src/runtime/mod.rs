@@ -3,7 +3,9 @@
 mod position;
 mod ring;
 mod stage;
+mod stage_times;
 
 pub use position::Position;
 pub use ring::{Consumer, Occupancy, Producer, ring};
 pub use stage::{Cores, Stop, thread_cpu_time};
+pub use stage_times::{StageTime, StageTimes};

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
+use super::stage_times::blocked;
+
 /// Fills free batches and passes them on.
 pub struct Producer<T> {
     free: Receiver<T>,
@@ -38,11 +40,11 @@ pub fn ring<T>(batches: impl ExactSizeIterator<Item = T>) -> (Producer<T>, Consu
 impl<T> Producer<T> {
     /// Waits for a free batch. `None`: the consumer is gone.
     pub fn take(&self) -> Option<T> {
-        self.free.recv().ok()
+        blocked(|| self.free.recv().ok())
     }
 
     pub fn take_within(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        self.free.recv_timeout(timeout)
+        blocked(|| self.free.recv_timeout(timeout))
     }
 
     /// False: the consumer is gone.
@@ -61,11 +63,11 @@ impl<T> Consumer<T> {
 
     /// Waits for a full batch. `None`: the stage before is gone, and all it sent has been taken.
     pub fn take(&self) -> Option<T> {
-        self.full.recv().ok()
+        blocked(|| self.full.recv().ok())
     }
 
     pub fn take_within(&self, timeout: Duration) -> Result<T, RecvTimeoutError> {
-        self.full.recv_timeout(timeout)
+        blocked(|| self.full.recv_timeout(timeout))
     }
 
     /// Hands the batch to the next stage or the pool. If that is gone the batch is dropped, and

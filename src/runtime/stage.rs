@@ -10,6 +10,8 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::time::ClockId;
 use nix::unistd::Pid;
 
+use super::StageTimes;
+
 /// The CPUs that this process may use.
 pub struct Cores(Vec<CoreId>);
 
@@ -27,14 +29,15 @@ impl Cores {
     pub fn spawn<'scope, T: Send + 'scope>(
         &self,
         scope: &'scope Scope<'scope, '_>,
-        name: &str,
+        times: &'scope StageTimes,
+        name: &'static str,
         slot: usize,
         work: impl FnOnce() -> T + Send + 'scope,
     ) -> ScopedJoinHandle<'scope, T> {
         let core = self.0.iter().rev().cycle().nth(slot).copied();
         let pinned = move || {
             core.map(core_affinity::set_for_current);
-            work()
+            times.count(name, work)
         };
         Builder::new().name(name.into()).spawn_scoped(scope, pinned).expect("a thread can start")
     }

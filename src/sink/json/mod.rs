@@ -5,6 +5,7 @@ mod encoder;
 mod file;
 mod layout;
 mod output;
+mod pool;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -22,6 +23,7 @@ use self::file::Position;
 use self::layout::Layout;
 use self::output::Output;
 pub use self::output::Target;
+use self::pool::{Job, Pool};
 use super::{Barrier, Sink};
 use crate::decode::{ForeignPrinter, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
@@ -34,11 +36,13 @@ type Announced = HashMap<TableId, Shape>;
 
 pub struct JsonLines {
     /// Of tables whose `schema` line is up to date.
-    layouts: HashMap<TableId, Layout>,
+    layouts: HashMap<TableId, Arc<Layout>>,
     announced: Announced,
     /// What the open transaction has replaced in `announced`.
     undo: Vec<(TableId, Option<Shape>)>,
     encoder: Encoder,
+    /// Its rows come after the block's lines.
+    pool: Option<Pool>,
     block: Block,
     printer: Box<dyn ForeignPrinter>,
     output: Output,
@@ -64,12 +68,50 @@ impl JsonLines {
             announced: if is_resumed { announced } else { Announced::default() },
             undo: Vec::new(),
             encoder: Encoder::default(),
+            pool: None,
             block: Block::default(),
             printer,
             output,
             uncommitted_bytes: 0,
             failure: None,
         })
+    }
+
+    /// With more than one, rows are encoded on that many threads.
+    pub fn with_encoders(self, count: usize) -> Self {
+        Self { pool: (count > 1).then(|| Pool::start(count)), ..self }
+    }
+
+    #[inline]
+    fn empty_pool(&mut self) -> Result<()> {
+        while let Some(pool) = self.pool.as_mut().filter(|pool| !pool.is_empty()) {
+            let job = pool.take(&mut self.encoder);
+            self.absorb(job)?;
+        }
+        Ok(())
+    }
+
+    fn absorb(&mut self, mut job: Job) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let (committed, open) = job.lines.bytes.split_at(job.commit.unwrap_or(0));
+        self.block.bytes.extend_from_slice(committed);
+        if job.commit.is_some() {
+            self.commit_block();
+        }
+        if let Some(error) = job.error.take() {
+            self.block.truncate(self.block.committed_bytes());
+            return self.write(false).and(Err(self.failure.insert(error).clone()));
+        }
+        self.block.bytes.extend_from_slice(open);
+        self.pool.as_mut().expect("the job came from it").give_back(job);
+        self.write_if_full()
+    }
+
+    fn commit_block(&mut self) {
+        if self.block.bytes.is_empty() && self.failure.is_none() {
+            self.uncommitted_bytes = 0;
+        }
+        self.block.commit();
     }
 
     /// How long the file was at the barrier with this `state`, if it is that barrier's file.
@@ -85,6 +127,7 @@ impl JsonLines {
         stamp: Option<Stamp>,
         line: impl FnOnce(&mut Encoder, &Layout, &mut Block) -> Result<()>,
     ) -> Result<()> {
+        self.empty_pool()?;
         let layout = match self.layouts.entry(table.id) {
             Entry::Occupied(known) if Arc::ptr_eq(&known.get().table, table) => known.into_mut(),
             entry => {
@@ -93,7 +136,7 @@ impl JsonLines {
                     self.encoder.schema(&layout, stamp, &mut self.block)?;
                     self.undo.push((table.id, self.announced.insert(table.id, shape)));
                 }
-                entry.insert_entry(layout).into_mut()
+                entry.insert_entry(Arc::new(layout)).into_mut()
             }
         };
         line(&mut self.encoder, layout, &mut self.block)?;
@@ -141,6 +184,14 @@ impl Sink for JsonLines {
     }
 
     fn row(&mut self, table: &Arc<Table>, row: &Row<'_>) -> Result<()> {
+        if let Some(pool) = &mut self.pool
+            && let Some(layout) = self.layouts.get(&table.id)
+            && Arc::ptr_eq(&layout.table, table)
+            && Pool::takes(layout, row)
+        {
+            let oldest = pool.push(layout, row).then(|| pool.send()).flatten();
+            return oldest.map_or(Ok(()), |job| self.absorb(job));
+        }
         self.encode(table, row.stamp, |encoder, layout, block| encoder.row(layout, row, block))
     }
 
@@ -155,6 +206,7 @@ impl Sink for JsonLines {
     }
 
     fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>, _: bool) -> Result<()> {
+        self.empty_pool()?;
         self.encoder.event("drop", &Layout::new(table), stamp, &mut self.block)?;
         self.layouts.remove(&table.id);
         self.undo.push((table.id, self.announced.remove(&table.id)));
@@ -162,15 +214,16 @@ impl Sink for JsonLines {
     }
 
     fn commit(&mut self) -> Result<()> {
-        if self.block.bytes.is_empty() && self.failure.is_none() {
-            self.uncommitted_bytes = 0;
+        match self.pool.as_mut().filter(|pool| !pool.is_empty()) {
+            Some(pool) => pool.commit(),
+            None => self.commit_block(),
         }
-        self.block.commit();
         self.undo.clear();
         Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
+        self.empty_pool()?;
         self.write(false)
     }
 
@@ -190,6 +243,8 @@ impl Sink for JsonLines {
     }
 
     fn abandon(&mut self) -> Result<()> {
+        // A row that fails here is noted in `failure`.
+        _ = self.empty_pool();
         for (id, shape) in self.undo.drain(..).rev() {
             self.layouts.remove(&id);
             match shape {
