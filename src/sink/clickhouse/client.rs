@@ -25,8 +25,6 @@ const SETTINGS: &[(&str, &str)] = &[
     // By default a column that does not match is dropped or converted in silence.
     ("input_format_skip_unknown_fields", "0"),
     ("input_format_native_allow_types_conversion", "0"),
-    // A block that is sent again after a TRUNCATE is no duplicate.
-    ("insert_deduplicate", "0"),
     ("max_query_size", "1073741824"),
     ("max_table_size_to_drop", "0"),
     ("max_partition_size_to_drop", "0"),
@@ -34,10 +32,54 @@ const SETTINGS: &[(&str, &str)] = &[
 const QUORUM: &[(&str, &str)] = &[("insert_quorum", "auto"), ("insert_quorum_parallel", "0")];
 
 /// Overload, a restart, a lost replica or Keeper, a full disk, or an answer that says neither way.
-const PASSING_CODES: &[u32] = &[
-    3, 159, 164, 201, 202, 203, 209, 210, 216, 225, 236, 241, 242, 243, 244, 252, 254, 279, 285,
-    286, 289, 319, 341, 384, 394, 425, 439, 473, 499, 517, 519, 529, 571, 574, 584, 667, 692, 722,
-    735, 745, 999, 1000,
+pub const PASSING_ERRORS: &[(u32, &str)] = &[
+    (3, "UNEXPECTED_END_OF_FILE"),
+    (75, "CANNOT_WRITE_TO_FILE_DESCRIPTOR"),
+    (95, "CANNOT_READ_FROM_SOCKET"),
+    (96, "CANNOT_WRITE_TO_SOCKET"),
+    (159, "TIMEOUT_EXCEEDED"),
+    (173, "CANNOT_ALLOCATE_MEMORY"),
+    (201, "QUOTA_EXCEEDED"),
+    (202, "TOO_MANY_SIMULTANEOUS_QUERIES"),
+    (203, "NO_FREE_CONNECTION"),
+    (209, "SOCKET_TIMEOUT"),
+    (210, "NETWORK_ERROR"),
+    (216, "QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING"),
+    (225, "NO_ZOOKEEPER"),
+    (234, "NO_REPLICA_HAS_PART"),
+    (236, "ABORTED"),
+    (241, "MEMORY_LIMIT_EXCEEDED"),
+    (242, "TABLE_IS_READ_ONLY"),
+    (243, "NOT_ENOUGH_SPACE"),
+    (244, "UNEXPECTED_ZOOKEEPER_ERROR"),
+    (252, "TOO_MANY_PARTS"),
+    (254, "NO_ACTIVE_REPLICAS"),
+    (265, "NO_AVAILABLE_REPLICA"),
+    (279, "ALL_CONNECTION_TRIES_FAILED"),
+    (285, "TOO_FEW_LIVE_REPLICAS"),
+    (286, "UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE"),
+    (289, "REPLICA_IS_NOT_IN_QUORUM"),
+    (319, "UNKNOWN_STATUS_OF_INSERT"),
+    (341, "UNFINISHED"),
+    (384, "PART_IS_TEMPORARILY_LOCKED"),
+    (394, "QUERY_WAS_CANCELLED"),
+    (416, "REPLICA_STATUS_CHANGED"),
+    (425, "SYSTEM_ERROR"),
+    (439, "CANNOT_SCHEDULE_TASK"),
+    (473, "DEADLOCK_AVOIDED"),
+    (499, "S3_ERROR"),
+    (500, "AZURE_BLOB_STORAGE_ERROR"),
+    (517, "CANNOT_ASSIGN_ALTER"),
+    (529, "NOT_A_LEADER"),
+    (571, "DATABASE_REPLICATION_FAILED"),
+    (667, "NOT_INITIALIZED"),
+    (692, "TOO_MANY_MUTATIONS"),
+    (722, "ASYNC_LOAD_WAIT_FAILED"),
+    (733, "TABLE_IS_BEING_RESTARTED"),
+    (735, "QUERY_WAS_CANCELLED_BY_CLIENT"),
+    (745, "SERVER_OVERLOADED"),
+    (999, "KEEPER_EXCEPTION"),
+    (1000, "POCO_EXCEPTION"),
 ];
 const LOGIN_CODES: &[u32] = &[192, 193, 194, 195, 516];
 
@@ -78,6 +120,13 @@ impl Client {
             wants_quorum: false,
             stop: stop.clone(),
         }
+    }
+
+    /// For another thread, once whatever an earlier run sent on this lane has ended.
+    pub fn lane(&self, name: &str) -> Result<Self> {
+        let lane = Self { query_id: format!("{}-{name}", self.query_id), ..self.clone() };
+        lane.persist(|_| lane.run("SELECT 1"))?;
+        Ok(lane)
     }
 
     /// One attempt. An error of class `Retry` leaves it open whether the statement ran.
@@ -142,7 +191,7 @@ impl Client {
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let request = request.config().timeout_per_call(timeout).build();
-        let lost = |error| self.lost(error);
+        let lost = |error| self.unreachable(&error);
         let mut response =
             request.header("Authorization", format!("Basic {login}")).send(body).map_err(lost)?;
         let code = response.headers().get("X-ClickHouse-Exception-Code");
@@ -158,7 +207,7 @@ impl Client {
                 "ClickHouse refused the login of {}. Correct the user or password in --sink, or set CLICKHOUSE_PASSWORD",
                 self.url
             )),
-            Some(code) if PASSING_CODES.contains(&code) => {
+            Some(code) if PASSING_ERRORS.iter().any(|(passing, _)| *passing == code) => {
                 Error::retry(format!("ClickHouse said: {said}"))
             }
             Some(_) => Error::permanent(format!("ClickHouse said: {said}")),
@@ -168,6 +217,22 @@ impl Client {
             }
             None => self.unexpected(format_args!("{status}: {said}")),
         })
+    }
+
+    fn unreachable(&self, error: &ureq::Error) -> Error {
+        let cause = match error {
+            ureq::Error::Io(error) => error.get_ref().and_then(|cause| cause.downcast_ref()),
+            ureq::Error::Rustls(cause) => Some(cause),
+            _ => None,
+        };
+        match cause {
+            Some(cause @ rustls::Error::InvalidCertificate(_)) => Error::permanent(format!(
+                "cannot trust ClickHouse at {}: {cause}. Check the host's name, or set \
+                 SSL_CERT_FILE to the certificate of the authority that signed it",
+                self.url
+            )),
+            _ => self.lost(error),
+        }
     }
 
     /// Repeats `work` while it fails for a passing reason. It is told whether it has failed before.

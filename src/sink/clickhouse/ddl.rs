@@ -8,8 +8,13 @@ use super::layout::{Field, LEAF_COLUMN, Layout, OWN_COLUMNS};
 use super::sql;
 use crate::decode::TableId;
 use crate::error::{Error, Result};
+use crate::failpoint;
 use crate::pgwire::replication::now;
 use crate::wal::SystemId;
+
+/// Versions make a repeated block harmless, and one that is sent again after a TRUNCATE must land.
+const TABLE_SETTINGS: &str = "allow_nullable_key = 1, replicated_deduplication_window = 0, \
+    fsync_after_insert = 1, fsync_part_directory = 1";
 
 /// A statement, and the tables that it changes.
 pub struct Step(String, [String; 2]);
@@ -62,11 +67,13 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
     let dropped =
         table.columns.iter().find(|it| it.origin.as_ref().is_some_and(|it| is_dropped(it.0)));
     let drop = dropped.map(|column| format!("DROP COLUMN {}", sql::name(&column.name)));
-    drop.or(modify)
-        .or(rename)
-        .map(Difference::Alter)
-        .or(add.map(Difference::Add))
-        .unwrap_or(Difference::None)
+    // `ALTER` takes `a.b` for a part of `a`, and would drop it along with that.
+    let mut names =
+        (table.columns.iter().map(|it| &it.name)).chain(layout.fields.iter().map(|it| &it.name));
+    match drop.or(modify).or(rename).map(Difference::Alter).or(add.map(Difference::Add)) {
+        Some(_) if names.any(|name| name.contains('.')) => Difference::Rebuild,
+        step => step.unwrap_or(Difference::None),
+    }
 }
 
 /// Whether ClickHouse keeps every value as it is.
@@ -81,6 +88,29 @@ fn can_modify(type_name: &str, field: &Field) -> bool {
             ) => scale == old && precision >= before,
             (kind, wanted) => kind.as_ref() == Ok(wanted),
         }
+}
+
+/// ClickHouse would take arrays `a.x` and `a.y` for one structure, and demand equal lengths.
+fn looks_nested(layout: &Layout) -> bool {
+    let stems = || layout.fields.iter().map(|field| field.name.split('.').next());
+    let arrays = layout.fields.iter().filter(|field| matches!(field.kind, Kind::Array(_)));
+    let mut dotted = arrays.filter_map(|field| field.name.split_once('.'));
+    dotted.any(|(stem, _)| stems().filter(|it| *it == Some(stem)).count() > 1)
+}
+
+/// The name of a table that is set aside. It must fit a file's, where odd bytes take three each.
+pub fn name_aside(name: &str, suffix: &str) -> String {
+    const ROOM: usize = 150;
+    let mut used = 0;
+    let fits = |letter: &char| {
+        used += if letter.is_ascii_alphanumeric() || *letter == '_' {
+            1
+        } else {
+            3 * letter.len_utf8()
+        };
+        used <= ROOM
+    };
+    name.trim_end_matches(suffix).chars().take_while(fits).chain(suffix.chars()).collect()
 }
 
 pub fn add_clause(layout: &Layout, index: usize, default: &str) -> String {
@@ -155,6 +185,7 @@ impl Ddl {
                         .unexpected(format_args!("this had no effect: {statement}")));
                 }
                 self.client.run(&statement)?;
+                failpoint::reach("sink altered");
                 self.inventory.refresh(&self.client, &[&one, &other])?;
                 last = statement;
             }
@@ -220,18 +251,21 @@ impl Ddl {
         let columns = layout.fields.iter().map(|field| field.definition(""));
         let columns =
             sql::list(columns.chain(own.map(|(name, type_name)| format!("{name} {type_name}"))));
+        // A key that was deleted from one partition must not hide the row that another was loaded with.
         let order = match (layout.key.is_empty(), layout.is_partition()) {
-            (false, _) => layout.key_names(),
+            (false, false) => layout.key_names(),
+            (false, true) => format!("{}, _leaf", layout.key_names()),
             (true, false) => "_lsn".into(),
             (true, true) => "_leaf, _lsn".into(),
         };
         let statement = format!(
             "CREATE TABLE {} ({columns}, INDEX _lsn _lsn TYPE minmax GRANULARITY 1) \
              ENGINE = {}ReplacingMergeTree(_lsn, _is_deleted) {} ORDER BY ({order}) \
-             SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1 COMMENT {}",
+             SETTINGS {TABLE_SETTINGS}{} COMMENT {}",
             self.qualified(name),
             if self.is_replicated { "Replicated" } else { "" },
             if layout.is_partition() { "PARTITION BY _leaf" } else { "" },
+            if looks_nested(layout) { ", share_nested_offsets = 0" } else { "" },
             note.comment()
         );
         self.converge(|ddl| {

@@ -26,6 +26,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::client::PASSING_ERRORS;
 pub use self::read_back::{ReadBack, Sent, Writer};
 pub use self::settings::{Settings, Url};
 use self::{
@@ -152,7 +153,7 @@ impl ClickHouse {
         let (checked, leaves, filling, buffered_bytes, rewriting, warned, scratch) =
             Default::default();
         Ok(Self {
-            sender: Sender::start(ddl.client.clone()),
+            sender: Sender::start(ddl.client.lane("rows")?),
             planner: Planner { settings: settings.clone(), home_database, widened },
             printer,
             resumed_from: state.version,

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use super::client::Client;
 use super::sql;
 use crate::error::{Context, Error, Result};
+use crate::failpoint;
 use crate::runtime::Cores;
 
 const QUEUED_BLOCKS: usize = 2;
@@ -110,7 +111,13 @@ impl Sender {
     pub fn watch(&self) -> Box<dyn FnMut() -> Result<bool> + Send> {
         let (shared, last) = (Arc::clone(&self.shared), self.shared.state().next_ticket);
         // A failure is the decoder's to report.
-        Box::new(move || Ok(shared.state().outstanding.first().is_none_or(|&first| first > last)))
+        Box::new(move || {
+            let is_durable = shared.state().outstanding.first().is_none_or(|&first| first > last);
+            if is_durable {
+                failpoint::reach("sink synced");
+            }
+            Ok(is_durable)
+        })
     }
 }
 
@@ -126,6 +133,7 @@ fn send_all(client: &Client, queue: &channel::Receiver<Insert>, shared: &Shared)
                  or run `walpump reload {source}`"
             )
         })?;
+        failpoint::reach("sink written");
         crate::decode::recycle(&mut packed);
         // A count that fails only leaves the pace as it is.
         let parts = (counted.elapsed() > COUNT_PARTS_EVERY).then(|| count_parts(client).ok());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::block::Block;
 use super::cell::{self, Source, Way};
-use super::ddl::{Difference, add_clause, difference, staging_name};
+use super::ddl::{Difference, add_clause, difference, name_aside, staging_name};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::{ClickHouse, Leaf, Load, about};
@@ -157,7 +157,8 @@ impl ClickHouse {
             )));
         }
         self.settle(holder.owner)?;
-        self.ddl.rename(holder.owner, &format!("{}__former_{}", layout.name, holder.owner.oid))
+        let suffix = format!("__former_{}", holder.owner.oid);
+        self.ddl.rename(holder.owner, &name_aside(&layout.name, &suffix))
     }
 
     fn take_name(&mut self, layout: &Layout) -> Result<()> {
@@ -261,14 +262,17 @@ impl ClickHouse {
         {
             self.discard(table.id);
         }
-        if !self.is_replay(table, stamp) {
+        if self.is_replay(table, stamp) {
+            self.discard(table.id);
+            self.ddl.drop_staging(&staging_name(table.id))?;
+        } else {
             self.mark(owner, version)?;
             self.ddl.drop_staging(&staging_name(table.id))?;
             if table.root.is_some() && root_stays {
                 self.clear_rows(table)?;
             } else if let Some((existing, note)) = self.ddl.inventory.of(owner) {
                 let suffix = format!("__dropped_{}", note.made / 1000);
-                let name = format!("{}{suffix}", existing.name.trim_end_matches(&suffix));
+                let name = name_aside(&existing.name, &suffix);
                 self.ddl.rename(owner, &name)?;
                 self.ddl.amend(owner, |note| {
                     (note.is_retired, note.applied_before) = (true, version + 1)
@@ -282,7 +286,8 @@ impl ClickHouse {
     /// Starts a staging table, which readers do not see until it is whole.
     pub(super) fn stage(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         let (id, version) = (table.id, self.version(stamp));
-        if self.is_replay(table, stamp) {
+        // A table can come back at the very version at which it left, whose note is one further.
+        if stamp.is_some() && version + 1 < self.ddl.inventory.applied_before(owner_of(table)) {
             return Ok(());
         } else if self.leaves.get(&id).is_some_and(|leaf| leaf.load.is_some()) {
             self.discard(id);
