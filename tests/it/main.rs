@@ -3,6 +3,7 @@
 pub mod support;
 
 mod capture;
+mod clickhouse;
 mod connect;
 mod ddl;
 mod first_start;

@@ -8,7 +8,7 @@ use walpump::wal::Lsn;
 use super::{T, drain, finish, source, streamed};
 use crate::support::{Changes, Follower, Source, each_major};
 
-const FILES: [&str; 3] = [
+pub const FILES: [&str; 3] = [
     include_str!("cases/shapes.sql"),
     include_str!("cases/names.sql"),
     include_str!("cases/files.sql"),

@@ -1,6 +1,6 @@
 //! Schema changes: each row is decoded under the descriptor it was written with.
 
-mod cases;
+pub mod cases;
 mod concurrent;
 mod databases;
 mod fence;
@@ -22,7 +22,7 @@ const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 const FLUSH: &str = "SELECT pg_logical_emit_message(true, 'flush', '')";
 
 /// It keeps its WAL, for [`drain`], and has the tablespace `spare`.
-fn source(major: Major) -> Source {
+pub fn source(major: Major) -> Source {
     let builder = Source::builder(major).setting("wal_keep_size", "1GB");
     let source = builder.setting("allow_in_place_tablespaces", "on").start();
     source.sql("CREATE TABLESPACE spare LOCATION ''");

@@ -1,7 +1,7 @@
 //! Kills walpump, the shadow and the source under a workload. Knows nothing of the sink.
 
-use std::env;
 use std::os::unix::process::ExitStatusExt;
+use std::{env, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -22,6 +22,8 @@ enum Blow {
     Saving(&'static str),
     Compacting(&'static str),
     Loading,
+    /// The sink's server, while the workload goes on.
+    Sink,
 }
 
 const BLOWS: [Blow; 16] = [
@@ -47,6 +49,8 @@ pub struct Havoc<'a> {
     follower: &'a Follower<'a>,
     workload: Workload<'a>,
     dice: Dice,
+    blows: Vec<Blow>,
+    restart_sink: Option<&'a (dyn Fn() + Sync)>,
 }
 
 fn number(variable: &str, default: u64) -> u64 {
@@ -58,18 +62,26 @@ impl<'a> Havoc<'a> {
     pub fn begin(follower: &'a Follower<'a>) -> Self {
         let seed = number("WALPUMP_SEED", 1);
         println!("WALPUMP_SEED={seed}");
-        let havoc = Self { follower, workload: Workload::new(follower.source()), dice: Dice(seed) };
+        let (workload, blows) = (Workload::new(follower.source()), BLOWS.to_vec());
+        let havoc = Self { follower, workload, dice: Dice(seed), blows, restart_sink: None };
         assert_killed(havoc.armed("rows loaded", 1));
         havoc.catch_up();
         havoc
     }
 
-    /// Deals every blow in each sixteen rounds, and then lets walpump catch up.
+    /// For a sink with tables on a server, which `restart` kills and starts again.
+    pub fn with_sink_server(mut self, restart: &'a (dyn Fn() + Sync)) -> Self {
+        self.blows.extend([Blow::Sink, Blow::Often("sink altered")].repeat(2));
+        self.restart_sink = Some(restart);
+        self
+    }
+
+    /// Deals every blow before it repeats one, and then lets walpump catch up.
     pub fn wreak(mut self) {
         let mut deck = Vec::new();
         for round in 1..=number("WALPUMP_CRASH_ROUNDS", 30) {
             if deck.is_empty() {
-                deck.extend(BLOWS);
+                deck.extend(&self.blows);
             }
             let blow = deck.swap_remove(self.dice.below(deck.len() as u64) as usize);
             println!("round {round}: {blow:?}");
@@ -105,6 +117,16 @@ impl<'a> Havoc<'a> {
                 running
             }
             Blow::Shadow | Blow::Source | Blow::Everything => self.kill_servers(blow),
+            Blow::Sink => {
+                let mut running = self.command().spawn().streaming();
+                thread::scope(|scope| {
+                    scope.spawn(self.restart_sink.unwrap());
+                    self.work();
+                });
+                self.work();
+                running.signal(Signal::SIGKILL);
+                running
+            }
             Blow::Often(step) => {
                 // One write can take many transactions.
                 let count = if step == "sink written" { 1 } else { 1 + self.dice.below(4) };

@@ -1,0 +1,117 @@
+//! Runs the scripts in `cases/`. Each case has a schema of its own, with two rows in a table `t`.
+//! `-- then` divides it into phases: the first is there to be loaded, and the rest are streamed.
+
+use std::os::unix::process::ExitStatusExt;
+
+use super::oracle::assert_equal;
+use super::proxy::Proxy;
+use super::{columns, follow, tables, until_current};
+use crate::ddl;
+use crate::support::{ClickHouse, Follower, Source, each_major, newest};
+
+const DDL: &str = include_str!("cases/ddl.sql");
+const PARTITIONS: &str = include_str!("cases/partitions.sql");
+const ROWS: &str = include_str!("cases/rows.sql");
+
+/// `big` gives a value that is stored out of line.
+const BIG: &str = "CREATE FUNCTION big(seed int) RETURNS text
+    RETURN (SELECT string_agg(md5(seed || '.' || g), '') FROM generate_series(1, 200) g);";
+const T: &str =
+    "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b');";
+
+/// A script for each phase of all the file's cases.
+fn phases(file: &str) -> Vec<String> {
+    let mut phases = vec![BIG.to_owned()];
+    for case in file.split("-- case: ").skip(1) {
+        let (schema, script) = case.split_once('\n').unwrap();
+        phases[0] += &format!("CREATE SCHEMA {schema}; SET search_path = {schema};");
+        // Partitions bring their own tables.
+        phases[0] += if file == PARTITIONS { "" } else { T };
+        for (number, part) in script.split("-- then\n").enumerate() {
+            phases.resize(phases.len().max(number + 1), String::new());
+            phases[number] += &format!("SET search_path = {schema}, public;\n{part}");
+        }
+    }
+    phases
+}
+
+fn check_phases(follower: &Follower, server: &ClickHouse, phases: &[String]) {
+    for (number, phase) in phases.iter().enumerate() {
+        println!("phase {number}");
+        follower.source().sql(phase);
+        follower.catch_up();
+        assert_equal(follower.source(), server);
+    }
+}
+
+#[test]
+fn tables_follow_ddl_on_every_major_and_dropped_ones_are_kept() {
+    let server = ClickHouse::new();
+    each_major(|major| {
+        let source = Source::new(major);
+        check_phases(&follow(&source, &server), &server, &phases(DDL));
+        let kept = tables(&server, "dropped__t__dropped_%");
+        assert_eq!(
+            server.sql(&format!("SELECT v FROM sink.{kept} FINAL ORDER BY id")),
+            "a\nb\nlast"
+        );
+        assert_eq!(columns(&server, "retyped__t"), "id Int64, v Nullable(Int32)");
+        server.sql("DROP DATABASE sink SYNC");
+    });
+}
+
+#[test]
+fn tables_follow_every_change_that_the_json_lines_do() {
+    let (source, server) = (ddl::source(newest()), ClickHouse::new());
+    let follower = follow(&source, &server);
+    let running = follower.spawn();
+    ddl::cases::run_cases(&source, &ddl::cases::FILES);
+    running.terminate().succeeds();
+    follower.catch_up();
+    assert_equal(&source, &server);
+}
+
+#[test]
+fn rows_keep_their_identity_and_their_untouched_values() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    let proxy = Proxy::plain(&server);
+    let follower = Follower::new(&source, &proxy.url("http")).with_load();
+    check_phases(&follower, &server, &phases(ROWS));
+    let look_ups = proxy.count("`untouched__doc` FINAL");
+    assert!((1..30).contains(&look_ups), "{look_ups} look-ups for hundreds of rows");
+    // A second load would make up for any mistake.
+    for table in ["untouched__doc", "large_key__doc", "moved__t", "one_position__t"] {
+        assert_eq!(proxy.count(&format!("AND `sink`.`{table}`")), 0, "{table} was loaded again");
+    }
+}
+
+/// Loses replies, dies between steps, and at last starts again from the first checkpoint.
+fn check_repetition(file: &str) {
+    let (source, server) = (ddl::source(newest()), ClickHouse::new());
+    let (proxy, phases) = (Proxy::lossy(&server), phases(file));
+    let follower = Follower::new(&source, &proxy.url("http")).with_load();
+    check_phases(&follower, &server, &phases[..1]);
+    let old = follower.twin().with_load();
+    for phase in &phases[1..] {
+        source.sql(phase);
+        let killed = until_current(&follower).env("WALPUMP_FAILPOINT", "sink written:2").run();
+        assert_eq!(killed.status.signal(), Some(9), "{killed:#?}");
+        follower.catch_up();
+        assert_equal(&source, &server);
+    }
+    assert!(proxy.count("EXCHANGE TABLES") > 0);
+    let before = tables(&server, "%");
+    old.catch_up();
+    assert_equal(&source, &server);
+    assert_eq!(tables(&server, "%"), before);
+}
+
+#[test]
+fn ddl_survives_lost_replies_and_a_replay_from_an_old_checkpoint() {
+    check_repetition(DDL);
+}
+
+#[test]
+fn partitions_survive_lost_replies_and_a_replay_from_an_old_checkpoint() {
+    check_repetition(PARTITIONS);
+}

@@ -1,0 +1,132 @@
+//! A ClickHouse that refuses, is away, is busy or is killed, and one behind TLS.
+
+use std::process::Command;
+
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use walpump::pgwire::crypto_provider;
+use walpump::sink::clickhouse::PASSING_ERRORS;
+
+use super::oracle::assert_equal;
+use super::proxy::Proxy;
+use super::{DATABASE, follow, until_current};
+use crate::recovery::{havoc::Havoc, small_segments};
+use crate::support::{ClickHouse, Follower, Scratch, Source, Walpump, newest, stdout_of};
+
+fn source_with_table() -> Source {
+    let source = Source::new(newest());
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a')");
+    source
+}
+
+#[test]
+fn passing_errors_have_the_codes_that_the_server_gives_them() {
+    let server = ClickHouse::new();
+    for (code, name) in PASSING_ERRORS {
+        assert_eq!(server.sql(&format!("SELECT errorCodeToName({code})")), *name);
+    }
+}
+
+#[test]
+fn a_wrong_password_leaves_no_slot_and_no_password_is_printed_or_kept() {
+    let (source, server) = (source_with_table(), ClickHouse::new());
+    let wrong =
+        Follower::new(&source, &server.url(DATABASE).replace(ClickHouse::PASSWORD, "mistaken"));
+    let refused = until_current(&wrong).run().exits_with(3).says("refused the login");
+    assert!(!refused.stderr.contains("mistaken"), "{}", refused.stderr);
+    assert_eq!(source.sql("SELECT count(*) FROM pg_replication_slots"), "0");
+
+    let follower = follow(&source, &server);
+    assert!(!follower.catch_up().stderr.contains(ClickHouse::PASSWORD));
+    follower.assert_state_lacks(&format!("walpump:{}", ClickHouse::PASSWORD));
+}
+
+#[test]
+fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
+    let (source, server) = (source_with_table(), ClickHouse::new());
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    let mut running = follower.spawn();
+    server.kill();
+    source.sql(
+        "INSERT INTO t VALUES (2, 'b'); ALTER TABLE t ADD n int; INSERT INTO t VALUES (3, 'c', 3)",
+    );
+    running.wait_until("it says that it waits", |it| it.stderr().contains("Waiting for it"));
+    server.start();
+    running
+        .wait_until("the rows arrive", |_| server.sql("SELECT count() FROM sink.t FINAL") == "3");
+    assert_equal(&source, &server);
+
+    server.sql("ALTER TABLE sink.t ADD CONSTRAINT small CHECK id < 4");
+    source.sql("INSERT INTO t VALUES (4, 'd', 4)");
+    running.wait().exits_with(3).says("`walpump reload public.t`");
+    Walpump::new("reload").arg("public.t").option("--state", follower.state()).run().succeeds();
+    follower.catch_up();
+    assert_equal(&source, &server);
+}
+
+#[test]
+fn a_table_that_was_dropped_by_hand_gets_its_rows_back() {
+    let (source, server) = (source_with_table(), ClickHouse::new());
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    for (id, damage) in [(2, "DROP TABLE sink.t SYNC"), (3, "DROP DATABASE sink SYNC")] {
+        server.sql(damage);
+        source.sql(&format!("INSERT INTO t VALUES ({id}, 'b')"));
+        follower.catch_up();
+        assert_equal(&source, &server);
+    }
+}
+
+#[test]
+fn parts_stay_few_with_two_hundred_busy_tables() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    let follower = follow(&source, &server);
+    let mut running = follower.spawn();
+    source.sql(
+        "SELECT format('CREATE TABLE t%s (id int PRIMARY KEY)', n) FROM generate_series(0, 199) n \\gexec
+         SELECT format('INSERT INTO t%s VALUES (%s)', n % 200, n) FROM generate_series(0, 19999) n \\gexec",
+    );
+    let rows = "SELECT sum(total_rows) FROM system.tables WHERE database = 'sink'";
+    running.wait_until("the rows arrive", |_| server.sql(rows) == "20000");
+    let inserts = "SELECT max(max_block_number) FROM system.parts WHERE database = 'sink'";
+    let inserts: u32 = server.sql(inserts).parse().unwrap();
+    assert!(inserts <= 50, "a table took its 100 commits in {inserts} inserts");
+}
+
+#[test]
+fn https_needs_a_certificate_that_is_trusted() {
+    let (source, server, dir) = (source_with_table(), ClickHouse::new(), Scratch::new());
+    for name in ["server", "other"] {
+        let request = format!(
+            "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={name} -keyout {name}.key \
+             -out {name}.crt -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+        );
+        stdout_of(Command::new("openssl").args(request.split_whitespace()).current_dir(dir.path()));
+    }
+    let certificate = CertificateDer::from_pem_file(dir.join("server.crt")).unwrap();
+    let key = PrivateKeyDer::from_pem_file(dir.join("server.key")).unwrap();
+    let tls = ServerConfig::builder_with_provider(crypto_provider());
+    let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let proxy = Proxy::secure(&server, tls.with_single_cert(vec![certificate], key).unwrap());
+
+    let follower = Follower::new(&source, &proxy.url("https")).with_load();
+    let trusting = |file| until_current(&follower).env("SSL_CERT_FILE", dir.join(file)).run();
+    trusting("other.crt").exits_with(3).says("SSL_CERT_FILE");
+    assert_eq!(proxy.count(""), 0);
+    trusting("server.crt").succeeds();
+    assert_equal(&source, &server);
+}
+
+#[test]
+fn tables_equal_the_source_whatever_is_killed_and_whenever() {
+    let (source, server) = (small_segments(newest()).start(), ClickHouse::new());
+    let follower = follow(&source, &server);
+    let restart = || {
+        server.kill();
+        server.start();
+    };
+    Havoc::begin(&follower).with_sink_server(&restart).wreak();
+    assert_equal(&source, &server);
+}

@@ -1,0 +1,36 @@
+//! `SELECT ... FINAL` equals the source, against a real ClickHouse.
+
+mod cases;
+mod faults;
+mod oracle;
+mod proxy;
+mod settings;
+mod values;
+
+use crate::support::{ClickHouse, Follower, Source, Walpump};
+
+/// The ClickHouse database of every test.
+const DATABASE: &str = "sink";
+
+fn follow<'a>(source: &'a Source, server: &ClickHouse) -> Follower<'a> {
+    Follower::new(source, &server.url(DATABASE)).with_load()
+}
+
+fn until_current(follower: &Follower) -> Walpump {
+    follower.command().option("--until-lsn", "current")
+}
+
+/// `name Type` of each column that comes from the source.
+fn columns(server: &ClickHouse, table: &str) -> String {
+    server.sql(&format!(
+        "SELECT arrayStringConcat(groupArray(name || ' ' || type), ', ') FROM system.columns
+         WHERE database = '{DATABASE}' AND table = '{table}' AND NOT startsWith(name, '_') FORMAT TSVRaw"
+    ))
+}
+
+/// The names of the tables that match a `LIKE` pattern, a line each.
+fn tables(server: &ClickHouse, pattern: &str) -> String {
+    server.sql(&format!(
+        "SELECT name FROM system.tables WHERE database = '{DATABASE}' AND name LIKE '{pattern}' ORDER BY name"
+    ))
+}

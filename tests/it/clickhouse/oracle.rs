@@ -1,0 +1,118 @@
+//! Compares ClickHouse with the source without the sink's code. ClickHouse prints its values, and
+//! PostgreSQL reads them as the column's type. A `String` must be the source's text to the letter.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use walpump::pgwire::{quote_ident, quote_literal};
+
+use super::DATABASE;
+use crate::support::values::OUTPUT_SETTINGS;
+use crate::support::{ClickHouse, Source};
+
+const SOURCE_TABLES: &str = "
+SELECT jsonb_build_object(
+    'name', CASE nspname WHEN 'public' THEN '' ELSE nspname || '__' END || relname,
+    'rows', CASE relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || c.oid::regclass,
+    'is_populated', relispopulated,
+    'columns', (SELECT jsonb_agg(ARRAY[attname::text, format_type(atttypid, atttypmod)] ORDER BY attnum)
+                FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped))
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE c.oid >= 16384 AND relpersistence = 'p' AND NOT relispartition AND relname <> 'wide'
+  AND (relkind IN ('r', 'm') OR relkind = 'p' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))";
+
+#[derive(Deserialize)]
+struct SourceTable {
+    name: String,
+    rows: String,
+    is_populated: bool,
+    columns: Vec<(String, String)>,
+}
+
+fn parse<T: DeserializeOwned>(lines: &str) -> Vec<T> {
+    lines.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+}
+
+fn backquoted(name: &str) -> String {
+    format!("`{}`", name.replace('\\', r"\\").replace('`', "``"))
+}
+
+/// The names and types of the source's columns in each table that has not been set aside.
+fn sink_tables(server: &ClickHouse) -> BTreeMap<String, Vec<(String, String)>> {
+    let listed = server.sql(&format!(
+        "SELECT table, name, type FROM system.columns WHERE database = '{DATABASE}'
+         AND name NOT IN ('_lsn', '_xid', '_commit_ts', '_is_deleted', '_leaf')
+         AND NOT match(table, '__(dropped|former)_') ORDER BY position FORMAT JSONCompactEachRow"
+    ));
+    let mut tables = BTreeMap::<_, Vec<_>>::new();
+    for (table, name, type_name) in parse::<(String, String, String)>(&listed) {
+        tables.entry(table).or_default().push((name, type_name));
+    }
+    tables
+}
+
+/// A ClickHouse expression for a column's values as PostgreSQL's input.
+fn printed((name, type_name): &(String, String)) -> String {
+    let name = backquoted(name);
+    if !type_name.starts_with("Array") {
+        return format!("toString({name})");
+    }
+    let element = r#"'"' || replaceAll(replaceAll(toString(x), '\\', '\\\\'), '"', '\\"') || '"'"#;
+    format!(
+        "'{{' || arrayStringConcat(arrayMap(x -> ifNull({element}, 'NULL'), {name}), ',') || '}}'"
+    )
+}
+
+/// A query for some of the rows that only one side has.
+fn comparison(server: &ClickHouse, table: &SourceTable, columns: &[(String, String)]) -> String {
+    let values: Vec<_> = columns.iter().map(printed).collect();
+    let rows = server.sql(&format!(
+        "SELECT {} FROM {DATABASE}.{} FINAL FORMAT JSONCompactEachRow",
+        values.join(", "),
+        backquoted(&table.name)
+    ));
+    let rows = quote_literal(&format!("[{}]", rows.replace('\n', ",")));
+    let text =
+        |value: &str| format!("CASE num_nulls({value}) WHEN 0 THEN format('%s', {value}) END");
+    let (mut found, mut expected) = (Vec::new(), Vec::new());
+    for (place, ((name, source_type), (_, sink_type))) in
+        table.columns.iter().zip(columns).enumerate()
+    {
+        let is_text = sink_type.contains("String") && !sink_type.starts_with("Array");
+        found.push(text(&format!("(r->>{place})::{}", if is_text { "text" } else { source_type })));
+        expected.push(text(&quote_ident(name)));
+    }
+    let (found, expected) = (found.join(", "), expected.join(", "));
+    let expected = match table.is_populated {
+        true => format!("SELECT ARRAY[{expected}] FROM {}", table.rows),
+        false => "SELECT ARRAY[''] WHERE false".into(),
+    };
+    format!(
+        "WITH sink (r) AS (SELECT ARRAY[{found}] FROM json_array_elements({rows}) r), source (r) AS ({expected})
+         SELECT {}, side, left(r::text, 300) FROM (
+            (SELECT 'has' AS side, r FROM (TABLE sink EXCEPT ALL TABLE source) extra LIMIT 3) UNION ALL
+            (SELECT 'lacks', r FROM (TABLE source EXCEPT ALL TABLE sink) lost LIMIT 3)) odd;",
+        quote_literal(&table.name)
+    )
+}
+
+/// Every table, column and value. walpump must have caught up.
+#[track_caller]
+pub fn assert_equal(source: &Source, server: &ClickHouse) {
+    let (mut in_sink, mut faults) = (sink_tables(server), String::new());
+    let mut script = format!("{OUTPUT_SETTINGS} SET jit = off;");
+    let tables = parse::<SourceTable>(&source.sql(SOURCE_TABLES));
+    assert!(!tables.is_empty());
+    for table in tables {
+        let columns = in_sink.remove(&table.name).unwrap_or_default();
+        if columns.iter().map(|it| &it.0).eq(table.columns.iter().map(|it| &it.0)) {
+            script += &comparison(server, &table, &columns);
+        } else {
+            faults += &format!("{} has {columns:?} for {:?}\n", table.name, table.columns);
+        }
+    }
+    faults.extend(in_sink.keys().map(|name| format!("{name} is not in the source\n")));
+    faults += &source.sql(&script);
+    assert!(faults.is_empty(), "ClickHouse differs from the source:\n{faults}");
+}

@@ -1,0 +1,106 @@
+//! The `[clickhouse]` settings, and names that are taken.
+
+use std::fs;
+
+use super::oracle::assert_equal;
+use super::{columns, follow, until_current};
+use crate::support::{ClickHouse, Follower, Outcome, Scratch, Source, newest};
+
+fn run_with(follower: &Follower, settings: &str) -> Outcome {
+    let dir = Scratch::new();
+    fs::write(dir.join("walpump.toml"), settings).unwrap();
+    until_current(follower).option("--config", dir.join("walpump.toml")).run()
+}
+
+const SETTINGS: &str = r#"
+[clickhouse]
+views = "plain"
+[clickhouse.tables."public.t"]
+name = "chosen"
+columns = ["n", "tag", "body"]
+types = { n = "UInt8", tag = "LowCardinality(String)" }
+order_by = ["tag"]
+"#;
+
+#[test]
+fn settings_choose_name_columns_types_order_and_views() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, tag text, body text, private text);
+         ALTER TABLE t REPLICA IDENTITY FULL; ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
+         INSERT INTO t VALUES (1, 1, 'x', repeat('b', 9000), 'p'), (2, 2, NULL, 'b', 'p');
+         CREATE TABLE u (id int PRIMARY KEY, gone int); INSERT INTO u VALUES (1, 1)",
+    );
+    let follower = follow(&source, &server);
+    run_with(&follower, SETTINGS).succeeds();
+    source.sql(
+        "UPDATE t SET tag = 'y', n = 255 WHERE id = 1; UPDATE t SET n = 3 WHERE id = 2;
+         ALTER TABLE u DROP gone, ADD w text DEFAULT 'w'; ALTER TABLE u RENAME TO v",
+    );
+    run_with(&follower, SETTINGS).succeeds();
+    let viewed = "SELECT id, n, tag, length(body) FROM plain.chosen ORDER BY id";
+    assert_eq!(server.sql(viewed), "1\t255\ty\t9000\n2\t3\t\\N\t1");
+    assert_eq!(
+        columns(&server, "chosen"),
+        "id Int32, n Nullable(UInt8), tag LowCardinality(Nullable(String)), body Nullable(String)"
+    );
+    assert_eq!(
+        server.sql(
+            "SELECT sorting_key FROM system.tables WHERE database = 'sink' AND name = 'chosen'"
+        ),
+        "tag, id"
+    );
+    assert_eq!(server.sql("SHOW TABLES FROM plain"), "chosen\nv");
+    assert_eq!(server.sql("SELECT * FROM plain.v"), "1\tw");
+
+    source.sql("INSERT INTO t VALUES (3, 256, 'z', '')");
+    run_with(&follower, SETTINGS)
+        .exits_with(3)
+        .says("256 in column n of public.t in the row with id = 3");
+    run_with(&follower, &SETTINGS.replace("UInt8", "Int64")).succeeds();
+    assert_eq!(server.sql("SELECT n FROM plain.chosen ORDER BY id"), "255\n3\n256");
+
+    run_with(&follower, "").succeeds();
+    assert_equal(&source, &server);
+}
+
+#[test]
+fn a_mistake_in_the_settings_is_named() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1)");
+    let follower = follow(&source, &server);
+    for (setting, status, message) in [
+        ("types = { n = 'Int7' }", 2, "\"Int7\" is not a type"),
+        ("colums = ['n']", 2, "colums"),
+        ("columns = ['m']", 3, "a column m, which it does not have"),
+        ("order_by = ['n']", 3, "ALTER TABLE public.t REPLICA IDENTITY FULL"),
+    ] {
+        let settings = format!("[clickhouse.tables.'public.t']\n{setting}");
+        run_with(&follower, &settings).exits_with(status).says(message);
+    }
+    run_with(&follower, "[clickhouse]\nviews = 'sink'")
+        .exits_with(2)
+        .says("a database of their own");
+    follower.catch_up();
+    assert_equal(&source, &server);
+}
+
+#[test]
+fn a_name_that_is_taken_stops_the_run_and_harms_no_table() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    server.sql("CREATE DATABASE sink");
+    server.sql("CREATE TABLE sink.t ENGINE = MergeTree ORDER BY id AS SELECT 42 AS id");
+    source.sql("CREATE TABLE t AS SELECT 1 AS id; CREATE TABLE a__b AS SELECT 2 AS id");
+    let follower = follow(&source, &server);
+    run_with(&follower, "").exits_with(3).says("already has a table t that walpump did not make");
+    let mut settings = "[clickhouse.tables]\n'public.t'.name = 'ours'\n".to_owned();
+    run_with(&follower, &settings).succeeds();
+
+    source.sql("TRUNCATE t; CREATE SCHEMA a; CREATE TABLE a.b AS SELECT 3 AS id");
+    run_with(&follower, &settings).exits_with(3).says("public.a__b and a.b would both be");
+    settings += "'a.b'.name = 'b'";
+    run_with(&follower, &settings).succeeds();
+    for (table, rows) in [("t", "42"), ("ours FINAL", ""), ("a__b FINAL", "2"), ("b FINAL", "3")] {
+        assert_eq!(server.sql(&format!("SELECT id FROM sink.{table}")), rows, "{table}");
+    }
+}
