@@ -64,7 +64,8 @@ const MISFITS: &[(&str, &str, &str)] = &[
 #[test]
 fn each_type_keeps_its_edge_values_in_its_native_type() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
-    let each = |part: &dyn Fn(usize, &str, &str, Vec<&str>) -> String| {
+    type Part<'a> = &'a dyn Fn(usize, &str, &str, Vec<&str>) -> String;
+    let each = |part: Part<'_>| {
         let parts = FITTING.iter().enumerate();
         let parts =
             parts.map(|(n, (from, to, values))| part(n, from, to, values.split('|').collect()));
