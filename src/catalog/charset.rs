@@ -43,7 +43,7 @@ impl Charset {
     }
 
     /// `text` itself, if it is already what [`Self::append_utf8`] would append.
-    #[inline]
+    #[inline(always)]
     pub fn borrow_utf8<'a>(&self, text: &'a [u8]) -> Option<&'a str> {
         if is_ascii(text) {
             // SAFETY: ASCII is UTF-8.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::{Boundary, Head, Record, RecordSink};
 use crate::error::{Error, Result};
-use crate::runtime::{Consumer, Producer, ring};
+use crate::runtime::{Consumer, Producer, prefetch, ring};
 use crate::wal::{Kind, Lsn, Xid};
 
 const BATCHES: usize = 32;
+const PREFETCH_BYTES: usize = 1024;
 const KEPT_ARENA_BYTES: usize = 1 << 20;
 
 enum Entry {
@@ -42,11 +43,17 @@ impl Batch {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Queued<'_>> {
-        self.entries.iter().map(|entry| self.resolve(entry))
+        self.entries.iter().map(|entry| {
+            prefetch::for_read::<2, _>(entry, PREFETCH_BYTES);
+            if let Entry::Record { offset, .. } = entry {
+                prefetch::for_read::<4, _>(self.arena.as_ptr(), offset + PREFETCH_BYTES);
+            }
+            self.resolve(entry)
+        })
     }
 
     /// The record that [`Batch::iter`] gave at this place.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, index: usize) -> Record<'_> {
         match self.resolve(&self.entries[index]) {
             Queued::Record(record) => record,
@@ -92,6 +99,8 @@ impl RecordSink for Queue {
     fn record(&mut self, record: &Record<'_>) {
         let Record { head, top, block, main } = *record;
         let offset = self.batch.arena.len();
+        prefetch::for_write::<4, _>(self.batch.arena.as_ptr(), offset + PREFETCH_BYTES);
+        prefetch::for_write::<2, _>(self.batch.entries.as_ptr_range().end, PREFETCH_BYTES);
         self.batch.arena.extend_from_slice(block);
         self.batch.arena.extend_from_slice(main);
         let (block_bytes, main_bytes) = (block.len() as u32, main.len() as u32);

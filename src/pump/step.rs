@@ -4,6 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::chosen::Chosen;
 use super::{Core, Head, Mark, Reason, Record, RecordSink, Verdict};
+use crate::runtime::prefetch;
 use crate::telemetry::PumpStats;
 use crate::wal::cluster_records::MAIN_FORK;
 use crate::wal::crc::Crc;
@@ -12,7 +13,7 @@ use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
 use crate::wal::{Kind, Locator, Rmgr, cluster_records};
 
 /// Chunks arrive from another core. This is far enough ahead to hide a fetch from its cache.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 2048;
 /// A mark copies the open trees, so it waits for this much WAL per entry that it would copy.
 const WAL_BYTES_PER_MARK_ENTRY: usize = 4096;
 const FREE_MARK_ENTRIES: usize = 1024;
@@ -59,9 +60,7 @@ impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
     fn record(&mut self, bytes: &mut [u8], span: Span) -> Result<(), Rejected> {
         let header = RecordHeader::read(bytes)?;
         let timer = self.stats.start_sample(header.rmgr);
-        for line in 0..3 {
-            self.crc.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + 64 * line));
-        }
+        prefetch::for_write::<3, _>(bytes.as_ptr(), PREFETCH_BYTES);
         let computed = self.crc.record(bytes);
         if computed != header.crc {
             return Err(Rejected::Crc { stored: header.crc, computed });

@@ -1,6 +1,7 @@
 //! What stages run on: pinned threads, and rings that carry pooled batches between them.
 
 mod position;
+pub mod prefetch;
 mod ring;
 mod stage;
 mod stage_times;

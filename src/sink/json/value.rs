@@ -5,6 +5,7 @@ use crate::decode::escape::json_string_content;
 use crate::decode::scalar::TextClass;
 use crate::decode::{BadValue, Codec, recycle};
 
+#[inline(always)]
 pub(super) fn string(text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
     json_string_content(text, out);

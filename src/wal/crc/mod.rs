@@ -28,10 +28,6 @@ pub trait Crc: Copy {
     fn word(self, state: u32, word: u64) -> u32;
     fn half_word(self, state: u32, half_word: u32) -> u32;
 
-    /// A hint to fetch the cache line of `address`, which is never read.
-    #[inline(always)]
-    fn prefetch(self, _address: *const u8) {}
-
     /// The state after a record's body, which the CRC covers first.
     #[inline(always)]
     fn body(self, record: &[u8]) -> u32 {

@@ -1,6 +1,6 @@
 //! CRC-32C steps with SSE 4.2.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_crc32_u32, _mm_crc32_u64, _mm_prefetch};
+use std::arch::x86_64::{_mm_crc32_u32, _mm_crc32_u64};
 
 use super::{Crc, WithCrc};
 
@@ -34,11 +34,5 @@ impl Crc for Hardware {
     fn half_word(self, state: u32, half_word: u32) -> u32 {
         // SAFETY: `detect`, the only constructor, found SSE 4.2.
         unsafe { _mm_crc32_u32(state, half_word) }
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }
