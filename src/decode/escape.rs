@@ -6,6 +6,10 @@ const BLOCK: usize = 16;
 /// Bytes above ASCII pass through, so the result is in the encoding that `text` is in.
 #[inline]
 pub fn json_string_content(text: &[u8], out: &mut Vec<u8>) {
+    // A few bytes are sooner copied one by one than through a call.
+    if text.len() < 8 {
+        return escape_bytes(text, out);
+    }
     let (clean, rest) = text.split_at(clean_prefix(text));
     out.extend_from_slice(clean);
     if !rest.is_empty() {
@@ -25,7 +29,12 @@ fn escape_rest(mut rest: &[u8], out: &mut Vec<u8>) {
             rest = &rest[1..];
         }
     }
-    for &byte in rest {
+    escape_bytes(rest, out);
+}
+
+#[inline(always)]
+fn escape_bytes(text: &[u8], out: &mut Vec<u8>) {
+    for &byte in text {
         if is_special(byte) { push_escape(byte, out) } else { out.push(byte) }
     }
 }
@@ -58,7 +67,6 @@ fn clean_prefix(text: &[u8]) -> usize {
     let Some(last) = text.last_chunk::<BLOCK>() else {
         return match text.len() {
             8.. => clean_prefix_by_ends::<8>(text),
-            4.. => clean_prefix_by_ends::<4>(text),
             _ => clean_prefix_plain(text),
         };
     };

@@ -25,6 +25,16 @@ pub enum Reason {
     NoPages,
 }
 
+impl Verdict {
+    #[inline(always)]
+    pub fn reason(self) -> Option<Reason> {
+        match self {
+            Self::Shadow => None,
+            Self::Decoder(reason) => Some(reason),
+        }
+    }
+}
+
 impl Reason {
     pub const ALL: [Self; 3] = [Self::UserRelation, Self::Lock, Self::NoPages];
 

@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::chosen::Chosen;
-use super::{Core, Head, Mark, Reason, Record, RecordSink, Verdict};
+use super::{Core, Head, Mark, Reason, Record, RecordSink, Tracker, Verdict};
 use crate::runtime::prefetch;
 use crate::telemetry::PumpStats;
 use crate::wal::cluster_records::MAIN_FORK;
@@ -65,16 +65,17 @@ impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
         if computed != header.crc {
             return Err(Rejected::Crc { stored: header.crc, computed });
         }
-        let (verdict, header_only) = self.dispatch(&header, bytes, span)?;
-        if let Verdict::Decoder(reason) = verdict {
+        let skipped = match self.header_only_path(&header, bytes, span)? {
+            Some(reason) => Some(reason),
+            None => self.full_path(&header, bytes, span)?,
+        };
+        if let Some(reason) = skipped {
             self.stats.skipped[reason as usize] += 1;
             self.core.rewriter.rewrite(self.crc, bytes);
         }
         let counters = self.stats.counters(header.rmgr);
         counters.records += 1;
         counters.bytes += u64::from(header.length);
-        counters.header_only += u64::from(header_only);
-        counters.to_shadow += u64::from(verdict == Verdict::Shadow);
         if let Some(started) = timer {
             self.stats.end_sample(header.rmgr, started);
         }
@@ -97,51 +98,42 @@ impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
 }
 
 impl<C: Crc, S: RecordSink> Step<'_, C, S> {
-    /// Returns the verdict, and whether the header was enough.
+    /// Returns why the record is dropped, unless it must take the full path.
     #[inline(always)]
-    fn dispatch(
+    fn header_only_path(
+        &mut self,
+        header: &RecordHeader,
+        bytes: &[u8],
+        span: Span,
+    ) -> Result<Option<Reason>, Malformed> {
+        let Core { tracker, routes, sink, .. } = &mut *self.core;
+        let kind = header.kind();
+        if !routes.header_only[kind.index()] {
+            return Ok(None);
+        }
+        let (layout, first, kept) = walk(tracker, bytes)?;
+        if kept {
+            return Ok(None);
+        }
+        let head = head(header, span, first, false);
+        tracker.note(kind, head.xid, layout.top_xid, head.locator);
+        sink.header(&head);
+        self.stats.counters(header.rmgr).header_only += 1;
+        Ok(head.verdict.reason())
+    }
+
+    /// Returns why the record is dropped, if it is.
+    #[inline(always)]
+    fn full_path(
         &mut self,
         header: &RecordHeader,
         bytes: &mut [u8],
         span: Span,
-    ) -> Result<(Verdict, bool), Malformed> {
-        let Core { tracker, routes, sink, .. } = &mut *self.core;
-        let (mut first, mut kept) = (None, false);
-        let layout = record::walk(
-            bytes,
-            #[inline(always)]
-            |block| {
-                kept |= tracker.files.keeps(block.locator);
-                first.get_or_insert(block);
-            },
-        )?;
-        let (verdict, locator) = match first {
-            Some(block) if kept => (Verdict::Shadow, block.locator),
-            Some(block) => (Verdict::Decoder(Reason::UserRelation), block.locator),
-            None => (Verdict::Decoder(Reason::NoPages), Locator::default()),
-        };
-        let RecordHeader { length, xid, info, .. } = *header;
-        let kind = header.kind();
-        tracker.note(kind, xid, layout.top_xid, locator);
-        // Made apart for each path: the full path's lives in memory, and the other need not.
-        let head = || Head { span, length, xid, kind, info, verdict, locator };
-        if routes.header_only[kind.index()] && !kept {
-            sink.header(&head());
-            return Ok((verdict, true));
-        }
-        let head = head();
-        Ok((self.full_path(head, &layout, first, bytes)?, false))
-    }
-
-    #[inline(always)]
-    fn full_path(
-        &mut self,
-        head: Head,
-        layout: &Layout,
-        first: Option<Block>,
-        bytes: &mut [u8],
-    ) -> Result<Verdict, Malformed> {
+    ) -> Result<Option<Reason>, Malformed> {
         let Core { cluster, tracker, sink, .. } = &mut *self.core;
+        let (layout, first, kept) = walk(tracker, bytes)?;
+        let head = head(header, span, first, kept);
+        tracker.note(head.kind, head.xid, layout.top_xid, head.locator);
         let block = first.filter(|block| block.id == 0);
         let mut record = Record {
             head,
@@ -153,15 +145,43 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
         if sink.wants(head.kind) {
             sink.record(&record);
         }
-        let Head { verdict, locator, .. } = record.head;
-        if matches!(head.kind, Kind::CREATE_TABLESPACE | Kind::LOCKS | Kind::INVALIDATIONS)
-            && verdict == Verdict::Shadow
-            && amend(&tracker.chosen, head.kind, locator, layout, bytes)
-        {
-            self.crc.seal(self.crc.body(bytes), bytes);
+        let verdict = record.head.verdict;
+        if verdict == Verdict::Shadow {
+            self.stats.counters(header.rmgr).to_shadow += 1;
+            if matches!(head.kind, Kind::CREATE_TABLESPACE | Kind::LOCKS | Kind::INVALIDATIONS)
+                && amend(&tracker.chosen, head.kind, record.head.locator, &layout, bytes)
+            {
+                self.crc.seal(self.crc.body(bytes), bytes);
+            }
         }
-        Ok(verdict)
+        Ok(verdict.reason())
     }
+}
+
+/// Also gives the first block, and whether the shadow keeps the file of any.
+#[inline(always)]
+fn walk(tracker: &Tracker, bytes: &[u8]) -> Result<(Layout, Option<Block>, bool), Malformed> {
+    let (mut first, mut kept) = (None, false);
+    let layout = record::walk(
+        bytes,
+        #[inline(always)]
+        |block| {
+            kept |= tracker.files.keeps(block.locator);
+            first.get_or_insert(block);
+        },
+    )?;
+    Ok((layout, first, kept))
+}
+
+#[inline(always)]
+fn head(header: &RecordHeader, span: Span, first: Option<Block>, kept: bool) -> Head {
+    let (verdict, locator) = match first {
+        Some(block) if kept => (Verdict::Shadow, block.locator),
+        Some(block) => (Verdict::Decoder(Reason::UserRelation), block.locator),
+        None => (Verdict::Decoder(Reason::NoPages), Locator::default()),
+    };
+    let RecordHeader { length, xid, info, .. } = *header;
+    Head { span, length, xid, kind: header.kind(), info, verdict, locator }
 }
 
 /// Edits a record that the shadow must not replay as it is. Returns whether it did.

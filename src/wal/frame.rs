@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::page::{self, CONTINUES, Cluster, OVERWRITES, PAGE_BYTES, PageHeader};
 use super::record::{Fields, HEADER_BYTES, MAX_RECORD_BYTES, Malformed, RecordHeader};
-use super::{Kind, Lsn};
+use super::{Kind, Lsn, Rmgr};
 
 /// A place between two records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -202,7 +202,8 @@ impl Framer {
         records: &mut impl Records,
     ) -> Result<(), Invalid> {
         let done = span.end;
-        if self.check_header(record, span.start)?.kind() == Kind::SWITCH {
+        let header = self.check_header(record, span.start)?;
+        if header.rmgr == Rmgr::XLOG && header.kind() == Kind::SWITCH {
             span.end = self.cluster.segment_size.ceil(span.end);
         }
         if let Err(why) = records.record(record, span) {

@@ -79,6 +79,15 @@ impl fmt::Display for Rmgr {
     }
 }
 
+/// For three resource managers the top bit of `info` is a flag. A table needs no branch.
+const OPERATION_MASKS: [u8; 256] = {
+    let mut masks = [0xF; 256];
+    masks[Rmgr::TRANSACTION.0 as usize] = 0x7;
+    masks[Rmgr::HEAP.0 as usize] = 0x7;
+    masks[Rmgr::HEAP2.0 as usize] = 0x7;
+    masks
+};
+
 /// A resource manager and one of its operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
@@ -129,9 +138,7 @@ impl Kind {
     /// Drops the bits of `info` that are flags rather than part of the operation.
     #[inline(always)]
     pub const fn new(rmgr: Rmgr, info: u8) -> Self {
-        let top_bit_is_flag = matches!(rmgr, Rmgr::TRANSACTION | Rmgr::HEAP | Rmgr::HEAP2);
-        let operation = info & if top_bit_is_flag { 0x70 } else { 0xF0 };
-        Self((rmgr.0 as u16) << 4 | operation as u16 >> 4)
+        Self((rmgr.0 as u16) << 4 | (info >> 4 & OPERATION_MASKS[rmgr.0 as usize]) as u16)
     }
 
     pub fn all() -> impl Iterator<Item = Self> {

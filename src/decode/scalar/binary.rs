@@ -1,7 +1,7 @@
 //! Types that print their bytes or bits as digits.
 
 use super::datum::{BadValue, Reader};
-use super::digits::hex;
+use super::digits::{hex, push_template};
 
 pub(super) fn print_bytea(datum: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(b"\\x");
@@ -11,13 +11,12 @@ pub(super) fn print_bytea(datum: &[u8], out: &mut Vec<u8>) {
 pub(super) fn print_uuid(bytes: [u8; 16], out: &mut Vec<u8>) {
     let digits = bytes.map(hex);
     let digits = digits.as_flattened();
-    let mut text = [b'-'; 36];
+    let text = push_template(&[b'-'; 36], out);
     text[..8].copy_from_slice(&digits[..8]);
     text[9..13].copy_from_slice(&digits[8..12]);
     text[14..18].copy_from_slice(&digits[12..16]);
     text[19..23].copy_from_slice(&digits[16..20]);
     text[24..].copy_from_slice(&digits[20..]);
-    out.extend_from_slice(&text);
 }
 
 /// `bit` and `bit varying`.

@@ -1,7 +1,7 @@
 //! Dates, times and timestamps, in ISO style and UTC. PostgreSQL counts from 2000-01-01.
 
 use super::datum::{BadValue, Reader, exact};
-use super::digits::{four, push_integer, push_prefix, two};
+use super::digits::{four, push_integer, push_template, two};
 
 const MICROS_PER_SECOND: u64 = 1_000_000;
 const MICROS_PER_DAY: i64 = 86_400_000_000;
@@ -46,11 +46,10 @@ impl CivilDate {
         if year > 9999 {
             push_integer(year / 10_000, out);
         }
-        let mut text = [b'-'; 10];
+        let text = push_template(&[b'-'; 10], out);
         text[..4].copy_from_slice(&four(year % 10_000));
         text[5..7].copy_from_slice(&two(self.month));
         text[8..].copy_from_slice(&two(self.day));
-        out.extend_from_slice(&text);
     }
 
     #[inline]
@@ -69,7 +68,8 @@ pub(super) fn push_clock(micros: u64, out: &mut Vec<u8>) {
     if hours > 99 {
         push_integer(hours / 100, out);
     }
-    let mut text = *b"00:00:00.000000 ";
+    let start = out.len();
+    let text = push_template(b"00:00:00.000000 ", out);
     text[..2].copy_from_slice(&two(hours % 100));
     text[3..5].copy_from_slice(&two(seconds / 60));
     text[6..8].copy_from_slice(&two(seconds % 60));
@@ -82,7 +82,7 @@ pub(super) fn push_clock(micros: u64, out: &mut Vec<u8>) {
             length -= 1;
         }
     }
-    push_prefix(text, length, out);
+    out.truncate(start + length);
 }
 
 pub(super) fn print_date(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {

@@ -43,6 +43,17 @@ pub(super) fn push_prefix<const N: usize>(bytes: [u8; N], length: usize, out: &m
     out.truncate(end);
 }
 
+/// Appends a template, to be filled in where it lies. Filled in beforehand, it would be read back
+/// whole from many small writes, which stalls.
+#[inline(always)]
+pub(super) fn push_template<'a, const N: usize>(
+    template: &[u8; N],
+    out: &'a mut Vec<u8>,
+) -> &'a mut [u8; N] {
+    out.extend_from_slice(template);
+    out.last_chunk_mut().expect("it was just appended")
+}
+
 pub(super) fn push_joined<Item>(
     items: impl IntoIterator<Item = Item>,
     separator: u8,

@@ -16,8 +16,7 @@ use super::record::HEADER_BYTES;
 
 /// The header bytes that the CRC covers: all but the CRC itself.
 const COVERED_HEADER_BYTES: usize = HEADER_BYTES - 4;
-/// The most that can be read before a body.
-const STRIDE: usize = HEADER_BYTES;
+const STRIDE: usize = 16;
 /// A stride of zeros, then a stride of ones.
 static LEAD_MASK: [u8; 2 * STRIDE] = zerocopy::transmute!([[0u8; STRIDE], [0xFF; STRIDE]]);
 /// From here on, folding with carry-less multiplies repays its set-up.
@@ -35,20 +34,16 @@ pub trait Crc: Copy {
             return !crc_fast::crc32_iscsi(&record[HEADER_BYTES..]);
         }
         // Whole strides only: start early, inside the header, and mask the extra bytes to zero.
-        // `LEAD_STATES` undoes their effect. Few distinct loop counts mean few mispredictions.
-        let extra = (STRIDE - record.len() % STRIDE) % STRIDE;
+        // `LEAD_STATES` undoes their effect. A tail loop would be one more mispredicted branch.
+        let extra = (record.len() - HEADER_BYTES).wrapping_neg() % STRIDE;
         let (strides, _) = record[HEADER_BYTES - extra..].as_chunks::<STRIDE>();
         let Some((first, strides)) = strides.split_first() else { return !0 };
         let word = |bytes: &[u8], index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
         let mask = &LEAD_MASK[STRIDE - extra..][..STRIDE];
-        let mut state = portable::LEAD_STATES[extra];
-        for index in 0..STRIDE / 8 {
-            state = self.word(state, word(first, index) & word(mask, index));
-        }
+        let state = self.word(portable::LEAD_STATES[extra], word(first, 0) & word(mask, 0));
+        let mut state = self.word(state, word(first, 1) & word(mask, 1));
         for stride in strides {
-            for index in 0..STRIDE / 8 {
-                state = self.word(state, word(stride, index));
-            }
+            state = self.word(self.word(state, word(stride, 0)), word(stride, 1));
         }
         state
     }
