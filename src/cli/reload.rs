@@ -1,7 +1,6 @@
 //! `walpump reload`.
 
-use std::path::PathBuf;
-
+use super::tables::NamedTable;
 use crate::catalog::history;
 use crate::catalog::{LOG_FILE, LogContents};
 use crate::decode::TableId;
@@ -18,21 +17,16 @@ use crate::pipeline::state::Checkpoint;
 #[command(after_help = "Example:
   walpump reload public.orders --state /var/lib/walpump")]
 pub struct Args {
-    /// schema.table, or a table's bare name
-    table: String,
-    /// The state directory of `walpump run`
-    #[arg(long, value_name = "DIR")]
-    state: PathBuf,
-    /// The table's database, if several have such a table
-    #[arg(long, value_name = "NAME")]
-    database: Option<String>,
+    #[command(flatten)]
+    named: NamedTable,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let roster = Checkpoint::of(&self.state)?.resume.roster;
-        let known = history::known_tables(&LogContents::read(&self.state.join(LOG_FILE))?.entries);
-        let tables = find_tables(&known, &self.table, self.database.as_deref())?;
+        let roster = Checkpoint::of(&self.named.state)?.resume.roster;
+        let known =
+            history::known_tables(&LogContents::read(&self.named.state.join(LOG_FILE))?.entries);
+        let tables = find_tables(&known, &self.named.table, self.named.database.as_deref())?;
         let id = |table: &history::KnownTable| TableId { database: table.database, oid: table.oid };
         let is_followed = |table: &history::KnownTable| {
             let is_selected =
@@ -40,7 +34,7 @@ impl Args {
             roster.tables.contains(&id(table)) || table.names.iter().any(is_selected)
         };
         if !is_followed(tables[0]) {
-            let table = &self.table;
+            let table = &self.named.table;
             return Err(Error::usage(format!(
                 "{table} is not followed. Add it with --table, which loads it"
             )));
@@ -49,11 +43,11 @@ impl Args {
         let dropped =
             tables[1..].iter().filter(|it| it.name.is_none() && roster.tables.contains(&id(it)));
         for table in [&tables[0]].into_iter().chain(dropped) {
-            request_reload(&self.state, id(table))?;
+            request_reload(&self.named.state, id(table))?;
         }
         eprintln!(
             "walpump: {} will be loaded again. `walpump status` shows how far that is",
-            self.table
+            self.named.table
         );
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! The options that choose tables.
 
+use std::path::PathBuf;
+
 use crate::deliver::{Pattern, Selection};
 
 #[derive(clap::Args)]
@@ -16,4 +18,16 @@ impl TableArgs {
     pub fn selection(&self) -> Selection {
         Selection { include: self.table.clone(), exclude: self.exclude_table.clone() }
     }
+}
+
+#[derive(clap::Args)]
+pub struct NamedTable {
+    /// schema.table, or a table's bare name. A name that it once had will do
+    pub table: String,
+    /// The state directory of `walpump run`
+    #[arg(long, value_name = "DIR")]
+    pub state: PathBuf,
+    /// The table's database, if several have such a table
+    #[arg(long, value_name = "NAME")]
+    pub database: Option<String>,
 }

@@ -1,7 +1,6 @@
 //! `walpump timeline`.
 
-use std::path::PathBuf;
-
+use super::tables::NamedTable;
 use crate::catalog::history::{self, KnownTable, Period, Standing};
 use crate::catalog::{LOG_FILE, LogContents};
 use crate::deliver::find_tables;
@@ -20,21 +19,15 @@ use crate::error::Result;
   walpump timeline public.orders --state /var/lib/walpump
   walpump timeline orders --database shop --state /var/lib/walpump")]
 pub struct Args {
-    /// schema.table, or a table's bare name. A name that it once had will do
-    table: String,
-    /// The state directory of `walpump run`
-    #[arg(long, value_name = "DIR")]
-    state: PathBuf,
-    /// The table's database, if several have such a table
-    #[arg(long, value_name = "NAME")]
-    database: Option<String>,
+    #[command(flatten)]
+    named: NamedTable,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let log = LogContents::read(&self.state.join(LOG_FILE))?;
+        let log = LogContents::read(&self.named.state.join(LOG_FILE))?;
         let known = history::known_tables(&log.entries);
-        let tables = find_tables(&known, &self.table, self.database.as_deref())?;
+        let tables = find_tables(&known, &self.named.table, self.named.database.as_deref())?;
         let mut text = String::new();
         for table in tables {
             text +=

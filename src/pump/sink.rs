@@ -144,12 +144,16 @@ impl<S: RecordSink> RecordSink for Option<S> {
 
     #[inline(always)]
     fn header(&mut self, head: &Head) {
-        self.iter_mut().for_each(|sink| sink.header(head));
+        if let Some(sink) = self {
+            sink.header(head);
+        }
     }
 
     #[inline(always)]
     fn record(&mut self, record: &Record<'_>) {
-        self.iter_mut().for_each(|sink| sink.record(record));
+        if let Some(sink) = self {
+            sink.record(record);
+        }
     }
 
     fn boundary(&mut self, boundary: &Arc<Boundary>) {

@@ -32,7 +32,11 @@ pub(super) fn hex(byte: u8) -> [u8; 2] {
 
 #[inline]
 pub(super) fn push_integer(value: impl itoa::Integer, out: &mut Vec<u8>) {
-    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+    match itoa::Buffer::new().format(value).as_bytes() {
+        // A few digits are sooner copied one by one than through a call.
+        digits if digits.len() < 8 => digits.iter().for_each(|&digit| out.push(digit)),
+        digits => out.extend_from_slice(digits),
+    }
 }
 
 /// Appends the first `length` bytes. A copy of a fixed size is a few moves, where any other is a call.

@@ -162,13 +162,26 @@ impl Scalar {
     /// Appends the value as UTF-8. After an error, `out` may end with a part of it.
     ///
     /// `datum` is a fixed-length type's bytes, or a varlena's content: detoasted, with no length word.
-    #[inline]
+    #[inline(always)]
     pub fn print(self, datum: &[u8], charset: &Charset, out: &mut Vec<u8>) -> Result<(), BadValue> {
+        // The commonest types skip the call, whose frame is as large as the largest printer's.
         match self {
-            Self::Bool => out.push(if exact(datum)? == [0] { b'f' } else { b't' }),
             Self::Int2 => push_integer(i16::from_le_bytes(exact(datum)?), out),
             Self::Int4 => push_integer(i32::from_le_bytes(exact(datum)?), out),
             Self::Int8 => push_integer(i64::from_le_bytes(exact(datum)?), out),
+            Self::Timestamptz => print_timestamptz(datetime::timestamp(datum)?, out),
+            _ => return self.print_any(datum, charset, out),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn print_any(self, datum: &[u8], charset: &Charset, out: &mut Vec<u8>) -> Result<(), BadValue> {
+        match self {
+            Self::Bool => out.push(if exact(datum)? == [0] { b'f' } else { b't' }),
+            Self::Int2 | Self::Int4 | Self::Int8 | Self::Timestamptz => {
+                self.print(datum, charset, out)?
+            }
             Self::Oid => push_integer(u32::from_le_bytes(exact(datum)?), out),
             Self::Float4 => float::print_float4(f32::from_le_bytes(exact(datum)?), out),
             Self::Float8 => float::print_float8(f64::from_le_bytes(exact(datum)?), out),
@@ -181,7 +194,6 @@ impl Scalar {
             Self::Time => datetime::print_time(datum, out)?,
             Self::Timetz => datetime::print_timetz(datum, out)?,
             Self::Timestamp => datetime::print_timestamp(datetime::timestamp(datum)?, out),
-            Self::Timestamptz => print_timestamptz(datetime::timestamp(datum)?, out),
             Self::Jsonb => text::transcoded(jsonb::print, datum, charset, out)?,
             Self::Interval => interval::print(datum, out)?,
             Self::FiniteInterval => interval::print_finite(datum, out)?,

@@ -76,23 +76,21 @@ impl Encoder {
     fn row_fields(&mut self, layout: &Layout, row: &Row<'_>, block: &mut Block) -> Result<()> {
         let Self { reader, scratch, unchanged, .. } = self;
         unchanged.clear();
-        let mut member = |block: &mut Block, index: usize, value: Value<'_>| {
-            let column = &layout.columns[index];
-            if matches!(value, Value::Unchanged(_)) {
-                unchanged.extend_from_slice(column.list_item());
-                return Ok(());
-            }
-            column.key.write(&mut block.bytes);
-            write_value(layout, index, value, row.stamp, scratch, block)
-        };
+        let mut members = Members { layout, stamp: row.stamp, scratch, unchanged };
         if !matches!(row.new, NewRow::None) {
             let start = open(br#","new":"#, &mut block.bytes);
-            reader.read_new(&layout.table, row, |index, value| member(block, index, value))?;
+            reader.read_new(
+                &layout.table,
+                row,
+                #[inline(always)]
+                |index, value| members.write(index, value, block),
+            )?;
             close(start, *b"{}", &mut block.bytes);
         }
         if !matches!(row.old, OldRow::None) {
             let start = open(br#","old":"#, &mut block.bytes);
-            reader.read_old(&layout.table, row, |index, value| member(block, index, value))?;
+            reader
+                .read_old(&layout.table, row, |index, value| members.write(index, value, block))?;
             close(start, *b"{}", &mut block.bytes);
         }
         if !unchanged.is_empty() {
@@ -135,6 +133,27 @@ impl Encoder {
         block.bytes.extend(table.key.iter().flat_map(|&index| layout.columns[index].list_item()));
         close(start, *b"[]", &mut block.bytes);
         Ok(())
+    }
+}
+
+/// Writes the members of a row's `new` and `old`.
+struct Members<'a> {
+    layout: &'a Layout,
+    stamp: Option<Stamp>,
+    scratch: &'a mut Vec<u8>,
+    unchanged: &'a mut Vec<u8>,
+}
+
+impl Members<'_> {
+    #[inline(always)]
+    fn write(&mut self, index: usize, value: Value<'_>, block: &mut Block) -> Result<(), BadValue> {
+        let column = &self.layout.columns[index];
+        if matches!(value, Value::Unchanged(_)) {
+            self.unchanged.extend_from_slice(column.list_item());
+            return Ok(());
+        }
+        column.key.write(&mut block.bytes);
+        write_value(self.layout, index, value, self.stamp, self.scratch, block)
     }
 }
 
