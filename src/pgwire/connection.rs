@@ -75,6 +75,11 @@ impl Connection {
     /// Runs one or more statements, and returns the rows of all of them.
     pub fn simple(&mut self, sql: &str) -> Result<Vec<Row>, PgError> {
         self.send(sql)?;
+        self.rows()
+    }
+
+    /// Every row that answers what [`Self::send`] began.
+    pub fn rows(&mut self) -> Result<Vec<Row>, PgError> {
         Ok(self.results()?.into_iter().flatten().collect())
     }
 

@@ -315,7 +315,7 @@ fn missing_values_print_as_on_the_source_even_after_their_extension_is_dropped()
         let absent = OutputFunction { library: Some("$libdir/absent".into()), symbol: "f".into() };
         let error = printer.print(&[(&absent, values[7].1, values[7].2)]).unwrap_err().to_string();
         assert!(error.contains("absent") && error.contains("Install"), "{error}");
-        assert!(!rig.follower.shadow_log().contains(&hex::encode("secret")));
+        assert!(!rig.follower.shadow_log().contains("secret"));
         assert!(printer.print(&[(values[0].0, values[0].1, b"odd")]).is_err());
         assert_eq!(printer.print(&values).unwrap().join(&b'|'), expected.as_bytes());
         assert!(printer.print(&[]).unwrap().is_empty());

@@ -16,8 +16,6 @@ pub struct Printer {
 impl Printer {
     pub fn new(mut connection: Connection, module: &Module) -> Result<Self, PgError> {
         module.load(&mut connection)?;
-        // A batch is user data, which must stay out of the shadow's log.
-        connection.simple("SET log_min_error_statement = panic; SET track_activities = off")?;
         Ok(Self { connection })
     }
 
@@ -27,9 +25,9 @@ impl Printer {
         &mut self,
         values: &[(&OutputFunction, Storage, &[u8])],
     ) -> Result<Vec<Vec<u8>>, PgError> {
-        let batch = hex::encode(encode_batch(values));
-        let sql = format!("SET LOCAL walpump.batch = '{batch}'; SHOW walpump.batch");
-        let rows = self.connection.simple(&sql).map_err(with_remedy)?;
+        self.connection.send("SHOW walpump.batch")?;
+        self.connection.send_copy_data(&encode_batch(values))?;
+        let rows = self.connection.rows().map_err(with_remedy)?;
         Ok(rows.iter().map(|row| row.bytes(0).unwrap_or_default().to_vec()).collect())
     }
 }

@@ -5,7 +5,8 @@
  *   walpump.xids = '750,751'   queries see committed rows plus the work of these
  *                              xids. Replay must stand still meanwhile.
  *   walpump.raw_arrays = on    anyarray results come as their stored bytes.
- *   walpump.batch = '<hex>'    SHOW walpump.batch prints the values in it.
+ *   SHOW walpump.batch         prints the values in the CopyData message that
+ *                              follows the query.
  */
 #include "postgres.h"
 
@@ -25,9 +26,14 @@
 PG_MODULE_MAGIC;
 PGDLLEXPORT void _PG_init(void);
 
+/* From libpq/libpq.h, which would need the headers of OpenSSL and Kerberos. */
+extern void pq_startmsgread(void);
+extern int	pq_getbyte(void);
+extern int	pq_getmessage(StringInfo s, int maxlen);
+
 static char *xids_setting;
 static bool raw_arrays_setting;
-static char *batch_setting;
+static bool batch_setting;
 
 /* The last snapshot built, which serves every query of a hold. */
 static MemoryContext kept_context;
@@ -165,6 +171,22 @@ read_datum(StringInfo batch)
 	return fetch_att(datum, by_value, length);
 }
 
+/*
+ * Quoting and parsing a batch as SQL would cost more than printing it. If an
+ * error comes first, the server's main loop skips the message.
+ */
+static void
+receive_batch(StringInfo batch)
+{
+	initStringInfo(batch);
+	HOLD_CANCEL_INTERRUPTS();
+	pq_startmsgread();
+	if (pq_getbyte() != 'd' || pq_getmessage(batch, MaxAllocSize - 1) != 0)
+		ereport(FATAL, errcode(ERRCODE_CONNECTION_FAILURE),
+				errmsg("no batch followed SHOW walpump.batch"));
+	RESUME_CANCEL_INTERRUPTS();
+}
+
 /* A batch is a count, that many functions, then values, each after its function's index. */
 static void
 print_batch(DestReceiver *destination)
@@ -174,12 +196,11 @@ print_batch(DestReceiver *destination)
 													&TTSOpsVirtual);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "walpump value",
 												  ALLOCSET_DEFAULT_SIZES);
-	size_t		digits = strlen(batch_setting);
-	StringInfoData batch = {.data = palloc0(digits / 2 + 1)};
+	StringInfoData batch;
 	FmgrInfo   *functions;
 	uint32		count;
 
-	batch.len = hex_decode(batch_setting, digits, batch.data);
+	receive_batch(&batch);
 	count = pq_getmsgint(&batch, 4);
 	functions = palloc(sizeof(FmgrInfo) * count);
 	for (uint32 i = 0; i < count; i++)
@@ -226,8 +247,8 @@ _PG_init(void)
 							   &xids_setting, "", PGC_SUSET, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("walpump.raw_arrays", "Returns anyarray columns as bytea.", NULL,
 							 &raw_arrays_setting, false, PGC_SUSET, 0, NULL, NULL, NULL);
-	DefineCustomStringVariable("walpump.batch", "Values for SHOW to print.", NULL,
-							   &batch_setting, "", PGC_SUSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("walpump.batch", "Exists so that SHOW accepts the name.", NULL,
+							 &batch_setting, false, PGC_SUSET, 0, NULL, NULL, NULL);
 	kept_context = AllocSetContextCreate(TopMemoryContext, "walpump snapshot",
 										 ALLOCSET_DEFAULT_SIZES);
 	ExecutorStart_hook = start_executor;
