@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from cluster import Cluster, find_bin
@@ -51,6 +52,14 @@ def build(profile: str, rustflags: str = "") -> Path:
     command: Command = ["cargo", "build", "--locked", "--profile", profile, "--target-dir=target"]
     subprocess.run(command, cwd=ROOT, env=os.environ | flags, check=True)
     return ROOT / "target" / profile / "walpump"
+
+
+@cache
+def build_baseline() -> Path:
+    home = ROOT / "perf/baseline"
+    command = ["cargo", "build", "--locked", "--release", "--target-dir=target"]
+    subprocess.run(command, cwd=home, check=True)
+    return home / "target/release/parse-and-copy"
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 import clickhouse
 from backlog import Backlog
 from process import Command, Run, cpu_seconds, quietly
+from rig import build_baseline
 
 SEGMENT_BYTES = 16 << 20
 SUFFIXES = {"gzip": "gz", "lz4": "lz4", "zstd": "zst"}
@@ -28,6 +29,9 @@ class Sides(ExitStack):
     def waldump(self) -> Run:
         span = ["-s", self.backlog.start, "-e", self.backlog.end]
         return self.rig.time([self.source.bin / "pg_waldump", "--stats", "-p", self.wal, *span])
+
+    def parse_and_copy(self) -> Run:
+        return self.rig.time([build_baseline(), *sorted(self.wal.iterdir())])
 
     def receivewal(self) -> Run:
         with self.backlog.output() as out:
@@ -114,6 +118,7 @@ class Sides(ExitStack):
 
 SIDES: dict[str, Callable[[Sides], Run]] = {
     "pg_waldump": Sides.waldump,
+    "parse-and-copy": Sides.parse_and_copy,
     "header-only": Sides.drain,
     "full-path": lambda sides: sides.drain("--skip-attribution"),
     "pg_receivewal": Sides.receivewal,

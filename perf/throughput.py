@@ -11,7 +11,7 @@ from process import Run
 from rig import Rig, scratch
 from sides import SIDES, SUFFIXES, alternate
 
-HEADLINE = [name for name in SIDES if name != "pg_recvlogical" and name not in SUFFIXES]
+HEADLINE = [name for name in SIDES if name not in {"pg_recvlogical", "parse-and-copy", *SUFFIXES}]
 WIDE = sorted({path.name for path in WORKLOADS.iterdir()} - {"index-heavy", "ddl", "huge"})
 
 
@@ -30,6 +30,7 @@ def pump(run: Run) -> float:
 # A side's figure, and the peers of which the slowest is its measure.
 RATIOS: list[tuple[str, Callable[[Run], float], list[str]]] = [
     ("header-only", pump, ["pg_waldump"]),
+    ("header-only", pump, ["parse-and-copy"]),
     ("full-path", pump, ["pg_waldump"]),
     ("header-only", cpu, ["pg_waldump"]),
     ("drain-json", cpu, ["pgoutput"]),
