@@ -4,6 +4,7 @@ mod check;
 mod config;
 mod drain;
 mod follow;
+mod manual;
 mod percentiles;
 mod reload;
 mod remove;
@@ -44,6 +45,8 @@ enum Command {
     Reload(reload::Args),
     Verify(verify::Args),
     Remove(remove::Args),
+    Completions(manual::Completions),
+    Man(manual::Pages),
 }
 
 pub fn main() -> ExitCode {
@@ -56,6 +59,8 @@ pub fn main() -> ExitCode {
         Command::Timeline(args) => args.run(),
         Command::Reload(args) => args.run(),
         Command::Verify(args) => args.run(),
+        Command::Completions(args) => args.run(Cli::command()),
+        Command::Man(args) => args.run(Cli::command()),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

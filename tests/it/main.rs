@@ -10,6 +10,7 @@ mod first_start;
 mod fixtures;
 mod harness;
 mod load;
+mod manual;
 mod pump;
 mod recovery;
 mod replay;

@@ -14,7 +14,7 @@ mod template;
 pub mod values;
 mod walpump;
 
-pub use self::walpump::{Outcome, Running, Walpump};
+pub use self::walpump::{Outcome, Running, Walpump, run_as_user};
 pub use changes::{Changes, Line};
 pub use clickhouse::ClickHouse;
 pub use dice::Dice;

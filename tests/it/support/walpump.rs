@@ -2,11 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
-use std::thread;
+use std::{env, thread};
 
 use nix::sys::signal::Signal;
+use walpump::wal::Major;
 
+use super::majors::pg_bin;
 use super::system::{self, DEADLINE, Scratch};
 
 /// A command line. It can be run more than once, and has an empty home directory.
@@ -26,9 +29,7 @@ impl Walpump {
     /// Like [`Self::new`], but never root. It runs a copy, as the build directory may be private.
     pub fn unprivileged(subcommand: &str) -> Self {
         let home = Scratch::new();
-        let copy = home.join("walpump");
-        system::stdout_of(Command::new("install").arg(env!("CARGO_BIN_EXE_walpump")).arg(&copy));
-        let mut command = system::as_owner(system::command(copy), &home);
+        let mut command = system::as_owner(system::command(install(&home)), &home);
         command.arg(subcommand);
         Self { command, _home: home }
     }
@@ -71,6 +72,24 @@ impl Walpump {
         let child = self.command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
         Running { child, output }
     }
+}
+
+fn install(dir: &Path) -> PathBuf {
+    let copy = dir.join("walpump");
+    system::stdout_of(Command::new("install").arg(env!("CARGO_BIN_EXE_walpump")).arg(&copy));
+    copy
+}
+
+/// Runs a script that must succeed, as an ordinary user with walpump and PostgreSQL on `PATH`.
+#[track_caller]
+pub fn run_as_user(major: Major, script: &str) -> String {
+    let home = Scratch::new();
+    install(&home);
+    let inherited = env::var("PATH").unwrap();
+    let path = format!("{}:{}:{inherited}", home.display(), pg_bin(major).display());
+    let mut bash = system::as_owner(system::command("bash"), &home);
+    bash.env("PATH", path).env("TMPDIR", &*home).env("no_proxy", "127.0.0.1");
+    system::stdout_of(bash.args(["-ec", script]))
 }
 
 /// A walpump in the background. Terminated on drop, so that it stops its shadow.
