@@ -8,6 +8,7 @@ mod connect;
 mod ddl;
 mod first_start;
 mod fixtures;
+mod generator;
 mod harness;
 mod load;
 mod manual;

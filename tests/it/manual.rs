@@ -45,7 +45,7 @@ fn bash_completes_flags_and_each_command_has_a_page() {
     let script = Walpump::new("completions").arg("bash").run().succeeds().stdout;
     let dir = Scratch::new();
     fs::write(dir.join("script"), script).unwrap();
-    let typed = "source script; COMP_WORDS=(walpump run --unt) COMP_CWORD=2
+    let typed = "source ./script; COMP_WORDS=(walpump run --unt); COMP_CWORD=2
         _walpump walpump --unt run; echo ${COMPREPLY[@]}";
     let offered = stdout_of(Command::new("bash").args(["-c", typed]).current_dir(&*dir));
     assert_eq!(offered, "--until-lsn");

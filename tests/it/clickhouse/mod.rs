@@ -2,7 +2,7 @@
 
 mod cases;
 mod faults;
-mod oracle;
+pub mod oracle;
 mod proxy;
 mod settings;
 mod values;
@@ -12,7 +12,7 @@ use crate::support::{ClickHouse, Follower, Source, Walpump};
 /// The ClickHouse database of every test.
 const DATABASE: &str = "sink";
 
-fn follow<'a>(source: &'a Source, server: &ClickHouse) -> Follower<'a> {
+pub fn follow<'a>(source: &'a Source, server: &ClickHouse) -> Follower<'a> {
     Follower::new(source, &server.url(DATABASE)).with_load()
 }
 

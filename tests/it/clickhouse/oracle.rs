@@ -97,6 +97,12 @@ fn comparison(server: &ClickHouse, table: &SourceTable, columns: &[(String, Stri
     )
 }
 
+/// A partitioned table stays when its last partition goes.
+fn is_emptied_root(server: &ClickHouse, table: &str) -> bool {
+    let count = format!("SELECT count(_leaf) FROM {DATABASE}.{} FINAL", backquoted(table));
+    server.try_sql(&count).is_ok_and(|rows| rows == "0")
+}
+
 /// Every table, column and value. walpump must have caught up.
 #[track_caller]
 pub fn assert_equal(source: &Source, server: &ClickHouse) {
@@ -112,6 +118,7 @@ pub fn assert_equal(source: &Source, server: &ClickHouse) {
             faults += &format!("{} has {columns:?} for {:?}\n", table.name, table.columns);
         }
     }
+    in_sink.retain(|name, _| !is_emptied_root(server, name));
     faults.extend(in_sink.keys().map(|name| format!("{name} is not in the source\n")));
     faults += &source.sql(&script);
     assert!(faults.is_empty(), "ClickHouse differs from the source:\n{faults}");

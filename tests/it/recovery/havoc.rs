@@ -1,13 +1,13 @@
 //! Kills walpump, the shadow and the source under a workload. Knows nothing of the sink.
 
 use std::os::unix::process::ExitStatusExt;
-use std::{env, thread};
+use std::thread;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::workload::Workload;
-use crate::support::{Dice, Follower, Running, Stop, Walpump, wait_until};
+use crate::support::{Dice, Follower, Running, Stop, Walpump, setting, wait_until};
 
 #[derive(Clone, Copy, Debug)]
 enum Blow {
@@ -53,14 +53,10 @@ pub struct Havoc<'a> {
     restart_sink: Option<&'a (dyn Fn() + Sync)>,
 }
 
-fn number(variable: &str, default: u64) -> u64 {
-    env::var(variable).map_or(default, |text| text.parse().expect(variable))
-}
-
 impl<'a> Havoc<'a> {
     /// Makes the tables, and gets through an initial load that is cut short once.
     pub fn begin(follower: &'a Follower<'a>) -> Self {
-        let seed = number("WALPUMP_SEED", 1);
+        let seed = setting("WALPUMP_SEED", 1);
         println!("WALPUMP_SEED={seed}");
         let (workload, blows) = (Workload::new(follower.source()), BLOWS.to_vec());
         let havoc = Self { follower, workload, dice: Dice(seed), blows, restart_sink: None };
@@ -79,7 +75,7 @@ impl<'a> Havoc<'a> {
     /// Deals every blow before it repeats one, and then lets walpump catch up.
     pub fn wreak(mut self) {
         let mut deck = Vec::new();
-        for round in 1..=number("WALPUMP_CRASH_ROUNDS", 30) {
+        for round in 1..=setting("WALPUMP_CRASH_ROUNDS", 30) {
             if deck.is_empty() {
                 deck.extend(&self.blows);
             }

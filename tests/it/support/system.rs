@@ -48,6 +48,11 @@ impl Deref for Scratch {
     }
 }
 
+/// A number that a developer may set in the environment, such as a seed.
+pub fn setting(variable: &str, default: u64) -> u64 {
+    env::var(variable).map_or(default, |text| text.parse().expect(variable))
+}
+
 /// Polls until `condition` holds, and fails the test if it never does.
 #[track_caller]
 pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {

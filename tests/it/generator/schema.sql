@@ -1,0 +1,42 @@
+CREATE EXTENSION hstore;
+CREATE SCHEMA other;
+CREATE TYPE mood AS ENUM ('m0', 'm1');
+CREATE TYPE pair AS (a int, b text);
+CREATE TABLE anchor (id int PRIMARY KEY);
+
+-- The input text of a type's nth value. Some texts are compressed, and some stored out of line.
+CREATE FUNCTION sample(type regtype, n int) RETURNS text LANGUAGE sql STABLE AS $$
+SELECT CASE WHEN n % 7 > 0 THEN CASE type
+    WHEN 'text'::regtype THEN CASE n % 5
+        WHEN 0 THEN (SELECT string_agg(md5(n || '.' || g), '') FROM generate_series(1, 200) g)
+        WHEN 1 THEN repeat('é' || n, 2000)
+        ELSE 'say "' || n || '"' END
+    WHEN 'bool'::regtype THEN (n % 2)::text
+    WHEN 'numeric'::regtype THEN CASE n % 97 WHEN 1 THEN 'NaN' ELSE n || '.25' END
+    WHEN 'timestamp'::regtype THEN (timestamp '2020-01-01' + n * interval '1.5 s')::text
+    WHEN 'timestamptz'::regtype THEN (date '2020-01-01' + n)::text
+    WHEN 'int[]'::regtype THEN ARRAY[n, NULL]::text
+    WHEN 'jsonb'::regtype THEN jsonb_build_object('n', n)::text
+    WHEN 'hstore'::regtype THEN 'n=>' || n
+    WHEN 'mood'::regtype THEN (SELECT enumlabel::text FROM pg_enum WHERE enumsortorder = 1 + n % 2)
+    WHEN 'pair'::regtype THEN json_populate_record(NULL::pair, json_build_object('a', n, 'b', 'x y'))::text
+    ELSE n::text END END $$;
+
+-- Names and values for every column that a table has now, but its key.
+CREATE FUNCTION columns(t regclass, salt int) RETURNS TABLE (name name, value text) LANGUAGE sql AS $$
+SELECT attname, format('sample(%L, id + %s)::%s', atttypid::regtype, salt + attnum, format_type(atttypid, atttypmod))
+FROM pg_attribute WHERE attrelid = t AND attnum > 0 AND NOT attisdropped AND attname <> 'id' ORDER BY attnum $$;
+
+CREATE PROCEDURE fill(t regclass, low int, high int) LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE (SELECT format('INSERT INTO %s (id%s) SELECT id%s FROM generate_series(%s, %s) id ON CONFLICT DO NOTHING',
+                           t, string_agg(', ' || name, ''), string_agg(', ' || value, ''), low, high)
+             FROM columns(t, low));
+END $$;
+
+-- Sets one column, so that large values in the others stay untouched.
+CREATE PROCEDURE change(t regclass, low int, high int) LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE coalesce((SELECT format('UPDATE %s SET %I = %s WHERE id BETWEEN %s AND %s', t, name, value, low, high)
+                      FROM columns(t, high) ORDER BY md5(name || low) LIMIT 1), 'SELECT');
+END $$;

@@ -1,0 +1,116 @@
+//! Random statements over a few names. Many are refused by the server, which is part of the mix.
+
+use crate::support::Dice;
+
+const TYPES: &str = "int|int8|text|text|varchar(9000)|bool|numeric|numeric(12, 2)|timestamp|\
+    timestamptz|int[]|jsonb|hstore|mood|pair";
+
+/// Each `$` word is replaced by one random choice for the whole statement.
+const ROWS: &[&str] = &[
+    "CALL fill('$table', $low, $high)",
+    "CALL fill('$table', $low, $high)",
+    "CALL fill('$table', $low, $high)",
+    "CALL change('$table', $low, $high)",
+    "CALL change('$table', $low, $high)",
+    "DELETE FROM $table WHERE id BETWEEN $low AND $low + 3",
+    "UPDATE $table SET id = (id + 37) % 90 WHERE id BETWEEN $low AND $low + 3",
+];
+const DDL: &[&str] = &[
+    "CREATE TABLE $plain (id int PRIMARY KEY, $column $type, body text)",
+    "CREATE TABLE root (id int PRIMARY KEY, $column $type, body text) PARTITION BY RANGE (id)",
+    "CREATE TABLE $leaf PARTITION OF root $bounds",
+    "ALTER TABLE root ATTACH PARTITION $leaf $bounds",
+    "ALTER TABLE root DETACH PARTITION $leaf",
+    "ALTER TABLE $table ADD $column $type",
+    "ALTER TABLE $table ADD $column $type DEFAULT sample('$type', $low)::$type",
+    "ALTER TABLE $table ADD $column int DEFAULT $low + 0 * random()",
+    "ALTER TABLE $table DROP $column",
+    "ALTER TABLE $table RENAME $column TO $second",
+    "ALTER TABLE $table ALTER $column TYPE $type",
+    "ALTER TABLE $table ALTER $column DROP DEFAULT, ALTER $column TYPE $type USING sample('$type', id)::$type",
+    "ALTER TABLE $table ALTER id TYPE int USING 89 - id",
+    "ALTER TABLE $table ALTER $column SET NOT NULL",
+    "ALTER TABLE $table ALTER $column DROP NOT NULL",
+    "ALTER TABLE $table REPLICA IDENTITY FULL",
+    "ALTER TABLE $table REPLICA IDENTITY DEFAULT",
+    "ALTER TABLE $plain RENAME TO $renamed",
+    "ALTER TABLE $plain RENAME TO swap; ALTER TABLE $renamed RENAME TO $plain; ALTER TABLE swap RENAME TO $renamed",
+    "ALTER TABLE $table SET SCHEMA other",
+    "ALTER TABLE $table SET SCHEMA public",
+    "ALTER TABLE $plain SET UNLOGGED; CALL fill('$plain', $low, $high); ALTER TABLE $plain SET LOGGED",
+    "ALTER TYPE mood RENAME VALUE 'm0' TO 'm2'; ALTER TYPE mood RENAME VALUE 'm1' TO 'm0'; ALTER TYPE mood RENAME VALUE 'm2' TO 'm1'",
+    "ALTER TYPE pair ADD ATTRIBUTE $column int",
+    "ALTER TYPE pair DROP ATTRIBUTE $column",
+    "CREATE INDEX IF NOT EXISTS by_id_$table ON $table (id); CLUSTER $table USING by_id_$table",
+    "TRUNCATE $table",
+    "DROP TABLE $table",
+];
+const MAINTENANCE: &[&str] = &[
+    "VACUUM FULL $table",
+    "VACUUM (FREEZE, ANALYZE) $table",
+    "VACUUM FULL pg_class",
+    "VACUUM FULL pg_attribute",
+    "REINDEX TABLE pg_type",
+    "CHECKPOINT",
+];
+
+/// Brings back the tables that are missing, so that most statements find theirs.
+pub fn tables(dice: &mut Dice) -> Vec<String> {
+    [0, 0, 0, 0, 1, 2, 2, 2, 2].map(|index| instance(DDL[index], dice)).into()
+}
+
+pub struct Writer {
+    pub number: usize,
+    pub is_open: bool,
+}
+
+impl Writer {
+    pub fn statement(&mut self, dice: &mut Dice) -> String {
+        let number = self.number;
+        let template = match (self.is_open, dice.below(40)) {
+            (false, 0..8) => {
+                self.is_open = true;
+                "BEGIN"
+            }
+            (false, 8..10) => pick(MAINTENANCE, dice),
+            (false, 10..14) => &format!("COMMIT PREPARED 'p{number}'"),
+            (false, 14) => &format!("ROLLBACK PREPARED 'p{number}'"),
+            (true, roll @ 0..7) => {
+                self.is_open = false;
+                match roll {
+                    0 => "ROLLBACK",
+                    1 => &format!("PREPARE TRANSACTION 'p{number}'"),
+                    _ => "COMMIT",
+                }
+            }
+            (true, 7..10) => "SAVEPOINT $column",
+            (true, 10..14) => "ROLLBACK TO $column",
+            (true, 14) => "RELEASE $column",
+            (_, 15..26) => pick(DDL, dice),
+            _ => pick(ROWS, dice),
+        };
+        instance(template, dice)
+    }
+}
+
+fn pick<'a>(choices: &[&'a str], dice: &mut Dice) -> &'a str {
+    choices[dice.below(choices.len() as u64) as usize]
+}
+
+fn instance(template: &str, dice: &mut Dice) -> String {
+    let (part, low) = (dice.below(3), dice.below(80));
+    let (plain, leaf) = (format!("t{}", dice.below(4)), format!("leaf{part}"));
+    let words = [
+        ("$table", pick(&[&plain, &plain, &plain, "root", &leaf], dice).to_owned()),
+        ("$renamed", format!("t{}", dice.below(4))),
+        ("$plain", plain),
+        ("$leaf", leaf),
+        ("$bounds", format!("FOR VALUES FROM ({}) TO ({})", 30 * part, 30 * part + 30)),
+        ("$column", format!("c{}", dice.below(3))),
+        ("$second", format!("c{}", dice.below(3))),
+        ("$type", pick(&Vec::from_iter(TYPES.split('|')), dice).to_owned()),
+        ("$low", low.to_string()),
+        ("$high", (low + dice.below(10)).to_string()),
+    ];
+    words.iter().fold(template.into(), |text, (word, choice)| text.replace(word, choice))
+}
