@@ -57,7 +57,7 @@ def build(profile: str, rustflags: str = "") -> Path:
 @cache
 def build_baseline() -> Path:
     home = ROOT / "perf/baseline"
-    command = ["cargo", "build", "--locked", "--release", "--target-dir=target"]
+    command = ["cargo", "build", "--release", "--target-dir=target"]
     subprocess.run(command, cwd=home, check=True)
     return home / "target/release/parse-and-copy"
 
