@@ -29,8 +29,9 @@ UNION ALL (
 ) \gexec
 ";
 
-const COMPLAINTS: [&str; 6] =
-    ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager", "incorrect prev-link"];
+/// "incorrect prev-link" is not one: it is how any standby finds the end of a recycled segment.
+const COMPLAINTS: [&str; 5] =
+    ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager"];
 /// What any standby logs when it, or the server that feeds it, comes or goes, and what one
 /// logs whose tablespaces are inside its own directory.
 const ROUTINE: [&str; 10] = [
