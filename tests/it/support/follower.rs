@@ -37,7 +37,7 @@ const COMPLAINTS: [&str; 5] =
 const ROUTINE: [&str; 10] = [
     // Capture's session, when walpump is killed or its database moves.
     "connection to client lost",
-    "terminating connection due to conflict with recovery",
+    "due to conflict with recovery",
     "found in pg_tblspc",
     "due to unexpected postmaster exit",
     "the database system is ",
