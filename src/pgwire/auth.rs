@@ -27,6 +27,7 @@ pub fn authenticate(
     password: impl FnOnce() -> Result<Vec<u8>, PgError>,
 ) -> Result<(), PgError> {
     let (code, data) = request(wire)?;
+    info.option("require_auth").map_or(Ok(()), |methods| require(methods, code))?;
     let offers = |mechanism: &str| {
         code == SASL && data.split(|&byte| byte == 0).any(|name| name == mechanism.as_bytes())
     };
@@ -64,6 +65,26 @@ pub fn authenticate(
         _ => return Err(refused(&format!("type {code}"))),
     }
     expect(wire, OK).map(drop)
+}
+
+/// `methods` lists those that the server may ask for, or each with `!` those that it may not.
+fn require(methods: &str, code: u32) -> Result<(), PgError> {
+    let asked = match code {
+        OK => "none",
+        CLEARTEXT => "password",
+        MD5 => "md5",
+        SASL => "scram-sha-256",
+        // These are refused whatever the list says.
+        _ => return Ok(()),
+    };
+    let is_listed = methods.split(',').any(|method| method.trim_start_matches('!') == asked);
+    if is_listed != methods.starts_with('!') {
+        return Ok(());
+    }
+    Err(PgError::Auth(format!(
+        "the server's way to log in is {asked}, which require_auth={methods} rules out; check the \
+         host, and its pg_hba.conf"
+    )))
 }
 
 fn refused(method: &str) -> PgError {

@@ -37,6 +37,7 @@ pub struct Connection {
     copying: bool,
     /// The server is waiting for our CopyDone.
     sending: bool,
+    patience: Option<Duration>,
 }
 
 impl Connection {
@@ -60,12 +61,18 @@ impl Connection {
             awaiting_ready: false,
             copying: false,
             sending: false,
+            patience: None,
         })
     }
 
     /// A setting that the server reports unasked, such as `server_version`.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.parameters.get(name)
+    }
+
+    /// From now on, a wait for an answer fails after this long. The connection is then of no use.
+    pub fn give_up_after(&mut self, silence: Duration) {
+        self.patience = Some(silence);
     }
 
     pub fn interrupter(&self) -> io::Result<Interrupter> {
@@ -114,7 +121,10 @@ impl Connection {
 
     /// After a server's error, either read on to [`Reply::Ready`] or start the next query.
     pub fn next_reply(&mut self) -> Result<Reply<'_>, PgError> {
-        self.await_reply(None)?;
+        if !self.await_reply(self.patience.map(|patience| Instant::now() + patience))? {
+            let problem = "the server has stopped answering";
+            return Err(io::Error::new(io::ErrorKind::TimedOut, problem).into());
+        }
         let (tag, body) = self.wire.receive()?;
         match tag {
             b'd' => Ok(Reply::CopyData(body)),

@@ -6,6 +6,9 @@ use std::env;
 use std::fmt::{self, Debug, Display};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 
@@ -14,18 +17,24 @@ use super::{service, syntax};
 use crate::error::{Error, Result};
 
 const DEFAULT_PORT: u16 = 5432;
+/// libpq has none, but a host that never answers must not keep us from the next one.
+const DEFAULT_CONNECT_SECONDS: u32 = 30;
 
 #[derive(Clone)]
 pub struct ConnInfo {
     options: Options,
     pub(super) hosts: Vec<Host>,
+    /// The index of the host that last let us in. Copies share it.
+    pub(super) last_host: Arc<AtomicUsize>,
     pub(super) settings: BTreeMap<String, String>,
+    /// Where the `password` option came from, in words.
+    pub(super) password_origin: &'static str,
     home: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Host {
-    /// A host name, an address or a socket directory.
+    /// A host name, an address or a socket directory. An abstract socket's starts with `@`.
     pub name: String,
     /// From `hostaddr`: where to connect instead of looking `name` up.
     pub address: Option<IpAddr>,
@@ -34,7 +43,7 @@ pub(super) struct Host {
 
 impl Host {
     pub fn socket_path(&self) -> Option<PathBuf> {
-        (self.address.is_none() && self.name.starts_with('/'))
+        (self.address.is_none() && self.name.starts_with(['/', '@']))
             .then(|| Path::new(&self.name).join(format!(".s.PGSQL.{}", self.port)))
     }
 
@@ -53,11 +62,16 @@ impl Display for Host {
 }
 
 impl ConnInfo {
-    /// Takes a URL, `key=value` pairs or a database name.
+    /// Takes a URL, `key=value` pairs or a database name. Of several hosts only the primary will
+    /// do, unless the text asks for something else.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::parse_with(text, &|name| {
+        let mut info = Self::parse_with(text, &|name| {
             env::var_os(name).map(|value| value.to_string_lossy().into())
-        })
+        })?;
+        if info.hosts.len() > 1 {
+            info.options.entry("target_session_attrs").or_insert("primary".into());
+        }
+        Ok(info)
     }
 
     /// A server on a Unix socket. Reads no environment and no file.
@@ -70,9 +84,12 @@ impl ConnInfo {
                 ("port", port.to_string()),
                 ("user", user.into()),
                 ("dbname", database.into()),
+                ("connect_timeout", "0".into()),
             ]),
             hosts: vec![Host { name, address: None, port }],
+            last_host: Arc::default(),
             settings: BTreeMap::new(),
+            password_origin: "nowhere",
             home: None,
         }
     }
@@ -88,15 +105,6 @@ impl ConnInfo {
     pub fn with_database(&self, name: &str) -> Self {
         let mut info = self.clone();
         info.options.insert("dbname", name.into());
-        info
-    }
-
-    /// Of several hosts, only the primary is taken, unless the user asked for something else.
-    pub fn at_primary(&self) -> Self {
-        let mut info = self.clone();
-        if self.hosts.len() > 1 && self.option("target_session_attrs").is_none() {
-            info.options.insert("target_session_attrs", "primary".into());
-        }
         info
     }
 
@@ -127,12 +135,24 @@ impl ConnInfo {
         self.option(keyword)?.trim().parse().ok().filter(|&number| number > 0)
     }
 
+    pub(super) fn connect_timeout(&self) -> Option<Duration> {
+        let seconds = match self.option("connect_timeout") {
+            Some(_) => self.positive("connect_timeout")?,
+            None => DEFAULT_CONNECT_SECONDS,
+        };
+        Some(Duration::from_secs(seconds.into()))
+    }
+
+    pub(super) fn starts_with_tls(&self) -> bool {
+        self.option("sslnegotiation") == Some("direct")
+    }
+
     /// The file that `keyword` names, or else its default under the home directory.
     pub(super) fn file(&self, keyword: &str, in_home: &str) -> Option<PathBuf> {
         self.option(keyword).map(PathBuf::from).or_else(|| Some(self.home.as_ref()?.join(in_home)))
     }
 
-    /// Like [`Self::parse`], with `variable` in place of the process's environment.
+    /// Reads the text by libpq's rules alone, with `variable` in place of the environment.
     pub fn parse_with(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         let account = || User::from_uid(Uid::effective()).ok().flatten();
@@ -141,7 +161,7 @@ impl ConnInfo {
         let mut options: Options = keywords::variables()
             .filter_map(|(keyword, name)| Some((keyword, variable(name)?)))
             .collect();
-        let given = syntax::parse(text)?;
+        let (given, mut password_origin) = (syntax::parse(text)?, "PGPASSWORD");
         if let Some(name) =
             given.get("service").or(options.get("service")).filter(|name| !name.is_empty())
         {
@@ -151,12 +171,20 @@ impl ConnInfo {
             let system_dir = variable("PGSYSCONFDIR").unwrap_or("/etc/postgresql-common".into());
             let files: Vec<_> =
                 own.into_iter().chain([Path::new(&system_dir).join("pg_service.conf")]).collect();
-            options.extend(service::find(name, &files)?);
+            let service = service::find(name, &files)?;
+            if service.contains_key("password") {
+                password_origin = "the service file";
+            }
+            options.extend(service);
+        }
+        if given.contains_key("password") {
+            password_origin = "the connection string";
         }
         options.extend(given);
         keywords::check(&mut options)?;
 
-        let mut info = Self { options, hosts: Vec::new(), settings: BTreeMap::new(), home };
+        let (hosts, last_host, settings) = Default::default();
+        let mut info = Self { options, hosts, last_host, settings, password_origin, home };
         if info.option("user").is_none() {
             let account = account().ok_or_else(|| {
                 Error::usage("this process's user has no name; name a role with user= or PGUSER")
@@ -171,6 +199,11 @@ impl ConnInfo {
         {
             return Err(Error::usage(
                 "sslrootcert=system trusts every public authority, so it needs sslmode=verify-full",
+            ));
+        }
+        if info.starts_with_tls() && ["disable", "allow", "prefer"].contains(&info.ssl_mode()) {
+            return Err(Error::usage(
+                "sslnegotiation=direct needs sslmode=require, verify-ca or verify-full",
             ));
         }
         Ok(info)

@@ -53,7 +53,8 @@ impl PgError {
 
     fn remedy(&self) -> Option<&'static str> {
         Some(match self.sqlstate()? {
-            "28P01" => "Correct the password in the connection string, PGPASSWORD or ~/.pgpass",
+            "28P01" => "Correct the password, or the role's name",
+            "08P01" => "Connect to PostgreSQL itself, and not through a pooler",
             "28000" => {
                 "Check that the role exists and has LOGIN, and that pg_hba.conf admits it from \
                  this host, both to the database and to `replication`; then run SELECT pg_reload_conf()"

@@ -9,18 +9,24 @@ pub type Options = BTreeMap<&'static str, String>;
 enum Takes {
     Text,
     Integer,
+    /// In any letter case.
     OneOf(&'static [&'static str]),
+    /// Likewise, or nothing.
+    MaybeOneOf(&'static [&'static str]),
+    /// A list of [`AUTH_METHODS`], with `!` before each or before none.
+    Methods,
     /// Has no bearing on walpump's connections, and none on their security.
     Ignored,
     /// Ignoring it would weaken security.
     Refused,
 }
 
-use Takes::{Ignored, Integer, OneOf, Refused, Text};
+use Takes::{Ignored, Integer, MaybeOneOf, Methods, OneOf, Refused, Text};
 
 const SSL_MODES: &[&str] = &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 const SESSION_KINDS: &[&str] =
     &["any", "read-write", "read-only", "primary", "standby", "prefer-standby"];
+const AUTH_METHODS: &[&str] = &["password", "md5", "scram-sha-256", "gss", "sspi", "oauth", "none"];
 
 const KEYWORDS: &[(&str, Option<&str>, Takes)] = &[
     ("host", Some("PGHOST"), Text),
@@ -47,18 +53,22 @@ const KEYWORDS: &[(&str, Option<&str>, Takes)] = &[
     ("sslcert", Some("PGSSLCERT"), Text),
     ("sslkey", Some("PGSSLKEY"), Text),
     ("sslcertmode", Some("PGSSLCERTMODE"), OneOf(&["disable", "allow"])),
-    ("sslsni", Some("PGSSLSNI"), OneOf(&["0", "1"])),
-    ("sslnegotiation", Some("PGSSLNEGOTIATION"), OneOf(&["postgres"])),
+    ("sslsni", Some("PGSSLSNI"), MaybeOneOf(&["0", "1"])),
+    ("sslnegotiation", Some("PGSSLNEGOTIATION"), OneOf(&["postgres", "direct"])),
     (
         "ssl_min_protocol_version",
         Some("PGSSLMINPROTOCOLVERSION"),
-        OneOf(&["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"]),
+        MaybeOneOf(&["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"]),
     ),
-    ("ssl_max_protocol_version", Some("PGSSLMAXPROTOCOLVERSION"), OneOf(&["TLSv1.2", "TLSv1.3"])),
+    (
+        "ssl_max_protocol_version",
+        Some("PGSSLMAXPROTOCOLVERSION"),
+        MaybeOneOf(&["TLSv1.2", "TLSv1.3"]),
+    ),
     ("gssencmode", Some("PGGSSENCMODE"), OneOf(&["disable", "prefer"])),
     ("min_protocol_version", Some("PGMINPROTOCOLVERSION"), OneOf(&["3.0"])),
-    ("require_auth", Some("PGREQUIREAUTH"), Refused),
-    ("requirepeer", Some("PGREQUIREPEER"), Refused),
+    ("require_auth", Some("PGREQUIREAUTH"), Methods),
+    ("requirepeer", Some("PGREQUIREPEER"), Text),
     ("requiressl", Some("PGREQUIRESSL"), Refused),
     ("sslcrl", Some("PGSSLCRL"), Refused),
     ("sslcrldir", Some("PGSSLCRLDIR"), Refused),
@@ -72,6 +82,12 @@ const KEYWORDS: &[(&str, Option<&str>, Takes)] = &[
     ("krbsrvname", None, Ignored),
     ("gsslib", None, Ignored),
     ("gssdelegation", None, Ignored),
+    ("oauth_issuer", None, Ignored),
+    ("oauth_client_id", None, Ignored),
+    ("oauth_client_secret", None, Ignored),
+    ("oauth_scope", None, Ignored),
+    ("scram_client_key", None, Ignored),
+    ("scram_server_key", None, Ignored),
 ];
 
 pub fn lookup(name: &str) -> Option<&'static str> {
@@ -99,13 +115,23 @@ pub fn check(options: &mut Options) -> Result<()> {
             _ if swallowed_password(keyword, value) => {
                 "seems to hold a URL or a password; give each option its own value, with spaces between options".into()
             }
-            Text | Refused if value.is_empty() => continue,
+            Text | MaybeOneOf(_) | Methods | Refused if value.is_empty() => continue,
             Refused => "is not supported, and ignoring it would be unsafe: remove it".into(),
             Integer if value.trim().parse::<i32>().is_err() => "must be a whole number".into(),
-            OneOf(values) if !values.contains(&value.as_str()) => {
-                format!("must be one of: {}", values.join(", "))
+            OneOf(values) | MaybeOneOf(values) => {
+                match values.iter().find(|known| known.eq_ignore_ascii_case(value)) {
+                    Some(&known) => {
+                        options.insert(keyword, known.into());
+                        continue;
+                    }
+                    None => format!("must be one of: {}", values.join(", ")),
+                }
             }
-            Text | Integer | OneOf(_) => continue,
+            Methods if !is_method_list(value) => format!(
+                "must list, with commas, the methods to allow, or each with ! to forbid it: {}",
+                AUTH_METHODS.join(", ")
+            ),
+            Text | Integer | Methods => continue,
         };
         let or_variable = variable.map(|name| format!(" (or {name})")).unwrap_or_default();
         return Err(Error::usage(format_args!(
@@ -115,11 +141,19 @@ pub fn check(options: &mut Options) -> Result<()> {
     Ok(())
 }
 
+fn is_method_list(list: &str) -> bool {
+    let sign = if list.starts_with('!') { "!" } else { "" };
+    list.split(',')
+        .all(|entry| entry.strip_prefix(sign).is_some_and(|it| AUTH_METHODS.contains(&it)))
+}
+
 /// Such as `user= password=x`, `host=h;password=x` or `host=u:x@h`. Errors would show these values.
 fn swallowed_password(keyword: &str, value: &str) -> bool {
     match keyword {
         "password" => false,
-        "host" if !value.starts_with('/') && value.contains('@') => true,
+        "host" if value.split(',').any(|it| !it.starts_with(['/', '@']) && it.contains('@')) => {
+            true
+        }
         _ => value.contains("://") || value.to_ascii_lowercase().contains("password="),
     }
 }

@@ -1,6 +1,7 @@
 //! Looks a password up in libpq's password file, `~/.pgpass`.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -16,7 +17,10 @@ pub struct Login<'a> {
 pub fn lookup(file: &Path, login: &Login) -> Result<Vec<u8>, String> {
     let name = file.display();
     let unreadable = |error| format!("{name} cannot be read: {error}");
-    let metadata = fs::metadata(file).map_err(unreadable)?;
+    let metadata = fs::metadata(file).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => format!("there is no {name}"),
+        _ => unreadable(error),
+    })?;
     if !metadata.is_file() {
         return Err(format!("{name} is not a plain file"));
     }

@@ -42,6 +42,14 @@ fn section(text: &str, name: &str) -> Result<Option<Options>, String> {
             .and_then(|(name, value)| Some((keywords::lookup(name)?, value)))
             .filter(|&(keyword, _)| keyword != "service")
             .ok_or_else(|| format!("line {number} must be option=value, with a known option and no space before \"=\""))?;
+        // Elsewhere these could be meant, and libpq takes them as they are.
+        if ["host", "hostaddr", "port", "sslmode"].contains(&keyword)
+            && (value.starts_with(['"', '\'']) || value.contains(" #"))
+        {
+            return Err(format!(
+                "line {number} must have no quotes, and no comment after its value"
+            ));
+        }
         options.entry(keyword).or_insert_with(|| value.into());
     }
     Ok(Some(options))

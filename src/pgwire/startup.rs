@@ -3,9 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::User;
 use postgres_protocol::message::frontend;
 use rustls::ClientConnection;
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
@@ -17,6 +21,7 @@ use super::{ConnInfo, PgError, auth, tls};
 
 const CANNOT_CONNECT_NOW: &str = "57P03";
 const NOT_ADMITTED: &str = "28000";
+const WRONG_PASSWORD: &str = "28P01";
 
 type Session = (Wire, Parameters);
 
@@ -56,6 +61,7 @@ impl Parameters {
 }
 
 /// As in libpq, a host that is down or of the wrong kind is passed over, but a refused login is final.
+/// The last good host comes first, or a dead one would cost each of our brief sessions a timeout.
 pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
     let passes = match info.option("target_session_attrs").unwrap_or("any") {
         "prefer-standby" => &["standby", "any"][..],
@@ -64,7 +70,8 @@ pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
     let mut failures = Vec::new();
     for kind in passes {
         failures.clear();
-        for host in &info.hosts {
+        let in_turn = info.hosts.iter().enumerate().cycle().skip(info.last_host.load(Relaxed));
+        for (index, host) in in_turn.take(info.hosts.len()) {
             let addresses = addresses(host).unwrap_or_else(|error| {
                 failures.push((host, error.into()));
                 Vec::new()
@@ -72,6 +79,7 @@ pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
             for address in &addresses {
                 let failure = match (Attempt { info, purpose, host, address }).run() {
                     Ok((wire, parameters)) if parameters.suit(kind) => {
+                        info.last_host.store(index, Relaxed);
                         return Ok((wire, parameters));
                     }
                     Ok(_) => {
@@ -86,10 +94,10 @@ pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
             }
         }
     }
-    Err(no_host_left(failures))
+    Err(no_host_left(info, failures))
 }
 
-fn no_host_left(mut failures: Vec<(&Host, PgError)>) -> PgError {
+fn no_host_left(info: &ConnInfo, mut failures: Vec<(&Host, PgError)>) -> PgError {
     let kind = match failures.as_slice() {
         [(_, PgError::Server { .. })] => return failures.remove(0).1,
         [.., (_, PgError::Io(error))] => error.kind(),
@@ -98,16 +106,21 @@ fn no_host_left(mut failures: Vec<(&Host, PgError)>) -> PgError {
     let mut reasons: Vec<_> =
         failures.iter().map(|(host, error)| format!("{host}: {error}")).collect();
     reasons.dedup();
-    let message = format!(
-        "cannot connect to {}. Check that the server is running and listens there",
-        reasons.join("; nor to ")
-    );
-    io::Error::new(kind, message).into()
+    let remedy = match info.option("host").or(info.option("hostaddr")) {
+        // The server has answered, and the reason says what is amiss.
+        _ if kind == io::ErrorKind::Other => "",
+        Some(_) => ". Check the host and port, and that PostgreSQL is running and listens there",
+        None => ". No host was named: for a server elsewhere, write postgres://user@host/database",
+    };
+    io::Error::new(kind, reasons.join("; ") + remedy).into()
 }
 
 fn addresses(host: &Host) -> io::Result<Vec<SockAddr>> {
     Ok(match (host.socket_path(), host.address) {
-        (Some(path), _) => vec![SockAddr::unix(path)?],
+        (Some(path), _) => match path.to_string_lossy().strip_prefix('@') {
+            Some(name) => vec![SockAddr::unix(format!("\0{name}"))?],
+            None => vec![SockAddr::unix(path)?],
+        },
         (None, Some(address)) => vec![SocketAddr::new(address, host.port).into()],
         (None, None) => {
             (host.name.as_str(), host.port).to_socket_addrs()?.map(Into::into).collect()
@@ -125,6 +138,17 @@ fn offers_tls(wire: &mut Wire) -> Result<bool, PgError> {
         // Its text is not shown, as nothing vouches for the sender yet.
         b'E' => Err(io::Error::other("it failed before TLS began; its log says why").into()),
         tag => Err(PgError::unexpected(tag)),
+    }
+}
+
+fn require_peer(socket: &Socket, wanted: &str) -> Result<(), PgError> {
+    let uid = getsockopt(socket, PeerCredentials).map_err(io::Error::from)?.uid();
+    match User::from_uid(uid.into()).ok().flatten().map(|user| user.name) {
+        Some(name) if name == wanted => Ok(()),
+        name => Err(PgError::Auth(format!(
+            "requirepeer={wanted}, but the server on that socket runs as user {}; check the host",
+            name.unwrap_or(uid.to_string())
+        ))),
     }
 }
 
@@ -154,11 +178,12 @@ impl Attempt<'_> {
         if mode == "allow" {
             return self.log_in(wire).or_else(|refusal| self.retry_encrypted(refusal));
         }
-        if !offers_tls(&mut wire)? {
+        if !self.info.starts_with_tls() && !offers_tls(&mut wire)? {
             if mode == "prefer" {
                 return self.log_in(wire);
             }
-            return Err(io::Error::other(format!("sslmode={mode}, but it has ssl = off")).into());
+            let problem = format!("it has ssl = off, but sslmode={mode}. Change one of the two");
+            return Err(io::Error::other(problem).into());
         }
         let session = tls::session(self.info, &self.host.name)?;
         let failure = match self.encrypt(wire, session).map(|wire| self.log_in(wire)) {
@@ -189,21 +214,29 @@ impl Attempt<'_> {
     fn encrypt(&self, mut wire: Wire, session: ClientConnection) -> Result<Wire, PgError> {
         wire.start_tls(session)
             .map_err(|error| tls::explain_failed_handshake(error, &self.host.name))?;
+        if self.info.starts_with_tls() && !wire.has_agreed_protocol() {
+            return Err(PgError::Auth(
+                "the server does not confirm in TLS that it is PostgreSQL, which \
+                 sslnegotiation=direct requires; remove that option"
+                    .into(),
+            ));
+        }
         Ok(wire)
     }
 
-    fn dial(&self) -> io::Result<Wire> {
+    fn dial(&self) -> Result<Wire, PgError> {
         let seconds =
             |keyword| self.info.positive(keyword).map(|count| Duration::from_secs(count.into()));
         let socket = Socket::new(self.address.domain(), Type::STREAM, None)?;
-        let timeout = seconds("connect_timeout");
+        let timeout = self.info.connect_timeout();
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         match timeout {
             Some(timeout) => socket.connect_timeout(self.address, timeout)?,
             None => socket.connect(self.address)?,
         }
         if self.address.is_unix() {
-            return Wire::new(socket, deadline);
+            self.info.option("requirepeer").map_or(Ok(()), |user| require_peer(&socket, user))?;
+            return Ok(Wire::new(socket, deadline)?);
         }
         socket.set_tcp_nodelay(true)?;
         if self.info.option("keepalives").map(str::trim) != Some("0") {
@@ -221,12 +254,13 @@ impl Attempt<'_> {
         }
         let user_timeout_ms = self.info.positive("tcp_user_timeout");
         socket.set_tcp_user_timeout(user_timeout_ms.map(|ms| Duration::from_millis(ms.into())))?;
-        Wire::new(socket, deadline)
+        Ok(Wire::new(socket, deadline)?)
     }
 
     fn log_in(&self, mut wire: Wire) -> Result<Session, PgError> {
         wire.send(&self.startup_message()?)?;
-        auth::authenticate(&mut wire, self.info, || self.password())?;
+        auth::authenticate(&mut wire, self.info, || self.password())
+            .map_err(|error| self.trace_password(error))?;
         let mut parameters = Parameters::default();
         loop {
             match wire.receive()? {
@@ -262,6 +296,26 @@ impl Attempt<'_> {
         Ok(message)
     }
 
+    /// Several places may hold a password, and the one that was mended may not be the one in use.
+    fn trace_password(&self, mut error: PgError) -> PgError {
+        if let PgError::Server { sqlstate, detail, .. } = &mut error
+            && sqlstate == WRONG_PASSWORD
+        {
+            let origin = match self.info.option("password") {
+                Some(_) => self.info.password_origin.into(),
+                None => self.password_file().unwrap_or_default().display().to_string(),
+            };
+            let is_padded = self.password().is_ok_and(|it| it.trim_ascii() != it);
+            let padding = if is_padded { ", with white space at one end" } else { "" };
+            *detail = Some(format!("The password came from {origin}{padding}"));
+        }
+        error
+    }
+
+    fn password_file(&self) -> Option<PathBuf> {
+        self.info.file("passfile", ".pgpass")
+    }
+
     fn password(&self) -> Result<Vec<u8>, PgError> {
         if let Some(password) = self.info.option("password") {
             return Ok(password.into());
@@ -275,14 +329,12 @@ impl Attempt<'_> {
             },
             user: self.info.user(),
         };
-        let file = self
-            .info
-            .file("passfile", ".pgpass")
-            .ok_or_else(|| "there is no password file".to_owned());
+        let file = self.password_file().ok_or_else(|| "there is no password file".to_owned());
         file.and_then(|file| passfile::lookup(&file, &login)).map_err(|reason| {
             PgError::Auth(format!(
                 "the server wants a password for role \"{}\", but none was given and {reason}. \
-                 Put it in the password file, PGPASSWORD or the connection string",
+                 Put it in the password file, PGPASSWORD or the connection string: walpump does \
+                 not store it",
                 login.user
             ))
         })

@@ -11,8 +11,8 @@ const ESCAPING: &str =
 
 pub fn parse(text: &str) -> Result<Options> {
     let trimmed = text.trim_ascii();
-    if let Some(rest) =
-        ["postgresql://", "postgres://"].iter().find_map(|scheme| trimmed.strip_prefix(scheme))
+    if let Some((scheme, rest)) = trimmed.split_once("://")
+        && ["postgresql", "postgres"].iter().any(|known| known.eq_ignore_ascii_case(scheme))
     {
         return parse_url(rest);
     }

@@ -21,6 +21,11 @@ fn every_form_of_connection_string_is_read() {
         ("postgresql://[::1]:7,b:8/a%20b", "dbname='a b' host=::1,b port=7,8 user=me"),
         ("postgresql://%2Frun%2Fpg/d?user=a@b", "dbname=d host=/run/pg port=5432 user=a@b"),
         ("postgresql:///d?host=/s&ssl=true", "dbname=d host=/s port=5432 sslmode=require user=me"),
+        ("Postgres://h/d?sslmode=REQUIRE", "dbname=d host=h port=5432 sslmode=require user=me"),
+        (
+            "host=@pg oauth_client_secret=s scram_client_key=k",
+            "dbname=me host=@pg port=5432 user=me",
+        ),
         (r"host = h dbname='it\'s' user=a\ b", r"dbname='it\'s' host=h port=5432 user='a b'"),
         (
             "host=h sslrootcert=system",
@@ -66,8 +71,10 @@ fn an_option_that_cannot_be_honoured_is_refused_by_name() {
     for text in [
         "sslcrl=list",
         "sslcrldir=lists",
-        "requirepeer=postgres",
-        "require_auth=scram-sha-256",
+        "require_auth=scram",
+        "require_auth=md5,!password",
+        "require_auth=!md5,password",
+        "sslnegotiation=direct",
         "requiressl=1",
         "gssencmode=require",
         "sslcertmode=require",
@@ -82,6 +89,19 @@ fn an_option_that_cannot_be_honoured_is_refused_by_name() {
     ] {
         let error = parse(text).expect_err(text).to_string();
         assert!(error.contains(text.split('=').next().unwrap()), "{text}: {error}");
+    }
+}
+
+#[test]
+fn connecting_has_a_time_limit_unless_that_is_turned_off() {
+    for (text, seconds) in
+        [("", Some(30)), ("connect_timeout=5", Some(5)), ("connect_timeout=0", None)]
+    {
+        assert_eq!(
+            parse(text).unwrap().connect_timeout().map(|it| it.as_secs()),
+            seconds,
+            "{text}"
+        );
     }
 }
 

@@ -37,12 +37,13 @@ pub fn session(info: &ConnInfo, host: &str) -> Result<ClientConnection, PgError>
         })?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    let config = match identity {
+    let mut config = match identity {
         Some(identity) => {
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity)))
         }
         None => builder.with_no_client_auth(),
     };
+    config.alpn_protocols = vec![b"postgresql".into()];
     // The name serves only for SNI, and rustls sends none for an address.
     let name =
         ServerName::try_from(host.to_owned()).ok().filter(|_| info.option("sslsni") != Some("0"));

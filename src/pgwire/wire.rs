@@ -105,6 +105,11 @@ impl Wire {
         Some(self.tls.as_ref()?.session.peer_certificates()?.first()?)
     }
 
+    /// Whether the server took the protocol that the TLS handshake offered.
+    pub fn has_agreed_protocol(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.session.alpn_protocol().is_some())
+    }
+
     pub fn logged_in(&mut self) {
         self.deadline = None;
         self.limit_bytes = MAX_MESSAGE_BYTES;

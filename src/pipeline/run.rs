@@ -68,13 +68,12 @@ fn stopped_early() -> Error {
 impl Run<'_> {
     pub fn run(&self, observed: &Arc<Observed>) -> Result<()> {
         let state = StateDir::lock(self.state)?;
-        let run = Run { source: &self.source.at_primary(), ..*self };
-        let _socket = StatusSocket::listen(&state, run.source, observed)?;
+        let _socket = StatusSocket::listen(&state, self.source, observed)?;
         let result = watched(
             self.stop,
             &state.path,
             || self.exit_now(),
-            || run.follow_all(&state, observed),
+            || self.follow_all(&state, observed),
         );
         // The run's own error matters more than a failure to keep it, as on a full disk.
         _ = match &result {

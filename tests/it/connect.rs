@@ -3,18 +3,22 @@
 use std::fs::{self, Permissions};
 use std::io::{Read, Write};
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use nix::unistd::User;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ServerConfig, ServerConnection};
 use walpump::error::Error;
-use walpump::pgwire::{ConnInfo, Connection, PgError, Reply, frame, quote_ident, quote_literal};
+use walpump::pgwire::{
+    ConnInfo, Connection, PgError, Reply, backend, frame, quote_ident, quote_literal,
+};
+use walpump::source::checks;
 use walpump::wal::{Lsn, Major};
 
 use crate::support::{Scratch, Source, each_major, newest, pg_tool, stdout_of};
@@ -153,7 +157,18 @@ impl Site {
             "psql, {text}: {}",
             String::from_utf8_lossy(&psql.stderr)
         );
+        self.check_ours(text, extra, expected);
+    }
 
+    /// For an option that psql has only from `since` on.
+    #[track_caller]
+    fn check_since(&self, since: Major, text: &str, expected: Result<&str, &str>) {
+        let check = if self.source.major() >= since { Self::check_with } else { Self::check_ours };
+        check(self, text, &[], expected);
+    }
+
+    #[track_caller]
+    fn check_ours(&self, text: &str, extra: &[(&'static str, &str)], expected: Result<&str, &str>) {
         let ours = self
             .info(text, extra)
             .and_then(|info| Ok(Connection::open(&info)?.simple(WHO)?[0].get::<String>(0)?));
@@ -188,6 +203,7 @@ fn passwords_work_as_in_psql_and_refusals_have_a_remedy() {
         site.check("user=clear password=pw", Ok("clear app plain"));
         site.check_with("user=hashed", &[("PGPASSWORD", "pw")], Ok("hashed app plain"));
         site.check("user=scram password=wrong", Err("Correct the password"));
+        site.check_with("user=scram", &[("PGPASSWORD", "stale")], Err("came from PGPASSWORD"));
         site.check("user=scram", Err("none was given"));
         site.check("user=holder", Err("pg_reload_conf"));
         site.check("nowhere", Err("Name an existing database"));
@@ -203,12 +219,14 @@ fn password_and_service_files_work_as_in_psql() {
                      *:*:replication:scram:p\\:w@ é";
     site.write(".pgpass", passwords, 0o600);
     site.check("user=clear", Ok("clear app plain"));
-    site.check("user=clear dbname=postgres", Err("Correct the password"));
-    site.check("user=clear password=wrong", Err("Correct the password"));
+    site.check("user=clear dbname=postgres", Err(&format!("came from {}", site.file(".pgpass"))));
+    site.check("user=clear password=wrong", Err("came from the connection string"));
     site.check("user=scram", Err("has no password for"));
     let mut replication =
         Connection::open_replication(&site.info("user=scram", &[]).unwrap()).unwrap();
     assert_eq!(replication.simple("IDENTIFY_SYSTEM").unwrap()[0].len(), 4);
+    site.write(".pgpass", "*:*:*:clear:pw \n", 0o600);
+    site.check("user=clear", Err("with white space at one end"));
     site.write(".pgpass", passwords, 0o644);
     site.check("user=clear", Err("chmod 600"));
 
@@ -219,7 +237,11 @@ fn password_and_service_files_work_as_in_psql() {
     );
     site.check("service=b", Ok("clear app plain"));
     site.check_with("user=hashed", &[("PGSERVICE", "b")], Ok("hashed app plain"));
+    site.check_with("service=b user=scram", &[("PGPASSWORD", "x")], Err("from the service file"));
     site.check("service=d", Err("no service"));
+    site.write(".pg_service.conf", "[a]\nport=1 # note\n[b]\nsslmode='disable'", 0o600);
+    site.check("service=a", Err("line 2 must have no quotes, and no comment"));
+    site.check("service=b", Err("line 4 must have no quotes"));
 }
 
 #[test]
@@ -227,7 +249,7 @@ fn hosts_are_tried_as_in_psql() {
     let site = Site::new(newest());
     let (empty, socket) = (site.home.display(), site.source.socket_dir().display());
     site.check(&format!("host={empty},{socket}"), Ok("postgres app plain"));
-    site.check(&format!("host={empty}"), Err("cannot connect to socket"));
+    site.check(&format!("host={empty}"), Err("Check the host and port"));
     site.check(&format!("host={socket} sslmode=require"), Ok("postgres app plain"));
     site.check(&format!("host={socket},127.0.0.1 user=clear password=pw"), Err("pg_hba.conf"));
     site.check(
@@ -241,6 +263,61 @@ fn hosts_are_tried_as_in_psql() {
     let read_only = [("PGOPTIONS", "-c default_transaction_read_only=on")];
     site.check_with("target_session_attrs=read-write", &read_only, Err("does not match"));
     site.check_with("target_session_attrs=read-only", &read_only, Ok("postgres app plain"));
+}
+
+#[test]
+fn the_server_is_held_to_require_auth_and_requirepeer_as_in_psql() {
+    let site = Site::new(newest());
+    for (user, methods, is_allowed) in [
+        ("clear", "md5,password", true),
+        ("clear", "scram-sha-256", false),
+        ("clear", "!md5,!password", false),
+        ("hashed", "!password", true),
+        ("hashed", "none", false),
+        ("postgres", "none", true),
+        ("postgres", "!password", true),
+        ("postgres", "!none", false),
+        ("postgres", "scram-sha-256", false),
+    ] {
+        let who = format!("{user} app plain");
+        let expected = if is_allowed { Ok(who.as_str()) } else { Err("rules out") };
+        let text = format!("user={user} password=pw require_auth={methods}");
+        site.check_since(Major::V16, &text, expected);
+    }
+    let scram = "user=scram password='p:w@ é' require_auth=scram-sha-256";
+    site.check_since(Major::V16, scram, Ok("scram app plain"));
+
+    let owner = site.source.data_dir().metadata().unwrap().uid();
+    let owner = User::from_uid(owner.into()).unwrap().unwrap().name;
+    let socket = site.source.socket_dir().display();
+    site.check(&format!("host={socket} requirepeer={owner}"), Ok("postgres app plain"));
+    site.check(&format!("host={socket} requirepeer=other"), Err(&format!("runs as user {owner}")));
+    site.check("requirepeer=other", Ok("postgres app plain"));
+}
+
+#[test]
+fn an_abstract_socket_works_as_in_psql() {
+    let site = Site::new(newest());
+    let socket = site.source.socket_dir().display();
+    site.source.sql(&format!("ALTER SYSTEM SET unix_socket_directories = '{socket}', '@{socket}'"));
+    site.source.restart();
+    site.check(&format!("host=@{socket}"), Ok("postgres app plain"));
+}
+
+#[test]
+fn a_dead_host_is_not_asked_again_once_another_has_answered() {
+    let site = Site::new(newest());
+    let dead = TcpListener::bind("127.0.0.1:0").unwrap();
+    let ports = [dead.local_addr().unwrap().port(), site.source.port()];
+    let text = format!("host=127.0.0.1,127.0.0.1 port={},{}", ports[0], ports[1]);
+    let info = site.info(&text, &[]).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| drop(dead.accept().unwrap()));
+        Connection::open(&info).unwrap();
+    });
+    Connection::open(&info.with_database("postgres")).unwrap();
+    dead.set_nonblocking(true).unwrap();
+    assert!(dead.accept().is_err());
 }
 
 #[test]
@@ -258,6 +335,13 @@ fn every_sslmode_works_as_in_psql() {
         site.check("user=tls_only password=pw channel_binding=disable", Ok("tls_only app tls"));
         site.check("channel_binding=require", Err("cannot be bound"));
         site.check("sslmode=require ssl_max_protocol_version=TLSv1.2", Ok("postgres app tls"));
+        site.check(
+            "ssl_min_protocol_version=tlsv1.3 ssl_max_protocol_version=''",
+            Ok("postgres app tls"),
+        );
+        let direct = if major >= Major::V17 { Ok("postgres app tls") } else { Err("port") };
+        site.check("sslmode=require sslnegotiation=direct", direct);
+        site.check("sslnegotiation=direct", Err("needs sslmode=require"));
         site.check("sslmode=verify-ca", Err("no such root certificate"));
 
         let root = ".postgresql/root.crt";
@@ -464,13 +548,46 @@ fn a_notice_is_not_readable_and_an_interrupt_ends_the_wait() {
     });
 }
 
+#[test]
+fn a_silent_server_is_given_up_on_where_that_was_asked_for() {
+    let source = Source::new(newest());
+    let [mut holder, mut waiter] = [(); 2].map(|()| Connection::open(&local(&source)).unwrap());
+    holder.simple("SELECT pg_advisory_lock(1)").unwrap();
+    waiter.give_up_after(Duration::from_millis(10));
+    let error = waiter.simple("SELECT pg_advisory_lock(1)").unwrap_err();
+    assert!(error.to_string().contains("stopped answering"), "{error}");
+}
+
+#[test]
+fn an_old_server_is_refused_for_its_version_and_not_for_a_setting_that_it_lacks() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let text = format!("host=127.0.0.1 port={port} user=u sslmode=disable");
+    let info = ConnInfo::parse_with(&text, &|_| None).unwrap();
+    let client = thread::spawn(move || checks::inspect(&info, true).unwrap_err().to_string());
+    let (mut socket, mut message) = (listener.accept().unwrap().0, Vec::new());
+    frame::read_untagged(&mut socket, 1000, &mut message).unwrap();
+    assert!(!String::from_utf8_lossy(&message).contains("idle_session_timeout"));
+
+    let facts = "13 logical t 16777216 f t 0 10 0 127.0.0.1/32 postgres t 100 8 10 0 64";
+    let (facts, mut answer) = (Vec::from_iter(facts.split(' ')), Vec::new());
+    backend::welcome(&mut answer, "13.20");
+    backend::row(&mut answer, &Vec::from_iter(facts.iter().map(|fact| fact as _)));
+    backend::finish(&mut answer, "SELECT 1");
+    socket.write_all(&answer).unwrap();
+    drop(listener.accept().unwrap());
+    let error = client.join().unwrap();
+    assert!(error.contains("It runs PostgreSQL 13"), "{error}");
+}
+
 /// Our error from a mock that answers the start-up message with `answer`, then waits.
 fn error_from_mock(answer: &[u8], options: &str) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     let text = format!("host=127.0.0.1 port={port} user=u password=pw sslmode=disable {options}");
     let info = ConnInfo::parse_with(&text, &|_| None).unwrap();
-    let client = thread::spawn(move || Connection::open(&info).err().unwrap().to_string());
+    let client =
+        thread::spawn(move || Error::from(Connection::open(&info).err().unwrap()).to_string());
     let (mut socket, _) = listener.accept().unwrap();
     frame::read_untagged(&mut socket, 1000, &mut Vec::new()).unwrap();
     socket.write_all(answer).unwrap();
@@ -484,6 +601,7 @@ fn a_server_that_cannot_be_used_is_refused_with_the_cause() {
         (&b"R\0\0\0\x08\0\0\0\x07"[..], "", "GSSAPI"),
         (b"R\0\0\0\x15\0\0\0\x0aOAUTHBEARER\0\0", "", "OAUTHBEARER"),
         (b"R\0\0\0\x17\0\0\0\x0aSCRAM-SHA-256\0\0R\0\0\0\x08\0\0\0\0", "", "step 11 was due"),
+        (b"E\0\0\0\x18C08P01\0Munsupported\0", "", "pooler"),
         (b"HTTP/1.1 400 Bad Request\r\n", "", "PostgreSQL's protocol"),
         (b"R\0\0", "connect_timeout=1", "connect_timeout"),
     ] {
