@@ -1,7 +1,7 @@
 //! Learns what the source is, and reports all that keeps it from serving us, each with its fix.
 
 use super::session;
-use crate::error::{Context, Error, Result};
+use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row, quote_ident};
 use crate::wal::page::Cluster;
 use crate::wal::{Limits, Lsn, Major, Oid, SegmentSize, SystemId, Timeline};
@@ -25,6 +25,7 @@ const SERVER: &str = "
            current_setting('max_locks_per_transaction')
     FROM pg_roles WHERE rolsuper ORDER BY rolcanlogin DESC, oid LIMIT 1";
 
+const NO_WALSENDER: &str = "53300";
 const RESTART: &str = "  -- then restart the server";
 
 #[derive(Clone, Debug)]
@@ -41,16 +42,21 @@ pub struct SourceFacts {
 
 /// Needs no privilege beyond LOGIN and REPLICATION.
 pub fn inspect(source: &ConnInfo, needs_slot: bool) -> Result<SourceFacts> {
-    let mut sql = session::open(source).context(|| "cannot connect to the source")?;
+    let mut sql = session::open_any_version(source).context(|| "cannot connect to the source")?;
     let server = Server::read(session::first(&sql.simple(SERVER)?)?)?;
     let mut problems = server.problems(source.user(), needs_slot);
     let replication = Connection::open_replication(source);
+    let mut class = Class::Permanent;
     if let Err(error) = &replication {
+        // Our own walsender from before a crash stays until wal_sender_timeout.
+        if !needs_slot && problems.is_empty() && error.sqlstate() == Some(NO_WALSENDER) {
+            class = Class::Retry;
+        }
         problems.extend(server.refusal(error, source.user()));
     }
     let (Some(major), true) = (Major::from_number(server.version), problems.is_empty()) else {
         let list: String = problems.iter().flat_map(|problem| ["\n- ", problem]).collect();
-        return Err(Error::permanent(format!("the source is not ready for walpump:{list}")));
+        return Err(Error::new(class, format!("the source is not ready for walpump:{list}")));
     };
     let mut replication = replication.context(|| "cannot open a replication connection")?;
     let (system, timeline, flush) = identify(&mut replication)?;
@@ -94,8 +100,10 @@ pub fn any_database_exists(source: &ConnInfo, names: &[String]) -> Result<bool> 
     Ok(rows.iter().any(|row| names.contains(&session::shared_name(row, 0))))
 }
 
+/// Asks in SQL, as the stream may have the last walsender.
 pub fn flush_position(source: &ConnInfo) -> Result<Lsn> {
-    Ok(identify(&mut Connection::open_replication(source)?)?.2)
+    let rows = session::open(source)?.simple("SELECT pg_current_wal_flush_lsn()")?;
+    Ok(session::first(&rows)?.get(0)?)
 }
 
 pub fn same_cluster(ours: SystemId, found: SystemId) -> Result<()> {
@@ -196,7 +204,7 @@ impl Server {
     fn refusal(&self, error: &PgError, role: &str) -> Option<String> {
         let (walsenders, max) = (self.walsenders, self.limits.max_wal_senders);
         match (error, error.sqlstate()) {
-            (_, Some("53300")) => Some(format!(
+            (_, Some(NO_WALSENDER)) => Some(format!(
                 "No walsender is free ({walsenders} of {max} in use):\n    \
                  ALTER SYSTEM SET max_wal_senders = {};{RESTART}",
                 max + 4

@@ -6,6 +6,8 @@ use crate::error::{Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, Row};
 
 pub(super) const POLL: Duration = Duration::from_millis(50);
+/// A source that is silent for this long, where it owes an answer, is lost.
+pub(super) const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 
 /// What the text of a value depends on.
 pub const PRINT_SETTINGS: &[(&str, &str)] = &[
@@ -19,11 +21,15 @@ pub const PRINT_SETTINGS: &[(&str, &str)] = &[
 
 /// A SQL session that no `ALTER ROLE` or `ALTER DATABASE ... SET` can mislead or cut short.
 pub(super) fn open(source: &ConnInfo) -> Result<Connection, PgError> {
+    open_any_version(&source.clone().with_setting("idle_session_timeout", "0"))
+}
+
+/// Leaves out the setting for which a server before version 14 would refuse the login.
+pub(super) fn open_any_version(source: &ConnInfo) -> Result<Connection, PgError> {
     let info = (source.clone().with_setting("search_path", "pg_catalog"))
         .with_setting("default_transaction_isolation", "read committed")
         .with_setting("statement_timeout", "0")
-        .with_setting("lock_timeout", "0")
-        .with_setting("idle_session_timeout", "0");
+        .with_setting("lock_timeout", "0");
     Connection::open(&info)
 }
 

@@ -1,7 +1,7 @@
 //! The physical slot that makes the source keep WAL for us. Connections are for replication.
 
 use super::session;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::pgwire::{ConnInfo, Connection, quote_ident};
 use crate::wal::Lsn;
@@ -30,12 +30,15 @@ pub fn create(connection: &mut Connection, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// A missing slot is no error, but one that is in use is.
+/// A slot that a primary lacks is no error, but one that is in use is.
 pub fn drop(connection: &mut Connection, name: &str) -> Result<()> {
     match connection.simple(&format!("DROP_REPLICATION_SLOT {}", quote_ident(name))) {
         Err(error) if error.sqlstate() != Some(UNDEFINED_OBJECT) => {
             Err(error).context(|| format!("cannot drop replication slot {name}"))
         }
+        Err(_) if connection.parameter("in_hot_standby") == Some("on") => Err(Error::permanent(
+            "this server is a standby, and its primary may have the slot. Point --source at that",
+        )),
         _ => Ok(()),
     }
 }
@@ -46,8 +49,11 @@ pub fn drop(connection: &mut Connection, name: &str) -> Result<()> {
 pub fn advance(source: &ConnInfo, name: &str, to: Lsn) -> Result<()> {
     const ADVANCE: &str = "SELECT pg_replication_slot_advance(slot_name, $2) \
         FROM pg_replication_slots WHERE slot_name = $1 AND restart_lsn < $2";
-    let moved =
-        session::open(source).and_then(|mut sql| sql.query(ADVANCE, &[name, &to.to_string()]));
+    // A session may start in another role, which would not have REPLICATION.
+    let moved = session::open(&source.clone().with_setting("role", "none")).and_then(|mut sql| {
+        sql.give_up_after(session::GIVE_UP_AFTER);
+        sql.query(ADVANCE, &[name, &to.to_string()])
+    });
     failpoint::reach("slot advanced");
     moved.map(|_| ()).context(|| format!("cannot advance replication slot {name}"))
 }

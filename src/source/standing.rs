@@ -9,7 +9,7 @@ use crate::pgwire::{ConnInfo, Connection};
 use crate::wal::{Lsn, SystemId, Xid};
 
 const SLOT: &str = "SELECT system_identifier, pg_current_wal_flush_lsn(), restart_lsn \
-    FROM pg_control_system() LEFT JOIN pg_replication_slots ON slot_name = $1";
+    FROM pg_control_system() LEFT JOIN pg_replication_slots ON slot_name = $1 AND wal_status <> 'lost'";
 const TRANSACTION: &str = "
     SELECT 'prepared as ' || quote_literal(gid) FROM pg_prepared_xacts WHERE transaction = $1::xid
     UNION ALL SELECT 'open in process ' || pid FROM pg_stat_activity WHERE backend_xid = $1::xid";

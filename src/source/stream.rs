@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::RecvTimeoutError;
 use zerocopy::IntoBytes;
 
-use super::session::{self, POLL};
+use super::session::{self, GIVE_UP_AFTER, POLL};
 use super::{checks, slot};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::replication::{FromSender, StandbyStatus};
@@ -22,8 +22,8 @@ const STATUS_EVERY: Duration = Duration::from_secs(1);
 const MOVE_SLOT_EVERY: Duration = Duration::from_secs(1);
 const PAUSE_AFTER: Duration = Duration::from_millis(500);
 const PING_AFTER: Duration = Duration::from_secs(10);
-const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 const UNDEFINED_FILE: &str = "58P01";
+const SLOT_INVALIDATED: &str = "55000";
 
 /// What the intake shares with the other stages.
 #[derive(Default)]
@@ -48,6 +48,8 @@ pub struct Stream<'a> {
     /// Taken from the ring, and not sent yet.
     chunk: Option<Chunk>,
     slot_moved: Option<Instant>,
+    /// Why the slot did not move the last time.
+    slot_failure: Option<Error>,
 }
 
 impl<'a> Stream<'a> {
@@ -59,8 +61,11 @@ impl<'a> Stream<'a> {
         positions: &'a StreamPositions,
         from: Lsn,
     ) -> Result<Self> {
+        // A paused stream is an idle session.
+        let patient = source.clone().with_setting("idle_session_timeout", "0");
         let mut connection =
-            Connection::open_replication(source).context(|| "cannot connect to the source")?;
+            Connection::open_replication(&patient).context(|| "cannot connect to the source")?;
+        connection.give_up_after(GIVE_UP_AFTER);
         let (system, timeline, flush) = checks::identify(&mut connection)?;
         checks::same_cluster(cluster.system, system)?;
         if connection.parameter("in_hot_standby") == Some("on") {
@@ -78,6 +83,7 @@ impl<'a> Stream<'a> {
             next: from,
             chunk: None,
             slot_moved: None,
+            slot_failure: None,
         })
     }
 
@@ -106,8 +112,16 @@ impl<'a> Stream<'a> {
         let (from, timeline) = (self.next, self.history.timeline_at(self.next));
         let start = format!("START_REPLICATION {slot_clause} PHYSICAL {from} TIMELINE {timeline}");
         self.connection.send(&start)?;
-        session::rows(&mut self.connection, &|| true).context(|| "cannot stream WAL")?;
-        Ok(timeline)
+        let error = match self.connection.next_reply() {
+            Ok(Reply::CopyStarted) => return Ok(timeline),
+            Ok(_) => return Err(session::unexpected_answer()),
+            Err(error) => error,
+        };
+        // A slot that version 18 gave up as idle still reads as sound. The next pass makes it anew.
+        if error.sqlstate() == Some(SLOT_INVALIDATED) {
+            slot::drop(&mut self.connection, self.slot)?;
+        }
+        Err(error).context(|| "cannot stream WAL")
     }
 
     /// Streams until asked to stop, or the ring's other end is gone.
@@ -132,11 +146,13 @@ impl<'a> Stream<'a> {
 
     fn move_slot(&mut self) {
         let to = self.positions.released.get();
-        match slot::advance(self.source, self.slot, to) {
-            Ok(()) => self.positions.slot.advance(to),
-            Err(error) => eprintln!("walpump: {error}. Trying again soon"),
+        let failure = slot::advance(self.source, self.slot, to).err();
+        match &failure {
+            None => self.positions.slot.advance(to),
+            Some(_) if failure == self.slot_failure => {}
+            Some(error) => eprintln!("walpump: {error}. Trying again until it works"),
         }
-        self.slot_moved = Some(Instant::now());
+        (self.slot_moved, self.slot_failure) = (Some(Instant::now()), failure);
     }
 
     fn take_chunk(

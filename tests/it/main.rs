@@ -20,6 +20,7 @@ mod run;
 mod scalars;
 mod segments;
 mod shadow_rels;
+mod source_settings;
 mod tools;
 mod tuples;
 mod verify;

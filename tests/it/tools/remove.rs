@@ -68,3 +68,17 @@ fn a_directory_that_is_not_ours_is_left_alone() {
         .exits_with(2);
     assert_eq!(files_below(&dir).len(), 2);
 }
+
+#[test]
+fn a_standby_that_lacks_the_slot_is_not_taken_for_the_primary() {
+    let source = Source::new(newest());
+    let follower = Follower::new(&source, "null");
+    follower.catch_up();
+    let standby =
+        Source::builder(newest()).before_start(|it| it.write_file("standby.signal", "")).start();
+    let remove = |url: &str| tool("remove", &follower).args(["--yes", "--source", url]).run();
+    remove(&standby.url()).exits_with(3).says("is a standby");
+    let [first, second] = [&standby, &source].map(|server| server.socket_dir().display());
+    remove(&format!("host={first},{second} user=postgres dbname=app")).succeeds();
+    assert_eq!(source.sql(SLOTS), "0");
+}
