@@ -2,7 +2,8 @@
 """Run a throwaway ClickHouse on 127.0.0.1 until it is killed. It is ready when /ping answers.
 
 A `clickhouse` on PATH is preferred. Otherwise the server is ClickHouse's embedded build, libchdb,
-which tests/run fetches. Users: `default` without a password, and `walpump` with `secret`.
+which tests/run fetches. Users: `default` without a password, `walpump` with `secret`, and `limited`,
+who has only the grants that the manual lists, and unusual settings.
 """
 
 import argparse
@@ -15,6 +16,16 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 USERS = {"default": "", "walpump": "secret"}
+LIMITED = (
+    "<limited><password/><networks><ip>127.0.0.1</ip></networks><profile>unusual</profile><grants>"
+    "<query>GRANT CREATE, DROP, ALTER, TRUNCATE, INSERT, SELECT ON sink.*</query>"
+    "<query>GRANT TABLE ENGINE ON ReplacingMergeTree</query>"
+    "<query>GRANT SELECT ON system.parts</query></grants></limited>"
+)
+UNUSUAL = (
+    "<unusual><data_type_default_nullable>1</data_type_default_nullable><limit>1</limit>"
+    "<use_query_cache>1</use_query_cache><final>1</final></unusual>"
+)
 
 
 def write_config(root: Path, port: int) -> Path:
@@ -24,8 +35,8 @@ def write_config(root: Path, port: int) -> Path:
         for name, password in USERS.items()
     )
     (root / "users.xml").write_text(
-        "<clickhouse><profiles><default/></profiles><quotas><default/></quotas>"
-        f"<users>{users}</users></clickhouse>"
+        f"<clickhouse><profiles><default/>{UNUSUAL}</profiles><quotas><default/></quotas>"
+        f"<users>{users}{LIMITED}</users></clickhouse>"
     )
     config = root / "config.xml"
     config.write_text(

@@ -28,6 +28,16 @@ const SETTINGS: &[(&str, &str)] = &[
     ("max_query_size", "1073741824"),
     ("max_table_size_to_drop", "0"),
     ("max_partition_size_to_drop", "0"),
+    // Defaults that a profile may have changed, so that answers are stale, cut short or misread.
+    ("use_query_cache", "0"),
+    ("final", "0"),
+    ("limit", "0"),
+    ("read_overflow_mode", "throw"),
+    ("result_overflow_mode", "throw"),
+    ("timeout_overflow_mode", "throw"),
+    ("data_type_default_nullable", "0"),
+    ("replace_running_query", "0"),
+    ("send_progress_in_http_headers", "0"),
 ];
 const QUORUM: &[(&str, &str)] = &[("insert_quorum", "auto"), ("insert_quorum_parallel", "0")];
 
@@ -35,6 +45,7 @@ const QUORUM: &[(&str, &str)] = &[("insert_quorum", "auto"), ("insert_quorum_par
 pub const PASSING_ERRORS: &[(u32, &str)] = &[
     (3, "UNEXPECTED_END_OF_FILE"),
     (75, "CANNOT_WRITE_TO_FILE_DESCRIPTOR"),
+    (76, "CANNOT_OPEN_FILE"),
     (95, "CANNOT_READ_FROM_SOCKET"),
     (96, "CANNOT_WRITE_TO_SOCKET"),
     (159, "TIMEOUT_EXCEEDED"),
@@ -81,6 +92,8 @@ pub const PASSING_ERRORS: &[(u32, &str)] = &[
     (999, "KEEPER_EXCEPTION"),
     (1000, "POCO_EXCEPTION"),
 ];
+/// This comes under the code of whatever step met it.
+const DISK_FULL: &str = "No space left on device";
 const LOGIN_CODES: &[u32] = &[192, 193, 194, 195, 516];
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
@@ -109,6 +122,8 @@ impl Client {
         let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crypto_provider());
         let config = (ureq::Agent::config_builder().http_status_as_error(false).max_redirects(0))
             .tls_config(tls.root_certs(RootCerts::Specific(Arc::new(roots))).build())
+            // A proxy would see the password in plain HTTP, and few will open a tunnel for it.
+            .proxy(ureq::Proxy::try_from_env().filter(|_| url.is_secure()))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             // Below the three seconds after which older servers close an idle connection.
             .max_idle_age(Duration::from_secs(2))
@@ -119,6 +134,14 @@ impl Client {
             query_id,
             wants_quorum: false,
             stop: stop.clone(),
+        }
+    }
+
+    /// Makes sure that it is ClickHouse that answers, and that it takes the login.
+    pub fn greet(&self) -> Result<()> {
+        match self.run("SELECT 1 FORMAT TSV")?.as_slice() {
+            b"1\n" => Ok(()),
+            other => Err(self.misdirected(format_args!("SELECT 1 gave {:?}", excerpt(other)))),
         }
     }
 
@@ -145,6 +168,10 @@ impl Client {
 
     pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {
         Error::permanent(format!("{} does not answer as ClickHouse does: {what}", self.url))
+    }
+
+    fn misdirected(&self, answer: impl std::fmt::Display) -> Error {
+        self.unexpected(format_args!("{answer}. Check the URL, and any proxy on the way"))
     }
 
     /// A statement and its data, compressed once for any number of attempts.
@@ -201,21 +228,21 @@ impl Client {
             return Ok(response.into_body());
         }
         let answer = response.body_mut().read_to_vec().map_err(lost)?;
-        let said: String = String::from_utf8_lossy(&answer).trim().chars().take(600).collect();
+        let said = excerpt(&answer);
+        let is_passing =
+            |code| PASSING_ERRORS.iter().any(|it| it.0 == code) || said.contains(DISK_FULL);
         Err(match code {
             Some(code) if LOGIN_CODES.contains(&code) => Error::permanent(format!(
                 "ClickHouse refused the login of {}. Correct the user or password in --sink, or set CLICKHOUSE_PASSWORD",
                 self.url
             )),
-            Some(code) if PASSING_ERRORS.iter().any(|(passing, _)| *passing == code) => {
-                Error::retry(format!("ClickHouse said: {said}"))
-            }
-            Some(_) => Error::permanent(format!("ClickHouse said: {said}")),
+            Some(code) if is_passing(code) => Error::retry(format!("ClickHouse said: {said}")),
+            Some(code) => Error::permanent(format!("ClickHouse said: {said}{}", remedy(code))),
             // A proxy in front of it.
             None if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
                 Error::retry(format!("{} answered {status}", self.url))
             }
-            None => self.unexpected(format_args!("{status}: {said}")),
+            None => self.misdirected(format_args!("{status}: {said}")),
         })
     }
 
@@ -231,7 +258,18 @@ impl Client {
                  SSL_CERT_FILE to the certificate of the authority that signed it",
                 self.url
             )),
-            _ => self.lost(error),
+            _ => {
+                let endpoint = self.url.endpoint().parse().unwrap_or_default();
+                let proxy = self.agent.config().proxy().filter(|it| !it.is_no_proxy(&endpoint));
+                let way =
+                    proxy.map(|it| format!(", through the proxy {} (see NO_PROXY)", it.host()));
+                self.lost(format_args!(
+                    "{}{}. Check that it is running, and the URL's port: usually 8123 for http \
+                     and 8443 for https",
+                    error.to_string().trim_start_matches("io: "),
+                    way.unwrap_or_default()
+                ))
+            }
         }
     }
 
@@ -251,5 +289,25 @@ impl Client {
             backoff = (2 * backoff).clamp(Duration::from_millis(10), LONGEST_BACKOFF);
             self.stop.sleep(backoff);
         }
+    }
+}
+
+fn excerpt(answer: &[u8]) -> String {
+    String::from_utf8_lossy(answer).trim().chars().take(600).collect()
+}
+
+/// What to add to an exception's text.
+fn remedy(code: u32) -> &'static str {
+    const UNKNOWN_SETTING: u32 = 115;
+    const READONLY: u32 = 164;
+    const SETTING_CONSTRAINT_VIOLATION: u32 = 452;
+    const ACCESS_DENIED: u32 = 497;
+    match code {
+        UNKNOWN_SETTING => ". Upgrade ClickHouse",
+        READONLY | SETTING_CONSTRAINT_VIOLATION => {
+            ". Name a user who may write, and may change settings"
+        }
+        ACCESS_DENIED => ". Grant that, and start again",
+        _ => "",
     }
 }

@@ -121,7 +121,7 @@ fn version_of(stamp: Stamp) -> Version {
 impl ClickHouse {
     /// Fails at once, where [`ClickHouse::open`] would wait.
     pub fn check(url: &Url) -> Result<()> {
-        Client::new(url, String::new(), &Stop::default()).run("SELECT 1").map(|_| ())
+        Client::new(url, String::new(), &Stop::default()).greet()
     }
 
     pub fn open(

@@ -62,6 +62,10 @@ impl FromStr for Url {
         if rest.contains(['?', '#']) {
             return Err(bad("has parameters, which walpump does not take"));
         }
+        let database = database.trim_end_matches('/');
+        if database.contains('/') {
+            return Err(bad("has a path, where only the database's name can stand"));
+        }
         let has_port = host.rsplit_once(':').is_some_and(|(_, port)| !port.contains(']'));
         let host = if has_port { host.into() } else { format!("{host}:{port}") };
         if host.starts_with(':')
@@ -78,7 +82,7 @@ impl FromStr for Url {
                 Some(password) => decode(password)?,
                 None => std::env::var("CLICKHOUSE_PASSWORD").unwrap_or_default(),
             },
-            database: or_default(decode(database.trim_end_matches('/'))?),
+            database: or_default(decode(database)?),
         })
     }
 }

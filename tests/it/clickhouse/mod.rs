@@ -2,6 +2,7 @@
 
 mod cases;
 mod faults;
+mod http;
 pub mod oracle;
 mod proxy;
 mod settings;
