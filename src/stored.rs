@@ -42,7 +42,7 @@ impl Format {
         bytes.strip_prefix(self.header().as_slice()).ok_or_else(|| {
             Error::permanent(match self.is_kind_of(bytes) {
                 true => format!("{path} was written by a newer walpump. Upgrade this one"),
-                false => format!("{path} is damaged, or is not a walpump {name}"),
+                false => format!("{path} is damaged, or is not walpump's `{name}` file"),
             })
         })
     }

@@ -1,9 +1,11 @@
 //! `walpump check`.
 
+use super::destination::require_writable;
 use super::follow::FollowArgs;
 use super::print;
 use crate::error::{Context, Error, Result};
 use crate::pgwire::{ConnInfo, quote_ident};
+use crate::pipeline::{SinkName, patterns};
 use crate::shadow::{Binaries, Module};
 use crate::source::checks;
 use crate::source::tables::{self, Listed};
@@ -13,12 +15,10 @@ use crate::wal::Major;
 ///
 /// Each finding comes with its fix. Warnings leave the exit status at 0.
 #[derive(clap::Args)]
-#[command(after_help = "Example:
-  walpump check --source postgres://cdc@db.example/app --table 'sales.*'")]
+#[command(after_help = "Examples:
+  walpump check --source postgres://cdc@db.example/app --table 'sales.*'
+  walpump check --config walpump.toml")]
 pub struct Args {
-    /// The source, as a libpq URL or key=value string. PG* variables and ~/.pgpass apply
-    #[arg(long, value_name = "URL", env = "WALPUMP_SOURCE", hide_env_values = true)]
-    source: String,
     #[command(flatten)]
     follow: FollowArgs,
 }
@@ -29,32 +29,53 @@ fn warn(warning: impl std::fmt::Display) {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let source = &ConnInfo::parse(&self.source)?.at_primary();
+        let (source, sink) = (&self.follow.source()?, &self.follow.sink()?);
         let facts = checks::inspect(source, true)?;
         let major = facts.cluster.major;
         print(&format!("ok: PostgreSQL {major}, {source}\n"))?;
         checks::unlimited_slot(source)?.inspect(|warning| warn(warning));
-        let mut problems = Vec::new();
-        for name in self.follow.databases(source) {
-            if facts.databases.iter().any(|(_, existing)| *existing == name) {
-                problems.extend(self.check_tables(&source.with_database(&name))?);
-            } else {
-                warn(format!(
-                    "database {name} does not exist. It would be followed once it is created"
-                ));
-            }
+        let exists = |name: &String| facts.databases.iter().any(|(_, existing)| existing == name);
+        let (databases, pending): (Vec<_>, Vec<_>) =
+            self.follow.databases(source).into_iter().partition(exists);
+        for name in pending {
+            warn(format!(
+                "database {name} does not exist. It would be followed once it is created"
+            ));
         }
-        let unready = (!problems.is_empty()).then(|| Error::permanent(format!(
+        let outcomes = [
+            self.check_shadow(major),
+            self.check_shadow_rels(source, &databases),
+            self.check_load(source, &databases),
+            patterns::warn_of_strays(source, &databases, &self.follow.tables.selection(), sink),
+            check_sink(sink),
+        ];
+        let errors = outcomes.into_iter().filter_map(Result::err).filter(|it| !it.is_closed_pipe());
+        match errors.reduce(|all, next| Error::new(all.class(), format!("{all}\nAlso, {next}"))) {
+            Some(error) => Err(error),
+            None => print("ready for `walpump run`\n"),
+        }
+    }
+
+    fn check_shadow_rels(&self, source: &ConnInfo, databases: &[String]) -> Result<()> {
+        if self.follow.shadow_rel.is_empty() {
+            return Ok(());
+        }
+        patterns::check_shadow_rels(source, databases, &self.follow.shadow_rel, &|| true)?;
+        print("ok: the shadow can keep what --shadow-rel chooses\n")
+    }
+
+    fn check_load(&self, source: &ConnInfo, databases: &[String]) -> Result<()> {
+        let mut problems = Vec::new();
+        for name in databases {
+            problems.extend(self.check_tables(&source.with_database(name))?);
+        }
+        if problems.is_empty() {
+            return Ok(());
+        }
+        Err(Error::permanent(format!(
             "the load would fail. Fix this, or use --exclude-table or --initial-load none:\n- {}",
             problems.join("\n- ")
-        )));
-        match (self.check_shadow(major), unready) {
-            (Err(error), Some(unready)) => {
-                Err(Error::new(error.class(), format!("{error}\nAlso, {unready}")))
-            }
-            (Err(error), None) | (Ok(()), Some(error)) => Err(error),
-            (Ok(()), None) => print("ready for `walpump run`\n"),
-        }
+        )))
     }
 
     fn check_shadow(&self, major: Major) -> Result<()> {
@@ -79,9 +100,6 @@ impl Args {
         let selection = self.follow.tables.selection();
         let is_selected = |table: &&Listed| table.has_rows && selection.selects(&table.names(&all));
         let selected: Vec<_> = all.values().filter(is_selected).collect();
-        if selected.is_empty() && !selection.include.is_empty() {
-            warn(format!("--table selects nothing in database {database} yet"));
-        }
         let mut problems = Vec::new();
         for table in &selected {
             let (name, quoted) = (format!("{table} in database {database}"), table.quoted());
@@ -111,4 +129,15 @@ impl Args {
         print(&format!("tables selected in database {database}: {}\n", selected.len()))?;
         Ok(problems)
     }
+}
+
+fn check_sink(sink: &SinkName) -> Result<()> {
+    sink.check()?;
+    match sink {
+        SinkName::ClickHouse(url, _) => print(&format!("ok: ClickHouse answers at {url}\n"))?,
+        // Its directory may be the state's, which `run` makes.
+        SinkName::File(file) => require_writable("--sink", file, None).unwrap_or_else(warn),
+        SinkName::Stdout | SinkName::Null => {}
+    }
+    Ok(())
 }

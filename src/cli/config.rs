@@ -2,13 +2,14 @@
 
 use std::error::Error as _;
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::path::Path;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueHint};
 use toml::{Table, Value};
 
-use super::may_hold_password;
+use super::{destination, may_hold_password};
 use crate::error::{Context, Error, Result};
 use crate::pipeline::SinkName;
 use crate::sink::clickhouse;
@@ -17,18 +18,36 @@ const SECTION: &str = "stream";
 const CLICKHOUSE: &str = "clickhouse";
 const IN_SECTION: &str = "skip_attribution";
 
-/// The flags that the file sets, apart from those that are `given` already.
-pub fn flags(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
-    read(path, given).context(|| format!("configuration file {}", path.display()))
+/// The flags of `command` that the file sets, apart from those that are `given` already.
+pub fn flags(path: &Path, command: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
+    let is_wanted = |id: &str| {
+        command.get_arguments().any(|option| option.get_id() == id) && !is_given(id, given)
+    };
+    read(path, &is_wanted).context(|| format!("configuration file {}", path.display()))
 }
 
-fn read(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
-    let text = std::fs::read_to_string(path).map_err(Error::usage)?;
+fn is_given(id: &str, given: &ArgMatches) -> bool {
+    match given.value_source(id) {
+        None | Some(ValueSource::DefaultValue) => false,
+        Some(ValueSource::EnvVariable) => {
+            given.get_raw(id).into_iter().flatten().any(|value| !value.is_empty())
+        }
+        Some(_) => true,
+    }
+}
+
+/// Every key is checked, wanted or not.
+fn read(path: &Path, is_wanted: &dyn Fn(&str) -> bool) -> Result<Vec<OsString>> {
+    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => Error::usage("it is not in UTF-8. Save it in that encoding"),
+        _ => Error::usage(error),
+    })?;
     // The error's own text would show the line, which may hold a password.
     let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
-        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
-        let line = 1 + before.filter(|&byte| byte == b'\n').count();
-        Error::usage(format!("line {line}: {}", error.message()))
+        let before = &text[..text.floor_char_boundary(error.span().map_or(0, |span| span.start))];
+        let line = 1 + before.matches('\n').count();
+        let column = 1 + before.chars().rev().take_while(|&letter| letter != '\n').count();
+        Error::usage(format!("line {line}, column {column}: {}", error.message()))
     })?;
     let section = match table.remove(SECTION) {
         Some(Value::Table(section)) => section,
@@ -39,9 +58,7 @@ fn read(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
     };
     let mut flags = Vec::new();
     if let Some(section) = table.remove(CLICKHOUSE) {
-        let settings = section.try_into::<clickhouse::Settings>().map_err(|error| {
-            Error::usage(format!("[{CLICKHOUSE}]: {}", error.to_string().trim().replace('\n', " ")))
-        })?;
+        let settings = clickhouse_settings(section).context(|| format!("[{CLICKHOUSE}]"))?;
         flags.push(format!("--{CLICKHOUSE}={}", serde_json::json!(settings)).into());
     }
     let command = super::run::Args::augment_args(Command::new("run"));
@@ -51,14 +68,22 @@ fn read(path: &Path, given: &ArgMatches) -> Result<Vec<OsString>> {
         let words = words(option, value, path.parent().unwrap_or(path));
         let words = words.and_then(|words| check(&command, option, &words).map(|()| words));
         let words = words.context(|| format!("`{key}`"))?;
-        if matches!(
-            given.value_source(option.get_id().as_str()),
-            None | Some(ValueSource::DefaultValue)
-        ) {
+        if is_wanted(option.get_id().as_str()) {
             flags.extend(words);
         }
     }
     Ok(flags)
+}
+
+fn clickhouse_settings(section: Value) -> Result<clickhouse::Settings> {
+    // Without quotes, TOML splits `schema.table` at its dot.
+    let tables = section.get("tables").and_then(Value::as_table);
+    if let Some(name) = tables.into_iter().flat_map(Table::keys).find(|name| !name.contains('.')) {
+        return Err(Error::usage(format!(
+            "`{name}` is not a schema.table. Write that in quotes: [{CLICKHOUSE}.tables.\"public.orders\"]"
+        )));
+    }
+    section.try_into().map_err(|error| Error::usage(error.to_string().trim().replace('\n', " ")))
 }
 
 fn is_list(option: &Arg) -> bool {
@@ -132,7 +157,11 @@ fn words(option: &Arg, value: &Value, dir: &Path) -> Result<Vec<OsString>> {
             _ => return Err(Error::usage("write one string, in quotes")),
         };
         let is_path = option.get_value_hint() == ValueHint::AnyPath && !text.is_empty()
-            || option.get_id() == "sink" && matches!(text.parse(), Ok(SinkName::File(_)));
+            || option.get_id() == "sink"
+                && matches!(destination::sink(&text), Ok(SinkName::File(_)));
+        if is_path && Path::new(&text).starts_with("~") {
+            return Err(Error::usage("only a shell knows ~. Write the whole path"));
+        }
         let mut word = OsString::from(format!("{flag}="));
         word.push(if is_path { dir.join(text).into_os_string() } else { text.into() });
         Ok(word)

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::destination;
 use super::report::ReportArgs;
 use super::tables::TableArgs;
 use crate::error::{Error, Result};
@@ -20,7 +21,8 @@ use crate::pipeline::drain::Drain;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   walpump drain /var/lib/postgresql/17/main/pg_wal
-  walpump drain archive/ --out filtered/ --report report.json")]
+  walpump drain archive/ --out filtered/ --report report.json
+  walpump drain archive/ --descriptors state/descriptors.log")]
 pub struct Args {
     /// The directory of segments
     wal_dir: PathBuf,
@@ -30,7 +32,7 @@ pub struct Args {
     /// Also decode rows, with this descriptors.log from a run's state directory
     #[arg(long, value_name = "FILE")]
     descriptors: Option<PathBuf>,
-    /// Where rows go: - (JSON lines on stdout), a file, which is replaced, or null
+    /// Where rows go: - (JSON lines on stdout), a file, which is replaced, null, or ClickHouse's URL
     #[arg(long, default_value = "-")]
     sink: String,
     #[command(flatten)]
@@ -48,8 +50,8 @@ impl Args {
             bar.set_length(expected);
             bar.set_position(read);
         };
-        self.report.around(|observed| {
-            let sink = &self.sink.parse()?;
+        self.report.around(self.out.as_deref(), |observed| {
+            let sink = &destination::sink(&self.sink)?;
             if self.descriptors.is_none() && !matches!(sink, SinkName::Stdout | SinkName::Null) {
                 return Err(Error::usage("--sink would get no rows without --descriptors"));
             }

@@ -1,12 +1,31 @@
-//! The options that `run` and `check` share: what is followed, and with which shadow.
+//! The options that `run` and `check` share: what is followed, whereto, and with which shadow.
 
 use std::path::PathBuf;
 
+use super::destination;
 use super::tables::TableArgs;
+use crate::deliver::Pattern;
+use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
+use crate::pipeline::SinkName;
+use crate::sink::clickhouse::Settings;
 
 #[derive(clap::Args)]
 pub struct FollowArgs {
+    /// The source, as a libpq URL or key=value string. PG* variables and ~/.pgpass apply
+    #[arg(long, value_name = "URL", required_unless_present = "config")]
+    #[arg(env = "WALPUMP_SOURCE", hide_env_values = true)]
+    source: Option<String>,
+    /// Where changes go: - (JSON lines on stdout), a file, null (decode, then discard), or
+    /// ClickHouse as http(s)://user:password@host:port/database
+    #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
+    sink: String,
+    /// Read options from this TOML file. Flags win over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The configuration file's `[clickhouse]` section, as JSON
+    #[arg(long, hide = true, value_parser = |text: &str| serde_json::from_str::<Settings>(text))]
+    clickhouse: Option<Settings>,
     /// Whether the rows that tables already have are emitted first, as `load` lines
     #[arg(
         long,
@@ -19,14 +38,17 @@ pub struct FollowArgs {
     /// Follow this database instead of the URL's. May be repeated, and need not exist yet
     #[arg(long, value_name = "NAME")]
     database: Vec<String>,
+    #[command(flatten)]
+    pub tables: TableArgs,
+    /// Also replay these tables in the shadow, where psql can read them. Fixed at the first start
+    #[arg(long, value_name = "PATTERN")]
+    pub shadow_rel: Vec<Pattern>,
     /// The PostgreSQL binaries for the shadow, of the source's major version
     #[arg(long, value_name = "DIR")]
     pub pg_bin: Option<PathBuf>,
     /// Do not build or load the module that reads uncommitted schema changes
     #[arg(long)]
     pub no_module: bool,
-    #[command(flatten)]
-    pub tables: TableArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -35,7 +57,25 @@ enum InitialLoad {
     None,
 }
 
+/// For an option that is required unless there is a configuration file.
+pub fn missing(key: &str) -> Error {
+    Error::usage(format!("the configuration file has no `{key}`. Add it, or give --{key}"))
+}
+
 impl FollowArgs {
+    pub fn source(&self) -> Result<ConnInfo> {
+        ConnInfo::parse(self.source.as_ref().ok_or_else(|| missing("source"))?)
+    }
+
+    pub fn sink(&self) -> Result<SinkName> {
+        Ok(match destination::sink(&self.sink)? {
+            SinkName::ClickHouse(url, _) => {
+                SinkName::ClickHouse(url, self.clickhouse.clone().unwrap_or_default())
+            }
+            sink => sink,
+        })
+    }
+
     pub fn loads(&self) -> bool {
         self.initial_load == InitialLoad::Copy
     }

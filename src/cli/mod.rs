@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+mod destination;
 mod drain;
 mod follow;
 mod manual;
@@ -19,21 +20,27 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use signal_hook::consts::SIGXFSZ;
 
 use crate::error::{Context, Error, Result};
 
 /// Change capture from PostgreSQL's physical WAL.
 #[derive(Parser)]
-#[command(name = "walpump", version, after_help = EXIT_STATUS)]
+#[command(name = "walpump", version, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 }
 
-const EXIT_STATUS: &str =
-    "Exit status: 0 done, 1 failed but a retry may help, 2 bad usage, 3 a retry will not help.";
+const AFTER_HELP: &str = "Examples:
+  walpump check --source postgres://cdc@db.example/app
+  walpump run --source postgres://cdc@db.example/app --state state
+  walpump status --state state
+
+Exit status: 0 done, 1 failed but a retry may help, 2 bad usage, 3 a retry will not help.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -50,6 +57,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    // With a handler, a write past `ulimit -f` fails like one to a full disk.
+    signal_hook::flag::register(SIGXFSZ, Arc::default()).expect("this signal can be caught");
     let result = parse().and_then(|command| match command {
         Command::Check(args) => args.run(),
         Command::Status(args) => args.run(),
@@ -75,10 +84,12 @@ pub fn main() -> ExitCode {
 fn parse() -> Result<Command> {
     let mut words: Vec<_> = std::env::args_os().collect();
     let mut matches = match_words(&words)?;
-    if let Some(("run", given)) = matches.subcommand()
+    if let Some((name @ ("run" | "check"), given)) = matches.subcommand()
         && let Some(file) = given.get_one::<PathBuf>("config")
     {
-        words.splice(2..2, config::flags(file, given)?);
+        let walpump = Cli::command();
+        let command = walpump.find_subcommand(name).expect("it has just been matched");
+        words.splice(2..2, config::flags(file, command, given)?);
         matches = match_words(&words)?;
     }
     Ok(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command)
@@ -101,6 +112,11 @@ fn match_words(words: &[OsString]) -> Result<ArgMatches> {
 
 fn may_hold_password(text: &str) -> bool {
     text.contains("://") || text.contains('@') || text.to_ascii_lowercase().contains("password=")
+}
+
+/// An empty variable, as a template leaves it, does not replace what the state directory has.
+fn unless_empty(given: &Option<String>) -> Option<&str> {
+    given.as_deref().filter(|text| !text.is_empty())
 }
 
 fn print(text: &str) -> Result<()> {

@@ -30,7 +30,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let source = self.source.as_deref().map(ConnInfo::parse).transpose()?;
+        let source = super::unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
         let removal = Removal::plan(&self.state)?;
         if !self.yes {
             let slot = removal.slot.as_ref().map(|slot| format!(" and drop slot {slot}"));

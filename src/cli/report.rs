@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use super::percentiles;
+use super::{destination, percentiles};
 use crate::error::{Context, Result};
 use crate::pipeline::Observed;
 use crate::pump::SkipLedger;
@@ -39,10 +39,21 @@ pub struct ReportArgs {
 }
 
 impl ReportArgs {
-    /// Does the job, then reports on it however it ended.
-    pub fn around(&self, job: impl FnOnce(&Arc<Observed>) -> Result<()>) -> Result<()> {
+    /// Does the job, then reports on it however it ended. The job creates the directory `made`.
+    pub fn around(
+        &self,
+        made: Option<&Path>,
+        job: impl FnOnce(&Arc<Observed>) -> Result<()>,
+    ) -> Result<()> {
         let (observed, started) = (Arc::new(Observed::new(self.skip_attribution)), Instant::now());
-        let result = job(&observed);
+        let files = [
+            ("--report", &self.report),
+            ("--histograms", &self.histograms),
+            ("--chart", &self.chart),
+        ];
+        let result = (files.iter().filter_map(|(flag, file)| Some((flag, file.as_ref()?))))
+            .try_for_each(|(flag, file)| destination::require_writable(flag, file, made))
+            .and_then(|()| job(&observed));
         let report = Report::of(&observed, started.elapsed().as_secs_f64());
         if result.is_ok() {
             eprint!("{report}");

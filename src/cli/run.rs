@@ -4,16 +4,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::follow::FollowArgs;
+use super::destination::require_writable;
+use super::follow::{FollowArgs, missing};
 use super::report::ReportArgs;
-use crate::deliver::Pattern;
-use crate::error::{Error, Result};
-use crate::pgwire::ConnInfo;
+use crate::error::Result;
 use crate::pipeline::SinkName;
 use crate::pipeline::metrics;
 use crate::pipeline::run::{Run, Until};
+use crate::pipeline::state::Checkpoint;
 use crate::runtime::Stop;
-use crate::sink::clickhouse::Settings;
 
 /// Follow a live database
 ///
@@ -22,36 +21,23 @@ use crate::sink::clickhouse::Settings;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   walpump run --source postgres://cdc@db.example/app --state /var/lib/walpump
-  walpump run --source 'host=db.example dbname=app' --state state --until-lsn current")]
+  walpump run --source 'host=db.example dbname=app' --state state \\
+      --sink changes.jsonl --until-lsn current
+  walpump run --source postgres://cdc@db.example/app --state replica \\
+      --sink http://localhost:8123/app
+  walpump run --config walpump.toml")]
 pub struct Args {
-    /// The source, as a libpq URL or key=value string. PG* variables and ~/.pgpass apply
-    #[arg(long, value_name = "URL", required_unless_present = "config")]
-    #[arg(env = "WALPUMP_SOURCE", hide_env_values = true)]
-    source: Option<String>,
     /// Where the shadow and the resume position are kept
     #[arg(long, value_name = "DIR", required_unless_present = "config")]
     state: Option<PathBuf>,
-    /// Where changes go: - (JSON lines on stdout), a file, null (decode, then discard), or
-    /// ClickHouse as http(s)://user:password@host:port/database
-    #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
-    sink: String,
+    #[command(flatten)]
+    follow: FollowArgs,
     /// Exit once everything up to this position is delivered and replayed
     #[arg(long, value_name = "LSN|current", value_parser = parse_until)]
     until_lsn: Option<Until>,
-    /// Also replay these tables in the shadow, where psql can read them. Fixed at the first start
-    #[arg(long, value_name = "PATTERN")]
-    shadow_rel: Vec<Pattern>,
     /// Serve /metrics and /health here. A bare port is on loopback
     #[arg(long, value_name = "ADDR", value_parser = metrics::parse_address)]
     metrics: Option<SocketAddr>,
-    /// Read options from this TOML file. Flags win over it
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The configuration file's `[clickhouse]` section, as JSON
-    #[arg(long, hide = true, value_parser = |text: &str| serde_json::from_str::<Settings>(text))]
-    clickhouse: Option<Settings>,
-    #[command(flatten)]
-    follow: FollowArgs,
     #[command(flatten)]
     report: ReportArgs,
 }
@@ -66,29 +52,25 @@ fn parse_until(text: &str) -> Result<Until, String> {
 impl Args {
     pub fn run(self) -> Result<()> {
         let started = Instant::now();
-        self.report.around(|observed| {
-            let missing = |key| {
-                Error::usage(format!(
-                    "the configuration file has no `{key}`. Add it, or give --{key}"
-                ))
-            };
-            let source = &ConnInfo::parse(self.source.as_ref().ok_or_else(|| missing("source"))?)?;
+        self.report.around(self.state.as_deref(), |observed| {
+            let (source, sink) = (&self.follow.source()?, &self.follow.sink()?);
             let state = self.state.as_ref().ok_or_else(|| missing("state"))?;
+            // A first start would find this out only after it has made its slot.
+            if let SinkName::File(file) = sink
+                && Checkpoint::of(state).is_err()
+            {
+                require_writable("--sink", file, Some(state))?;
+            }
             if let Some(address) = self.metrics {
                 metrics::serve(address, state, observed)?;
             }
             let run = Run {
                 source,
                 databases: &self.follow.databases(source),
-                shadow_rels: &self.shadow_rel,
+                shadow_rels: &self.follow.shadow_rel,
                 initial_load: self.follow.loads(),
                 state,
-                sink: &match self.sink.parse()? {
-                    SinkName::ClickHouse(url, _) => {
-                        SinkName::ClickHouse(url, self.clickhouse.clone().unwrap_or_default())
-                    }
-                    sink => sink,
-                },
+                sink,
                 selection: &self.follow.tables.selection(),
                 encoders: self.report.encoders,
                 use_module: !self.follow.no_module,

@@ -28,7 +28,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let source = self.source.as_deref().map(ConnInfo::parse).transpose()?;
+        let source = super::unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
         let status = Status::of(&self.state, source.as_ref())?;
         super::print(&match self.json {
             true => serde_json::to_string(&status).expect("the status is plain data") + "\n",
@@ -46,8 +46,13 @@ fn known(value: Option<impl Display>) -> String {
 fn lines(status: &Status) -> Vec<(&'static str, String)> {
     let bytes = |bytes: Option<usize>| known(bytes.map(|bytes| HumanBytes(bytes as u64)));
     let at = &status.positions;
+    let process = match (status.pid, &at.checkpoint) {
+        (Some(pid), _) => format!("running as process {pid}"),
+        (None, Some(_)) => "stopped".into(),
+        (None, None) => "stopped, with no checkpoint to resume from".into(),
+    };
     let mut lines = vec![
-        ("walpump", status.pid.map_or("stopped".into(), |pid| format!("running as process {pid}"))),
+        ("walpump", process),
         ("source", known(status.source.as_ref())),
         ("slot", known(status.slot.as_ref())),
         ("source position", known(at.source.as_ref())),
@@ -63,6 +68,9 @@ fn lines(status: &Status) -> Vec<(&'static str, String)> {
         ("load", load(&status.load)),
         ("holds", known(status.holds)),
     ];
+    if !status.running {
+        lines.retain(|(label, _)| !["received", "replayed", "holds"].contains(label));
+    }
     lines.extend(status.pending_databases.iter().map(|name| ("pending database", name.clone())));
     lines.extend(status.attention.iter().map(|table| ("needs attention", attention(table))));
     lines.extend(status.problems.iter().map(|problem| ("problem", problem.clone())));

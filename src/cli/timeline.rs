@@ -4,7 +4,7 @@ use super::tables::NamedTable;
 use crate::catalog::history::{self, KnownTable, Period, Standing};
 use crate::catalog::{LOG_FILE, LogContents};
 use crate::deliver::find_tables;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Show the shapes that a table has had, and where each is in force
 ///
@@ -25,7 +25,14 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let log = LogContents::read(&self.named.state.join(LOG_FILE))?;
+        let file = self.named.state.join(LOG_FILE);
+        if matches!(file.try_exists(), Ok(false)) {
+            return Err(Error::usage(format!(
+                "there is no {}. Give --state as `walpump run` had it",
+                file.display()
+            )));
+        }
+        let log = LogContents::read(&file)?;
         let known = history::known_tables(&log.entries);
         let tables = find_tables(&known, &self.named.table, self.named.database.as_deref())?;
         let mut text = String::new();

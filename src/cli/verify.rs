@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use super::unless_empty;
 use crate::deliver::{Pattern, Selection};
 use crate::error::{Error, Result};
 use crate::verify::{Finding, Verdict, Verify};
@@ -34,7 +35,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let has_patterns = !self.table.is_empty();
         let wanted = Selection { include: self.table, exclude: Vec::new() };
-        let (source, sink) = (self.source.as_deref(), self.sink.as_deref());
+        let (source, sink) = (unless_empty(&self.source), unless_empty(&self.sink));
         let findings = Verify::new(&self.state, source, sink, wanted)?.run()?;
         if findings.is_empty() && has_patterns {
             return Err(Error::usage("--table matches no table that is followed. Check its name"));

@@ -11,6 +11,7 @@ mod observed;
 mod out_dir;
 mod output;
 mod pass;
+pub mod patterns;
 mod progress;
 mod pumping;
 mod reached;

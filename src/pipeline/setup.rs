@@ -1,10 +1,10 @@
 //! What a run does before it streams: check the source and, the first time, make slot and shadow.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::databases::Databases;
+use super::patterns;
 use super::run::Run;
 use super::state::{Checkpoint, Origin, StateDir};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::pgwire::Connection;
 use crate::pump::{Keep, Mark, Tracker};
 use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
-use crate::source::chosen::{self, Choice};
+use crate::source::chosen::Choice;
 use crate::source::{checks, slot};
 use crate::wal::frame::Cursor;
 use crate::wal::{Lsn, Oid};
@@ -65,6 +65,9 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
             checkpoint.awaited.push(name.clone());
         }
     }
+    let followed = Vec::from_iter(databases.followed.iter().map(|(_, name)| name.clone()));
+    // Advice is no reason to fail a start.
+    _ = patterns::warn_of_strays(run.source, &followed, run.selection, run.sink);
     let mut names = facts.databases;
     let logged = |(&oid, it): (_, &Followed)| (oid, it.catalog.database.name.clone());
     names.extend(log.head().catalogs.databases.iter().map(logged));
@@ -118,22 +121,6 @@ fn same_shadow_rels(stored: &[Pattern], given: &[Pattern]) -> Result<()> {
     )))
 }
 
-/// Refuses patterns that match nothing, or match what the shadow cannot keep.
-fn check_shadow_rels(run: &Run<'_>, choice: &Choice<'_>) -> Result<()> {
-    let unmatched = RefCell::new(run.shadow_rels.to_vec());
-    let chooses = |schema: &str, table: &str| {
-        unmatched.borrow_mut().retain(|pattern| !pattern.matches(schema, table));
-        (choice.chooses)(schema, table)
-    };
-    chosen::check(run.source, &Choice { chooses: &chooses, ..*choice }, &|| !run.stop.requested())?;
-    unmatched.take().first().map_or(Ok(()), |pattern| {
-        Err(Error::usage(format!(
-            "--shadow-rel {pattern} matches no table or materialized view in a followed database. \
-             Correct the pattern, or create the table before the first start"
-        )))
-    })
-}
-
 fn first_start(
     run: &Run<'_>,
     state: &StateDir,
@@ -150,7 +137,7 @@ fn first_start(
     let chooses =
         |schema: &str, table: &str| run.shadow_rels.iter().any(|it| it.matches(schema, table));
     let choice = Choice { databases: &databases, chooses: &chooses };
-    check_shadow_rels(run, &choice)?;
+    patterns::check_shadow_rels(source, &databases, run.shadow_rels, &|| !run.stop.requested())?;
     eprintln!("walpump: first start: making slot {} and copying the catalogs", origin.slot);
     slot::create(&mut Connection::open_replication(source)?, &origin.slot)?;
     let made = copy_catalogs(run, state, origin, &choice);
@@ -171,7 +158,9 @@ fn copy_catalogs(
 ) -> Result<Checkpoint> {
     let (source, keep_going) = (run.source, || !run.stop.requested());
     let backup =
-        datadir::create(&state.path.join(DATA_DIR), &state.owner, source, choice, &keep_going)?;
+        datadir::create(&state.path.join(DATA_DIR), &state.owner, source, choice, &keep_going)
+            // Half a copy is of no use, and may have filled the disk.
+            .inspect_err(|_| _ = std::fs::remove_dir_all(state.path.join(DATA_DIR)))?;
     let catalogs = backup.seed.files.iter().map(|&file| (file, Keep::Catalog));
     let chosen = backup.seed.chosen.files.iter().map(|&file| (file, Keep::ShadowRelation));
     let tracker = Tracker::new(catalogs.chain(chosen));

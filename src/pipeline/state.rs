@@ -64,7 +64,9 @@ impl Checkpoint {
     pub fn of(state_dir: &Path) -> Result<Self> {
         CHECKPOINT.load(&state_dir.join(CHECKPOINT.name))?.ok_or_else(|| {
             let path = state_dir.display();
-            Error::usage(format!("{path} is not the state directory of a run that has started"))
+            Error::usage(format!(
+                "{path} is not the state directory of a run that has started. Check --state"
+            ))
         })
     }
 }

@@ -61,14 +61,12 @@ pub struct Stop(Arc<AtomicBool>);
 impl Stop {
     /// Requested by SIGINT or SIGTERM. A second signal ends the process at once.
     pub fn on_signals() -> std::io::Result<Self> {
-        use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+        use signal_hook::consts::{SIGINT, SIGTERM};
         let stop = Self::default();
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register_conditional_default(signal, Arc::clone(&stop.0))?;
             signal_hook::flag::register(signal, Arc::clone(&stop.0))?;
         }
-        // With a handler, a write past `ulimit -f` fails like one to a full disk.
-        signal_hook::flag::register(SIGXFSZ, Arc::default())?;
         Ok(stop)
     }
 

@@ -55,3 +55,19 @@ fn bash_completes_flags_and_each_command_has_a_page() {
     let page = fs::read_to_string(dir.join("man1/walpump-run.1")).unwrap();
     assert!(page.contains(r"until\-lsn") && !page.contains("hunter2"), "{page}");
 }
+
+#[test]
+fn the_help_of_each_command_has_examples_whose_flags_it_has() {
+    let overview = Walpump::new("--help").run().succeeds().stdout;
+    let listed = overview.split_once("Commands:\n").unwrap().1.split("\n\n").next().unwrap();
+    let commands: Vec<_> = listed.lines().filter_map(|it| it.get(2..)?.split(' ').next()).collect();
+    assert!(commands.contains(&"run"), "{overview}");
+    for command in commands.into_iter().filter(|name| !["", "help"].contains(name)) {
+        let help = Walpump::new(command).arg("--help").run().succeeds().stdout;
+        let (options, examples) = help.split_once("\nExample").expect(command);
+        assert!(examples.contains(&format!("walpump {command} ")), "{help}");
+        for flag in examples.split_whitespace().filter(|word| word.starts_with("--")) {
+            assert!(options.contains(flag), "{flag} in {help}");
+        }
+    }
+}

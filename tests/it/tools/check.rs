@@ -1,7 +1,9 @@
 //! `walpump check` finds what would stop a run, and its fixes work.
 
+use std::fs;
+
 use super::SLOTS;
-use crate::support::{Source, Walpump, each_major, pg_bin};
+use crate::support::{Scratch, Source, Walpump, each_major, newest, pg_bin};
 
 #[test]
 fn the_printed_sql_cures_every_finding_and_nothing_is_changed() {
@@ -44,4 +46,33 @@ fn the_printed_sql_cures_every_finding_and_nothing_is_changed() {
         assert!(cured.stdout.contains("module builds"));
         assert_eq!(source.sql(SLOTS), "0");
     });
+}
+
+#[test]
+fn it_reads_the_configuration_file_and_refuses_the_shadow_relations_that_run_would() {
+    let (source, dir) = (Source::new(newest()), Scratch::new());
+    source.sql("CREATE TABLE rates (id int PRIMARY KEY); CREATE UNLOGGED TABLE scratch (v text)");
+    let config = format!(
+        "source = {:?}\npg_bin = {:?}\nno_module = true\nstate = 'state'\nmetrics = 0\n\
+         tables = ['public.rates', 'public.rats']\nexclude_table = 'audit.*'",
+        source.url(),
+        pg_bin(newest())
+    );
+    fs::write(dir.join("walpump.toml"), config).unwrap();
+    let command = |name, shadow_rel| {
+        let command = Walpump::new(name).option("--config", dir.join("walpump.toml"));
+        command.env("WALPUMP_SOURCE", "").option("--shadow-rel", shadow_rel)
+    };
+    let checked = command("check", "public.rates").run().succeeds();
+    assert!(checked.stdout.contains("can keep") && !dir.join("state").exists());
+    for name in ["check", "run"] {
+        command(name, "public.rats").run().exits_with(2).says("matches no table");
+        command(name, "public.*").run().exits_with(2).says("scratch, which is unlogged");
+    }
+    let ran = command("run", "public.rates").option("--until-lsn", "current").run().succeeds();
+    for outcome in [checked, ran] {
+        let outcome =
+            outcome.says("--table public.rats applies to no").says("--exclude-table audit.*");
+        assert!(!outcome.stderr.contains("--table public.rates"));
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use super::SLOTS;
 use crate::support::{Scratch, Source, Walpump, newest, pg_bin};
 
 #[test]
@@ -36,17 +37,43 @@ fn a_faulty_file_names_its_fault_and_never_its_password() {
         ("[stream]\nskip_atribution = true", "`skip_attribution`, under [stream]"),
         ("password = 'hunter2'", "PGPASSWORD"),
         ("\nsource = postgres://u:hunter2@/d", "line 2"),
+        ("# é\nsink = 'é' x", "line 2, column 12"),
         ("source = ['password=hunter2']", "`source`: write one string"),
         ("until_lsn = 'postgres://u:hunter2@/d'", "`until_lsn`: expected LSN|current"),
         ("initial_load = 'all'", "expected copy|none"),
         ("table = 'orders'", "public.orders"),
         ("no_module = 'yes'", "true or false"),
+        ("state = '~/state'", "Write the whole path"),
+        ("[clickhouse.tables.public.t]\nname = 'n'", "Write that in quotes"),
+        ("source = ''\nstate = 's'\nsink = 'NULL'", "meant to be null"),
+        ("source = ''\nstate = 's'\nsink = 'localhost:8123'", "starts with http://"),
+        ("source = ''\nstate = 's'\nsink = 'u:hunter2@localhost/app'", "starts with http://"),
+        ("source = ''\nstate = 's'\nsink = 'http://u:hunter2@localhost/a/b'", "has a path"),
         ("source = 'host=/nonexistent password=hunter2'", "no `state`"),
     ] {
         fs::write(dir.join("c.toml"), text).unwrap();
         let refused = Walpump::new("run").option("--config", dir.join("c.toml")).run();
         assert!(!refused.exits_with(2).says(expected).stderr.contains("hunter2"), "{text}");
     }
+    fs::write(dir.join("c.toml"), b"\xff\xfes\0").unwrap();
+    Walpump::new("run").option("--config", dir.join("c.toml")).run().exits_with(2).says("Save it");
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_found_before_a_slot_is_made() {
+    let (source, dir) = (Source::new(newest()), Scratch::new());
+    let run = || {
+        let run = Walpump::new("run").args(["--source", &source.url(), "--until-lsn", "current"]);
+        run.option("--state", dir.join("state")).option("--pg-bin", pg_bin(newest()))
+    };
+    for flag in ["--sink", "--report", "--chart"] {
+        for file in [dir.join("missing/file"), dir.to_path_buf()] {
+            run().option(flag, file).run().exits_with(1).says(&format!("Give {flag} a file"));
+        }
+    }
+    assert_eq!(source.sql(SLOTS), "0");
+    let in_state = run().option("--sink", dir.join("state/changes")).arg("--no-module");
+    in_state.option("--report", dir.join("state/report")).run().succeeds();
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{status, tool};
-use crate::support::{Follower, Source, Stop, each_major, newest};
+use crate::support::{Follower, Source, Stop, each_major, newest, run_as_user};
 
 fn attention(status: &Value, table: &str, reason: &str) -> bool {
     let wanted = json!({"database": "app", "table": table, "reason": reason});
@@ -84,4 +84,24 @@ fn a_failed_load_shows_as_unfinished_with_its_error_until_a_healthy_run() {
         now["load"]["finished"] == false && attention(&now, "public.t", "awaiting_load"),
         "{now}"
     );
+}
+
+#[test]
+fn a_first_start_without_room_leaves_only_its_error_and_a_drain_says_so_too() {
+    let source = Source::new(newest());
+    let script = format!(
+        "ulimit -f 64
+         walpump run --source '{}' --state state 2>&1 || echo \"exit $?\"
+         ls state; walpump status --state state
+         walpump drain '{}'/pg_wal --out out 2>&1 || echo \"drain exit $?\"",
+        source.url(),
+        source.data_dir().display()
+    );
+    let printed = run_as_user(newest(), &script);
+    for expected in ["\nexit 1", "no checkpoint to resume from", "(exit status 1)", "drain exit 1"]
+    {
+        assert!(printed.contains(expected), "{expected}\nis not in\n{printed}");
+    }
+    assert!(!printed.lines().any(|line| line == "shadow"), "{printed}");
+    assert_eq!(printed.matches("Make room").count(), 3, "{printed}");
 }
