@@ -368,7 +368,7 @@ fn certificates_are_trusted_as_in_psql() {
     let trusted = Ok("postgres app tls");
     site.check(&verify("localhost", "impostor.crt"), Err("trusted authority"));
     site.check(&(verify("localhost", "root.crt") + " ssl_max_protocol_version=TLSv1.2"), trusted);
-    site.check("host=localhost sslrootcert=system", Err("sslrootcert"));
+    site.check_since(Major::V16, "host=localhost sslrootcert=system", Err("sslrootcert"));
     for (certificate, host, expected) in [
         ("v1", "LocalHost", trusted),
         ("chained", "localhost", trusted),
