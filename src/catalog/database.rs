@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Charset, Object, ObjectId, Relation, Type};
+use super::{Change, Charset, Object, ObjectId, Relation, Type, TypeForm};
 use crate::wal::{Locator, Major, Oid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,10 +83,18 @@ impl Catalog {
         self.get(ObjectId::Relation(oid))?.relation()
     }
 
+    /// A relation, then each table that it is a partition of. It ends even if they form a circle.
+    pub fn lineage(&self, oid: Oid) -> impl Iterator<Item = (Oid, &Arc<Relation>)> {
+        let with_oid = |oid| Some((oid, self.relation(oid)?));
+        std::iter::successors(with_oid(oid), move |(_, it)| with_oid(it.parent))
+            .take(self.objects.len())
+    }
+
     /// A relation's schema and name, then those of each table that it is a partition of.
     pub fn names(&self, oid: Oid) -> Vec<(&str, &str)> {
-        let lineage = std::iter::successors(self.relation(oid), |it| self.relation(it.parent));
-        lineage.map(|it| (self.schema(it.schema).unwrap_or_default(), it.name.as_str())).collect()
+        self.lineage(oid)
+            .map(|(_, it)| (self.schema(it.schema).unwrap_or_default(), it.name.as_str()))
+            .collect()
     }
 
     pub fn type_(&self, oid: Oid) -> Option<&Arc<Type>> {
@@ -94,6 +102,15 @@ impl Catalog {
             Object::Type(type_) => Some(type_),
             Object::Relation(_) | Object::Schema(_) => None,
         }
+    }
+
+    /// What is under all of a type's domains. Still a domain only if they form a circle.
+    pub fn base_type(&self, oid: Oid) -> Oid {
+        let base = |&oid: &Oid| match self.type_(oid)?.form {
+            TypeForm::Domain { base, .. } => Some(base),
+            _ => None,
+        };
+        std::iter::successors(Some(oid), base).take(self.objects.len() + 1).last().unwrap_or(oid)
     }
 
     pub fn schema(&self, oid: Oid) -> Option<&str> {

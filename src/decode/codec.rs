@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
+use super::limits::MAX_NESTING;
 use super::scalar::Scalar;
 use crate::catalog::{Catalog, Column, OutputFunction, Storage, Type, TypeForm};
 use crate::wal::Oid;
@@ -23,6 +24,8 @@ pub enum Codec {
     Foreign(Arc<OutputFunction>, Storage),
     /// The descriptor lacks this type, or something that it is made of.
     Unknown(Oid),
+    /// It lies inside more containers than a value that can be printed has.
+    TooDeep,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -37,23 +40,26 @@ pub struct Field {
     /// `None` once the attribute is dropped.
     pub codec: Option<Codec>,
     pub storage: Storage,
+    has_foreign: bool,
 }
+
+/// Pairs of composites that have been compared. Fields share their types, so a walk down every
+/// field would take time exponential in the depth.
+pub(super) type Compared = HashSet<(*const [Field], *const [Field])>;
 
 impl Codec {
     /// Whether a value can hold something that is [`Codec::Foreign`].
     pub fn has_foreign(&self) -> bool {
         match self {
             Self::Foreign(..) => true,
-            Self::Scalar(_) | Self::Enum(_) | Self::Unknown(_) => false,
+            Self::Scalar(_) | Self::Enum(_) | Self::Unknown(_) | Self::TooDeep => false,
             Self::Array(of) | Self::Range(of) | Self::Multirange(of) => of.codec.has_foreign(),
-            Self::Composite(fields) => {
-                fields.iter().filter_map(|field| field.codec.as_ref()).any(Self::has_foreign)
-            }
+            Self::Composite(fields) => fields.iter().any(|field| field.has_foreign),
         }
     }
 
     /// Whether every value that was stored under `before` prints as it did then.
-    pub(super) fn prints_like(&self, before: &Self) -> bool {
+    pub(super) fn prints_like(&self, before: &Self, compared: &mut Compared) -> bool {
         match (self, before) {
             (Self::Enum(now), Self::Enum(before)) => {
                 before.iter().all(|label| now.binary_search(label).is_ok())
@@ -62,11 +68,16 @@ impl Codec {
             | (Self::Range(now), Self::Range(before))
             | (Self::Multirange(now), Self::Multirange(before)) => {
                 (now.storage, now.delimiter) == (before.storage, before.delimiter)
-                    && now.codec.prints_like(&before.codec)
+                    && now.codec.prints_like(&before.codec, compared)
             }
             (Self::Composite(now), Self::Composite(before)) => {
+                // A difference ends the whole comparison, so a pair that comes again was alike.
+                if !compared.insert((Arc::as_ptr(now), Arc::as_ptr(before))) {
+                    return true;
+                }
                 now.split_at_checked(before.len()).is_some_and(|(kept, added)| {
-                    kept.iter().zip(before.iter()).all(|(now, before)| now.prints_like(before))
+                    let mut pairs = kept.iter().zip(before.iter());
+                    pairs.all(|(now, before)| now.prints_like(before, compared))
                         && added.iter().all(|field| field.codec.is_none())
                 })
             }
@@ -76,19 +87,19 @@ impl Codec {
 }
 
 impl Field {
-    fn prints_like(&self, before: &Self) -> bool {
+    fn prints_like(&self, before: &Self, compared: &mut Compared) -> bool {
         self.storage == before.storage
             && match (&self.codec, &before.codec) {
-                (Some(now), Some(before)) => now.prints_like(before),
+                (Some(now), Some(before)) => now.prints_like(before, compared),
                 (now, before) => now == before,
             }
     }
 }
 
-/// Resolves each type once, however many columns and fields have it.
+/// Resolves each type once for each depth, however many columns and fields have it.
 pub(super) struct Resolver<'a> {
     catalog: &'a Catalog,
-    resolved: HashMap<Oid, Codec>,
+    resolved: HashMap<(Oid, usize), Codec>,
 }
 
 impl<'a> Resolver<'a> {
@@ -96,19 +107,21 @@ impl<'a> Resolver<'a> {
         Self { catalog, resolved: HashMap::default() }
     }
 
-    pub fn codec(&mut self, oid: Oid) -> Codec {
-        if let Some(codec) = self.resolved.get(&oid) {
+    /// `depth` counts the containers around it. Its bound also ends a type that contains itself.
+    pub fn codec(&mut self, oid: Oid, depth: usize) -> Codec {
+        if depth > MAX_NESTING {
+            return Codec::TooDeep;
+        } else if let Some(codec) = self.resolved.get(&(oid, depth)) {
             return codec.clone();
         }
-        // What a type that contains itself finds, so that a damaged catalog cannot loop.
-        self.resolved.insert(oid, Codec::Unknown(oid));
-        let codec = self.catalog.type_(oid).and_then(|type_| self.resolve(type_));
-        let codec = codec.unwrap_or(Codec::Unknown(oid));
-        self.resolved.insert(oid, codec.clone());
+        let base = self.catalog.base_type(oid);
+        let codec = self.catalog.type_(base).and_then(|type_| self.resolve(type_, depth));
+        let codec = codec.unwrap_or(Codec::Unknown(base));
+        self.resolved.insert((oid, depth), codec.clone());
         codec
     }
 
-    fn resolve(&mut self, type_: &Type) -> Option<Codec> {
+    fn resolve(&mut self, type_: &Type, depth: usize) -> Option<Codec> {
         Some(match &type_.form {
             TypeForm::Base(output) => match Scalar::from_symbol(&output.symbol) {
                 Some(scalar) if output.library.is_none() => {
@@ -121,27 +134,29 @@ impl<'a> Resolver<'a> {
                 labels.sort();
                 Codec::Enum(labels.into())
             }
-            TypeForm::Domain { base, .. } => self.codec(*base),
-            TypeForm::Array { element } => Codec::Array(self.element(*element)?),
-            TypeForm::Range { subtype } => Codec::Range(self.element(*subtype)?),
-            TypeForm::Multirange { range } => match self.codec(*range) {
-                Codec::Range(element) => Codec::Multirange(element),
+            // One that is its own base.
+            TypeForm::Domain { .. } => return None,
+            TypeForm::Array { element } => Codec::Array(self.element(*element, depth)?),
+            TypeForm::Range { subtype } => Codec::Range(self.element(*subtype, depth)?),
+            TypeForm::Multirange { range } => match self.catalog.type_(*range)?.form {
+                TypeForm::Range { subtype } => Codec::Multirange(self.element(subtype, depth)?),
                 _ => return None,
             },
             TypeForm::Composite { relation } => {
                 let columns = &self.catalog.relation(*relation)?.columns;
-                Codec::Composite(columns.iter().map(|column| self.field(column)).collect())
+                Codec::Composite(columns.iter().map(|column| self.field(column, depth)).collect())
             }
         })
     }
 
-    fn element(&mut self, oid: Oid) -> Option<Arc<Element>> {
+    fn element(&mut self, oid: Oid, depth: usize) -> Option<Arc<Element>> {
         let Type { storage, delimiter, .. } = **self.catalog.type_(oid)?;
-        Some(Arc::new(Element { codec: self.codec(oid), storage, delimiter }))
+        Some(Arc::new(Element { codec: self.codec(oid, depth + 1), storage, delimiter }))
     }
 
-    fn field(&mut self, column: &Column) -> Field {
-        let codec = (!column.is_dropped()).then(|| self.codec(column.type_oid));
-        Field { codec, storage: column.storage }
+    fn field(&mut self, column: &Column, depth: usize) -> Field {
+        let codec = (!column.is_dropped()).then(|| self.codec(column.type_oid, depth + 1));
+        let has_foreign = codec.as_ref().is_some_and(Codec::has_foreign);
+        Field { codec, storage: column.storage, has_foreign }
     }
 }

@@ -77,7 +77,7 @@ impl ForeignBatch {
             });
             Ok(())
         };
-        let mut printer = Printer { charset: &table.charset, foreign, out: text };
+        let mut printer = Printer::new(&table.charset, foreign, text);
         let walked = printer.value(&table.columns[column].codec, datum);
         recycle(text);
         walked.inspect_err(|_| parts.truncate(first_part))?;
@@ -168,7 +168,7 @@ impl Waiting {
             })
         };
         let codec = &self.table.columns[self.column].codec;
-        Printer { charset, foreign, out }.value(codec, &bytes[self.datum.clone()])
+        Printer::new(charset, foreign, out).value(codec, &bytes[self.datum.clone()])
     }
 
     fn error(&self, error: Error) -> Error {

@@ -4,6 +4,7 @@ mod codec;
 mod copy_text;
 pub mod escape;
 mod foreign;
+mod limits;
 mod print;
 mod quote;
 mod reader;

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use super::BadValue;
 use super::codec::{Codec, Element, Field};
+use super::limits::{MAX_EXPANDED_BYTES, TOO_COMPRESSED, TOO_DEEP, check_text};
 use super::quote::{Within, quote};
-use super::tuple::{Attribute, Attributes, Cursor, cut_short, is_present, word};
+use super::toast::expanded_bytes;
+use super::tuple::{Attribute, Attributes, Cursor, Stored, cut_short, is_present, word};
 use crate::catalog::{Charset, OutputFunction, Storage};
 use crate::wal::Oid;
 
@@ -26,9 +28,14 @@ pub(super) type PrintForeign<'a> =
     dyn FnMut(&Arc<OutputFunction>, Storage, &[u8], &mut Vec<u8>) -> Result<(), BadValue> + 'a;
 
 pub(super) struct Printer<'a> {
-    pub charset: &'a Charset,
-    pub foreign: &'a mut PrintForeign<'a>,
-    pub out: &'a mut Vec<u8>,
+    charset: &'a Charset,
+    foreign: &'a mut PrintForeign<'a>,
+    out: &'a mut Vec<u8>,
+    /// Where the whole value's text starts in `out`.
+    start: usize,
+    /// How many elements are open, each of which has yet to be quoted.
+    depth: u32,
+    expanded_bytes: usize,
 }
 
 impl Codec {
@@ -43,11 +50,20 @@ impl Codec {
         let foreign: &mut PrintForeign<'_> = &mut |output, _, _, _| {
             Err(BadValue::from(format!("only {} can print it", output.symbol)))
         };
-        Printer { charset, foreign, out }.value(self, datum)
+        Printer::new(charset, foreign, out).value(self, datum)
     }
 }
 
-impl Printer<'_> {
+impl<'a> Printer<'a> {
+    /// For one value.
+    pub fn new(
+        charset: &'a Charset,
+        foreign: &'a mut PrintForeign<'a>,
+        out: &'a mut Vec<u8>,
+    ) -> Self {
+        Self { charset, foreign, start: out.len(), out, depth: 0, expanded_bytes: 0 }
+    }
+
     pub fn value(&mut self, codec: &Codec, datum: &[u8]) -> Result<(), BadValue> {
         match codec {
             Codec::Scalar(scalar) => scalar.print(datum, self.charset, self.out),
@@ -65,13 +81,32 @@ impl Printer<'_> {
             Codec::Unknown(oid) => {
                 Err(BadValue::from(format!("the descriptor does not describe type {oid}")))
             }
+            Codec::TooDeep => Err(TOO_DEEP),
         }
     }
 
-    fn quoted(&mut self, codec: &Codec, datum: &[u8], within: Within) -> Result<(), BadValue> {
+    fn quoted(
+        &mut self,
+        codec: &Codec,
+        stored: Stored<'_>,
+        within: Within,
+    ) -> Result<(), BadValue> {
+        if let Stored::Compressed(bytes) = stored {
+            self.expanded_bytes += expanded_bytes(bytes)?;
+            if self.expanded_bytes > MAX_EXPANDED_BYTES {
+                return Err(TOO_COMPRESSED);
+            }
+        }
         let start = self.out.len();
-        self.value(codec, datum)?;
-        quote(self.out, start, within)
+        self.depth += 1;
+        self.value(codec, stored.content(&mut Vec::new())?)?;
+        self.depth -= 1;
+        let bare_end = self.out.len();
+        quote(self.out, start, within)?;
+        // Quoting adds a pair of quotes, and doubles each quote and backslash. Every open element
+        // will double them again, so a text that is too long shows before it is made.
+        let marks = (2 * (self.out.len() - bare_end)).saturating_sub(2);
+        check_text(self.out.len() - self.start - marks + (marks << self.depth.min(31)))
     }
 
     fn label(&mut self, labels: &[(Oid, String)], datum: &[u8]) -> Result<(), BadValue> {
@@ -114,7 +149,7 @@ impl Printer<'_> {
             array.taken += 1;
             if !is_present(array.bitmap, array.taken - 1) {
                 self.out.extend_from_slice(b"NULL");
-                return Ok(());
+                return check_text(self.out.len() - self.start);
             }
             array.values.align(element.storage);
             let within = Within::Array { delimiter: element.delimiter };
@@ -135,7 +170,7 @@ impl Printer<'_> {
         values: &mut Cursor<'_>,
         within: Within,
     ) -> Result<(), BadValue> {
-        self.quoted(&element.codec, values.take(element.storage)?.content(&mut Vec::new())?, within)
+        self.quoted(&element.codec, values.take(element.storage)?, within)
     }
 
     fn range(
@@ -189,7 +224,7 @@ impl Printer<'_> {
             let Some(codec) = &field.codec else { continue };
             self.out.extend(separator.replace(b','));
             if let Attribute::Stored(stored) = attribute {
-                self.quoted(codec, stored.content(&mut Vec::new())?, Within::Composite)?;
+                self.quoted(codec, stored, Within::Composite)?;
             }
         }
         self.out.push(b')');

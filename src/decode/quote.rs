@@ -3,10 +3,9 @@
 use memchr::{memchr2_iter, memrchr2};
 
 use super::BadValue;
+use super::limits::check_text;
 
 const LANES: usize = 16;
-/// PostgreSQL cannot print more either. Each level of nesting doubles a value's quotes.
-const MAX_TEXT_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Within {
@@ -57,9 +56,7 @@ pub(crate) fn quote(out: &mut Vec<u8>, start: usize, within: Within) -> Result<(
     }
     let mut end = out.len();
     let mut shift = memchr2_iter(b'"', b'\\', &out[start..]).count() + 1;
-    if end - start + shift > MAX_TEXT_BYTES {
-        return Err(BadValue::new("an element's text is over 1 GiB"));
-    }
+    check_text(end - start + shift)?;
     out.resize(end + shift + 1, b'"');
     // From the back, so that each byte moves once.
     while let Some(at) = memrchr2(b'"', b'\\', &out[start..end]).map(|at| start + at) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use super::codec::Resolver;
+use super::codec::{Compared, Resolver};
 use super::type_name::type_name;
 use super::{Codec, Stamp};
 use crate::catalog::{Catalog, Charset, Missing, Relation, Storage};
@@ -74,7 +74,7 @@ impl Table {
                 nullable: column.nullable,
                 missing: column.missing.clone(),
                 storage: column.storage,
-                codec: resolver.codec(column.type_oid),
+                codec: resolver.codec(column.type_oid, 0),
             })
             .collect();
         let key = relation.key.iter().map(|&attnum| position(&columns, attnum));
@@ -85,7 +85,8 @@ impl Table {
             schema: catalog.schema(relation.schema)?.into(),
             name: relation.name.clone(),
             root: if relation.parent.is_some() {
-                Some(Arc::new(Self::assemble(catalog, root(catalog, oid)?)?))
+                let (root, _) = catalog.lineage(oid).find(|(_, it)| !it.parent.is_some())?;
+                Some(Arc::new(Self::assemble(catalog, root)?))
             } else {
                 None
             },
@@ -106,9 +107,12 @@ impl Table {
 
     /// Whether each column that both have prints a value stored under `before` as it did then.
     pub fn prints_old_rows_like(&self, before: &Self) -> bool {
+        let compared = &mut Compared::default();
         before.columns.iter().all(|before| {
             position(&self.columns, before.attnum).map(|index| &self.columns[index]).is_none_or(
-                |now| now.storage == before.storage && now.codec.prints_like(&before.codec),
+                |now| {
+                    now.storage == before.storage && now.codec.prints_like(&before.codec, compared)
+                },
             )
         })
     }
@@ -145,16 +149,4 @@ impl Display for Table {
 
 fn position(columns: &[TableColumn], attnum: i16) -> Option<usize> {
     columns.binary_search_by_key(&attnum, |column| column.attnum).ok()
-}
-
-fn root(catalog: &Catalog, mut oid: Oid) -> Option<Oid> {
-    // Bounded, so that a damaged catalog cannot loop.
-    for _ in 0..u16::MAX {
-        let relation = catalog.relation(oid)?;
-        if !relation.parent.is_some() {
-            return Some(oid);
-        }
-        oid = relation.parent;
-    }
-    None
 }

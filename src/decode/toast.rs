@@ -117,7 +117,7 @@ impl Pointer {
     ) -> Result<&'a [u8], BadValue> {
         let size = match value {
             Stored::Plain(content) => content.len(),
-            Stored::Compressed(bytes) => (word(bytes, 0)? & SIZE_MASK) as usize,
+            Stored::Compressed(bytes) => expanded_bytes(bytes)?,
             Stored::OutOfLine(_) => self.content_bytes,
         };
         self.expect(size, self.content_bytes)?;
@@ -147,9 +147,13 @@ impl<'a> Stored<'a> {
     }
 }
 
+/// The size that a compressed value says it has.
+pub(super) fn expanded_bytes(bytes: &[u8]) -> Result<usize, BadValue> {
+    Ok((word(bytes, 0)? & SIZE_MASK) as usize)
+}
+
 fn decompress<'a>(bytes: &[u8], buffer: &'a mut Vec<u8>) -> Result<&'a [u8], BadValue> {
-    let header = word(bytes, 0)?;
-    let (size, compressed) = ((header & SIZE_MASK) as usize, &bytes[4..]);
+    let (header, size, compressed) = (word(bytes, 0)?, expanded_bytes(bytes)?, &bytes[4..]);
     let damaged = || {
         BadValue::from(format!(
             "{} compressed bytes do not expand to the {size} that their header gives",

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::datum::{BadValue, CUT_SHORT, Reader};
 use super::numeric::Numeric;
 use crate::decode::escape::json_string_content;
+use crate::decode::limits::check_text;
 
 /// A header's count of elements or pairs, and an entry's length or end offset.
 const LOW_BITS: u32 = 0x0fff_ffff;
@@ -88,6 +89,7 @@ impl<'a> Container<'a> {
 }
 
 pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+    let text_start = out.len();
     let mut parents = SmallVec::<[Container; 8]>::new();
     let mut current = Container::open(datum, out)?;
     loop {
@@ -105,7 +107,7 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
                 parents.push(std::mem::replace(&mut current, Container::open(bytes, out)?));
                 continue;
             }
-            print_scalar(kind, bytes, out)?;
+            print_scalar(kind, bytes, text_start, out)?;
         } else {
             if let Some(closer) = current.closer {
                 out.push(closer);
@@ -122,10 +124,19 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
 }
 
 #[inline]
-fn print_scalar(kind: u32, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+fn print_scalar(
+    kind: u32,
+    bytes: &[u8],
+    text_start: usize,
+    out: &mut Vec<u8>,
+) -> Result<(), BadValue> {
     match kind {
         ENTRY_STRING => push_string(bytes, out),
-        ENTRY_NUMERIC => Numeric::parse(Reader(bytes).varlena()?)?.print(out),
+        ENTRY_NUMERIC => {
+            Numeric::parse(Reader(bytes).varlena()?)?.print(out);
+            // Only a number prints far longer than it is stored: 1e131071 takes ten bytes.
+            check_text(out.len() - text_start)?;
+        }
         ENTRY_FALSE => out.extend_from_slice(b"false"),
         ENTRY_TRUE => out.extend_from_slice(b"true"),
         ENTRY_NULL => out.extend_from_slice(b"null"),

@@ -6,6 +6,7 @@ use super::datum::{BadValue, Budget, Reader};
 use super::digits::push_integer;
 use super::jsonb::push_string;
 use super::numeric::Numeric;
+use crate::decode::limits::check_text;
 
 const STRICT: u32 = 1;
 const LAX: u32 = 0x8000_0001;
@@ -131,7 +132,7 @@ struct Printer<'a> {
 }
 
 pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
-    let mut items = Reader(datum);
+    let (mut items, start) = (Reader(datum), out.len());
     match items.u32()? {
         STRICT => out.extend_from_slice(b"strict "),
         LAX => {}
@@ -145,6 +146,7 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
             Step::Text(text) => out.extend_from_slice(text.as_bytes()),
             Step::Pattern { pattern, flags } => push_pattern(pattern, flags, out),
         }
+        check_text(out.len() - start)?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::datum::{BadValue, Budget, Reader};
 use super::digits::{push_integer, push_joined};
+use crate::decode::limits::check_text;
 
 pub(super) fn print_tsvector(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
     let mut reader = Reader(datum);
@@ -83,7 +84,7 @@ pub(super) fn print_tsquery(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadVa
     if items.is_empty() {
         return Ok(());
     }
-    let mut budget = Budget(items.len());
+    let (mut budget, start) = (Budget(items.len()), out.len());
     let mut steps: SmallVec<[Step; 16]> =
         smallvec![Step::Item { index: 0, bare_from: Operator::Or }];
     while let Some(step) = steps.pop() {
@@ -103,6 +104,8 @@ pub(super) fn print_tsquery(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadVa
         let operator = match item.array()? {
             [OPERAND, weights] => {
                 push_operand(item, weights, reader, out)?;
+                // Any number of operands can name the same lexeme.
+                check_text(out.len() - start)?;
                 continue;
             }
             [OPERATOR, 1] => Operator::Not,
