@@ -77,18 +77,27 @@ impl Descriptor {
 
     fn name(&self, id: ObjectId) -> String {
         match self.reached.get(&id) {
+            Some(Object::Type(it)) if let TypeForm::Array { element } = it.form => {
+                self.own_name(ObjectId::Type(element)) + "[]"
+            }
+            _ => self.own_name(id),
+        }
+    }
+
+    fn own_name(&self, id: ObjectId) -> String {
+        match self.reached.get(&id) {
             Some(Object::Schema(name)) => name.clone(),
             Some(Object::Relation(it)) => self.qualified(it.schema, &it.name),
-            Some(Object::Type(it)) => match it.form {
-                TypeForm::Array { element } => self.name(ObjectId::Type(element)) + "[]",
-                _ => self.qualified(it.schema, &it.name),
-            },
+            Some(Object::Type(it)) => self.qualified(it.schema, &it.name),
             None => "?".into(),
         }
     }
 
     fn qualified(&self, schema: Oid, name: &str) -> String {
-        format!("{}.{name}", self.name(ObjectId::Schema(schema)))
+        match self.reached.get(&ObjectId::Schema(schema)) {
+            Some(Object::Schema(schema)) => format!("{schema}.{name}"),
+            _ => format!("?.{name}"),
+        }
     }
 
     fn type_of(&self, column: &Column) -> String {

@@ -22,7 +22,8 @@ pub struct KnownTable {
     pub names: BTreeSet<Name>,
 }
 
-/// Every table that the log mentions, apart from the transient ones of rewrites.
+/// Every table that the log mentions in the databases that are followed, apart from the transient
+/// ones of rewrites.
 pub fn known_tables(entries: &[Entry]) -> Vec<KnownTable> {
     let (mut catalogs, mut known) = (Catalogs::default(), BTreeMap::<_, KnownTable>::new());
     for entry in entries {
@@ -45,14 +46,16 @@ pub fn known_tables(entries: &[Entry]) -> Vec<KnownTable> {
             }
         }
     }
-    let complete = |((database, oid), table)| KnownTable {
-        database,
-        database_name: catalogs.databases[&database].catalog.database.name.clone(),
-        oid,
-        name: table_name(&catalogs, database, Xid::NONE, oid),
-        ..table
+    let complete = |((database, oid), table)| {
+        Some(KnownTable {
+            database,
+            database_name: catalogs.databases.get(&database)?.catalog.database.name.clone(),
+            oid,
+            name: table_name(&catalogs, database, Xid::NONE, oid),
+            ..table
+        })
     };
-    known.into_iter().map(complete).collect()
+    known.into_iter().filter_map(complete).collect()
 }
 
 fn table_name(catalogs: &Catalogs, database: Oid, top: Xid, oid: Oid) -> Option<Name> {

@@ -3,7 +3,7 @@
 //! The shadow cannot rewind, so WAL that is read again is answered from here.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -43,7 +43,7 @@ pub struct LogContents {
 
 impl LogContents {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).map_err(|error| {
+        let bytes = FORMAT.read(path).map_err(|error| {
             Error::usage(format!("cannot read the descriptor log {}: {error}", path.display()))
         })?;
         let mut rest = FORMAT.open(path, &bytes)?;
@@ -58,10 +58,11 @@ impl LogContents {
         let header = stored::take_frame(&mut rest).map_err(|_| damaged(rest))?;
         let mut entries = Vec::new();
         loop {
+            let frame = rest;
             match stored::take_frame(&mut rest) {
-                Ok(entry) => entries.push(entry),
+                Ok(entry) if names_one_database(&entry) => entries.push(entry),
                 Err(BadFrame::Torn) => break,
-                Err(BadFrame::Damaged) => return Err(damaged(rest)),
+                Ok(_) | Err(BadFrame::Damaged) => return Err(damaged(frame)),
             }
         }
         Ok(Self { header, entries, bytes: bytes.len() - rest.len() })
@@ -70,6 +71,14 @@ impl LogContents {
     /// Every boundary up to here is in the log, or needs no entry.
     pub fn covered(&self) -> Lsn {
         self.entries.iter().map(|entry| entry.at).fold(self.header.from, Lsn::max)
+    }
+}
+
+/// A catalog is found by the entry's database, and its tables by the catalog's.
+fn names_one_database(entry: &Entry) -> bool {
+    match &entry.event {
+        Event::Attach { database, .. } | Event::Moved(database) => database.oid == entry.database,
+        _ => true,
     }
 }
 
@@ -158,8 +167,16 @@ impl DescriptorLog {
         let contents = LogContents::read(path)?;
         let (covered, mut catalogs) = (contents.covered(), Catalogs::default());
         let LogContents { header, mut entries, bytes } = contents;
-        entries.retain(|entry| entry.event != Event::Covered);
-        entries.iter().for_each(|entry| catalogs.apply(entry.clone()));
+        // The decoder is given only entries whose database it has a catalog of.
+        entries.retain(|entry| {
+            let applies = match entry.event {
+                Event::Covered => false,
+                Event::Attach { .. } => true,
+                _ => catalogs.databases.contains_key(&entry.database),
+            };
+            catalogs.apply(entry.clone());
+            applies
+        });
         let head = Head {
             catalogs,
             covered,

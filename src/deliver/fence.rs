@@ -145,7 +145,7 @@ impl Fence<'_> {
             Ok(RowChange::Delete(_)) => Vec::new(),
             _ => return Ok(()),
         };
-        let catalog = tables.catalog(record.locator.database);
+        let catalog = tables.catalog(self.committed.outcome.database);
         let stop = |oid: Oid, why: &str| {
             let before = changed[&oid].before.as_ref().map(ToString::to_string);
             let name = catalog.names(oid).first().map(|(schema, name)| format!("{schema}.{name}"));
@@ -217,7 +217,7 @@ fn newly_dropped(catalog: &Catalog, oid: Oid, before: Option<&Table>) -> Vec<i16
     };
     let columns = catalog.relation(oid).into_iter().flat_map(|relation| relation.columns.iter());
     let dropped = columns.enumerate().filter(|&(index, it)| it.is_dropped() && !was_dropped(index));
-    dropped.map(|(index, _)| index as i16 + 1).collect()
+    dropped.filter_map(|(index, _)| i16::try_from(index + 1).ok()).collect()
 }
 
 struct Rehearsal<'a> {

@@ -275,7 +275,7 @@ impl Deliverer {
             match &entry.event {
                 Event::Dropped if self.databases.contains(&database) => {
                     self.ahead.push_front(entry);
-                    self.delivered = self.delivered.min(Lsn(at.0 - 1));
+                    self.delivered = self.delivered.min(Lsn(at.0.saturating_sub(1)));
                     return Err(self.dropped(database, at));
                 }
                 Event::Command { reached, .. } if reached.is_empty() => {

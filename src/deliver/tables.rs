@@ -240,7 +240,8 @@ impl Tables {
     #[cold]
     pub fn resolve(&mut self, file: Locator) -> Result<()> {
         let database = file.database;
-        let target = match self.catalog(database).file(file) {
+        let followed = self.catalogs.databases.get(&database);
+        let target = match followed.and_then(|it| it.catalog.file(file)) {
             None => Target::Unknown,
             Some(role @ (FileRole::Rows(oid) | FileRole::Toast(oid))) => {
                 let rewritten = self.catalog(database).relation(oid).map(|it| it.rewrite_of);

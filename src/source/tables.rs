@@ -52,7 +52,7 @@ impl Listed {
     /// Its schema and name, then those of each table that it is a partition of.
     pub fn names<'a>(&'a self, all: &'a BTreeMap<Oid, Self>) -> Vec<(&'a str, &'a str)> {
         let lineage = std::iter::successors(Some(self), |table| all.get(&table.parent?));
-        lineage.map(|table| (&*table.schema, &*table.name)).collect()
+        lineage.take(all.len() + 1).map(|table| (&*table.schema, &*table.name)).collect()
     }
 
     pub fn quoted_schema(&self) -> String {

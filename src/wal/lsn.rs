@@ -69,7 +69,16 @@ impl FromStr for Lsn {
 
 /// A cluster's WAL segment size: a power of two from 1 MiB to 1 GiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u32")]
 pub struct SegmentSize(u32);
+
+impl TryFrom<u32> for SegmentSize {
+    type Error = &'static str;
+
+    fn try_from(bytes: u32) -> Result<Self, Self::Error> {
+        Self::new(bytes).ok_or("not a segment size")
+    }
+}
 
 impl SegmentSize {
     pub fn new(bytes: u32) -> Option<Self> {

@@ -39,7 +39,8 @@ pub fn read_printed(connection: &mut Connection, reading: &mut Reading) -> Resul
     for (table, number) in std::mem::take(&mut reading.unread_missing) {
         let (id, index) = (ObjectId::Relation(table), number as usize - 1);
         let Some(Some(Object::Relation(relation))) = reading.found.get(&id) else { continue };
-        let form = base_form(reading, relation.columns[index].type_oid);
+        let column = relation.columns.get(index).ok_or_else(|| damaged("a column is absent"))?;
+        let form = base_form(reading, column.type_oid);
         let place = [table.to_string(), number.to_string()];
         let missing = match read_one(connection, [&place[0], &place[1]], form, reading) {
             // Anything but a cancellation or a recovery conflict is about this one value.
@@ -88,10 +89,13 @@ fn read_one(
 }
 
 /// The form of a type, or of what a domain is over.
-fn base_form(reading: &Reading, oid: Oid) -> Option<&TypeForm> {
-    let Some(Object::Type(type_)) = reading.found.get(&ObjectId::Type(oid))? else { return None };
-    match &type_.form {
-        TypeForm::Domain { base, .. } => base_form(reading, *base),
-        form => Some(form),
+fn base_form(reading: &Reading, mut oid: Oid) -> Option<&TypeForm> {
+    for _ in 0..reading.found.len() {
+        let Some(Object::Type(type_)) = reading.found.get(&ObjectId::Type(oid))? else { break };
+        match &type_.form {
+            TypeForm::Domain { base, .. } => oid = *base,
+            form => return Some(form),
+        }
     }
+    None
 }

@@ -135,7 +135,7 @@ fn parse_columns(
             is_virtual: row.flag(10)?,
             missing: missing.transpose()?,
         };
-        if let Some(place) = columns.get_mut(number as usize - 1) {
+        if let Some(place) = columns.get_mut((number as usize).wrapping_sub(1)) {
             *place = Some(column);
         }
     }

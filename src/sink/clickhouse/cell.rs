@@ -189,9 +189,10 @@ fn number(digits: &[u8]) -> Option<i64> {
 
 /// From `YYYY-MM-DD`, since 1970. Years start in March here, so that a leap day comes last.
 fn days(text: &[u8]) -> Option<i64> {
-    let [year @ .., b'-', m1, m2, b'-', d1, d2] = text else { return None };
-    let (year, month, day) =
-        (number(year).filter(|_| year.len() == 4)?, number(&[*m1, *m2])?, number(&[*d1, *d2])?);
+    let [year @ .., b'-', m1, m2, b'-', d1, d2] = <&[u8; 10]>::try_from(text).ok()? else {
+        return None;
+    };
+    let (year, month, day) = (number(year)?, number(&[*m1, *m2])?, number(&[*d1, *d2])?);
     let (year, month) = (year - i64::from(month < 3), (month + 9) % 12);
     let leap_days = year / 4 - year / 100 + year / 400;
     Some(365 * year + leap_days + (153 * month + 2) / 5 + day - 1 - 719_468)
