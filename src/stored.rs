@@ -1,7 +1,7 @@
 //! How values are kept in files: a magic line with a format version, then checksummed frames.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use serde::Serialize;
@@ -36,6 +36,16 @@ impl Format {
         bytes.starts_with(format!("walpump {} ", self.name).as_bytes())
     }
 
+    /// Reads no further than a wrong header, as a file that was named by mistake may be huge.
+    pub fn read(self, path: &Path) -> io::Result<Vec<u8>> {
+        let (mut file, mut bytes, header) = (File::open(path)?, Vec::new(), self.header());
+        (&file).take(header.len() as u64).read_to_end(&mut bytes)?;
+        if bytes == header {
+            file.read_to_end(&mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
     /// The frames that follow the header.
     pub fn open<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<&'a [u8]> {
         let (name, path) = (self.name, path.display());
@@ -56,7 +66,7 @@ impl Format {
 
     /// Reads a file of one value, if it exists.
     pub fn load<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>> {
-        let bytes = match fs::read(path) {
+        let bytes = match self.read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.context(|| format!("cannot read {}", path.display()))?,
         };

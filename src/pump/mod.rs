@@ -142,7 +142,8 @@ impl<S: RecordSink> Pump<S> {
         while !self.carry.is_empty() && *consumed < chunk.input().len() {
             let mut carry = std::mem::take(&mut self.carry);
             let missing = (self.wanted - self.walked()).saturating_sub(carry.len()).max(1);
-            if carry.capacity() < carry.len() + missing {
+            // Headers alone can claim a gigabyte, so a share of it must have come first.
+            if carry.capacity() < carry.len() + missing && missing / 16 <= carry.len() {
                 // Room for the page headers too, so that a huge record is not moved as it grows.
                 carry
                     .reserve_exact(missing + missing / PAGE_BYTES * LONG_HEADER_BYTES + PAGE_BYTES);

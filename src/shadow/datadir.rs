@@ -85,20 +85,22 @@ fn progress_bar(total_bytes: u64) -> ProgressBar {
     ProgressBar::new(total_bytes).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-struct Landing<'a> {
-    dir: &'a Path,
-    owner: &'a Owner,
+/// Where the archives of a backup are unpacked.
+pub struct Landing<'a> {
+    pub dir: &'a Path,
+    pub owner: &'a Owner,
     /// Files that are wanted although their numbers are in the user range.
-    kept: HashSet<Locator>,
+    pub kept: HashSet<Locator>,
 }
 
 impl Landing<'_> {
-    fn unpack(&self, archive: Archive, tar: impl Read) -> Result<()> {
+    pub fn unpack(&self, archive: Archive, tar: impl Read) -> Result<()> {
         let prefix = match archive {
             Archive::DataDirectory => String::new(),
             Archive::Tablespace(oid) => format!("pg_tblspc/{oid}/"),
         };
-        for entry in tar::Archive::new(tar).entries()? {
+        // PostgreSQL writes no long names or other extensions, which would be read into memory whole.
+        for entry in tar::Archive::new(tar).entries()?.raw(true) {
             let mut entry = entry?;
             let name = format!("{prefix}{}", String::from_utf8_lossy(&entry.path_bytes()));
             let parts: Vec<_> = name.split('/').filter(|part| !["", "."].contains(part)).collect();

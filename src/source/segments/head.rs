@@ -25,9 +25,9 @@ pub fn cluster_of(file: &WalFile, name: SegmentName) -> Result<Option<Cluster>> 
     Ok(Some(cluster))
 }
 
-/// Where the segment starts. Its end is a valid position too.
+/// Where the segment starts. Any length that a page of it states leads to a valid position too.
 pub fn start_of(file: &WalFile, name: SegmentName, size: SegmentSize) -> Result<Lsn> {
-    name.start(size).filter(|&start| Lsn::MAX - start >= size.bytes()).ok_or_else(|| {
+    name.start(size).filter(|&start| Lsn::MAX - start >= 1 << 33).ok_or_else(|| {
         Error::permanent(format!(
             "{} is not named like a segment of {} MiB. Move other clusters' WAL out of the directory",
             file.path.display(),
