@@ -72,6 +72,9 @@ impl From<std::io::Error> for Error {
             StorageFull | QuotaExceeded | FileTooLarge => {
                 Self::retry(format_args!("{error}. Make room and start again"))
             }
+            _ if error.raw_os_error() == Some(libc::EMFILE) => {
+                Self::retry(format_args!("{error}. Raise `ulimit -n` and start again"))
+            }
             _ => Self::retry(error),
         }
     }

@@ -59,6 +59,7 @@ enum Command {
 pub fn main() -> ExitCode {
     // With a handler, a write past `ulimit -f` fails like one to a full disk.
     signal_hook::flag::register(SIGXFSZ, Arc::default()).expect("this signal can be caught");
+    crate::runtime::allow_many_files();
     let result = parse().and_then(|command| match command {
         Command::Check(args) => args.run(),
         Command::Status(args) => args.run(),

@@ -199,8 +199,14 @@ impl Reorder {
     }
 
     fn spill(&mut self) -> Result<()> {
+        if self.memory_bytes <= MEMORY_BYTES {
+            return Ok(());
+        }
+        // Very many may be open, and each of them small.
+        let mut open: Vec<_> = self.open.values_mut().collect();
+        open.sort_unstable_by_key(|open| open.memory_bytes());
         while self.memory_bytes > MEMORY_BYTES
-            && let Some(largest) = self.open.values_mut().max_by_key(|open| open.memory_bytes())
+            && let Some(largest) = open.pop()
         {
             let spilled = largest.spill(&self.spill_dir);
             self.memory_bytes -= spilled.context(|| {

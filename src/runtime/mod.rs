@@ -1,11 +1,13 @@
 //! What stages run on: pinned threads, and rings that carry pooled batches between them.
 
+mod open_files;
 mod position;
 pub mod prefetch;
 mod ring;
 mod stage;
 mod stage_times;
 
+pub use open_files::allow_many_files;
 pub use position::Position;
 pub use ring::{Consumer, Occupancy, Producer, ring};
 pub use stage::{Cores, Stop, thread_cpu_time};
