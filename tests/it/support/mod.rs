@@ -12,6 +12,7 @@ mod source;
 mod system;
 mod template;
 pub mod values;
+mod wal_writer;
 mod walpump;
 
 pub use self::walpump::{Outcome, Running, Walpump, run_as_user};
@@ -25,3 +26,4 @@ pub use replica::Replica;
 pub use session::Session;
 pub use source::{Source, SourceBuilder, Stop};
 pub use system::{Scratch, setting, stdout_of, wait_until};
+pub use wal_writer::{WalWriter, record_body};

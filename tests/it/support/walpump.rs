@@ -34,6 +34,14 @@ impl Walpump {
         Self { command, _home: home }
     }
 
+    /// Like [`Self::new`], under resource limits that are given as `prlimit` takes them.
+    pub fn limited(subcommand: &str, limits: &[&str]) -> Self {
+        let (home, mut command) = (Scratch::new(), system::command("prlimit"));
+        command.args(limits).args([env!("CARGO_BIN_EXE_walpump"), subcommand]);
+        command.env("HOME", home.path());
+        Self { command, _home: home }
+    }
+
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
         self.command.arg(argument);
         self
