@@ -28,11 +28,7 @@ impl Records for Small {
 
 fn small_records() -> Vec<Vec<u8>> {
     let dir = WalDir::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/pg17")).unwrap();
-    let (mut wal, mut filled) = (vec![0; dir.expected_bytes() as usize], 0);
-    let mut reader = dir.reader(dir.start());
-    while filled < wal.len() {
-        filled += reader.fill(&mut wal[filled..]).unwrap();
-    }
+    let mut wal = dir.read_all().unwrap();
     let mut small = Small(Vec::new());
     Framer::new(dir.cluster(), dir.start(), None).walk(&mut wal, &mut small).unwrap();
     small.0

@@ -103,10 +103,7 @@ impl RecordSink for Rows {
 fn pump_and_queue_allocate_nothing_per_record() {
     let dir = WalDir::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/pg16")).unwrap();
     let (cluster, start) = (dir.cluster(), dir.start());
-    let (mut reader, mut bytes, mut steady) = (dir.reader(start), vec![0; 2 << 20], Steady(vec![]));
-    while reader.position() < start + bytes.len() {
-        reader.fill(&mut bytes[reader.position() - start..]).unwrap();
-    }
+    let (mut bytes, mut steady) = (dir.read(start, 2 << 20).unwrap(), Steady(vec![]));
     Framer::new(cluster, start, None).walk(&mut bytes, &mut steady).unwrap();
     assert!(steady.0.iter().any(|bytes| RecordHeader::read(bytes).unwrap().kind() == Kind::COMMIT));
     let wal = repeated(cluster, start, &bytes, &steady.0, 96 << 20);

@@ -10,12 +10,8 @@ use crate::support::{Scratch, Source, Stop, newest, stdout_of};
 const FILL: &str = "INSERT INTO t SELECT md5(n::text) FROM generate_series(1, 15000) AS n";
 
 fn read(dir: &Path, from: Lsn, to: Lsn) -> Vec<u8> {
-    let dir = WalDir::open(dir).unwrap();
-    let (mut reader, mut bytes) = (dir.reader(from), vec![0; to - from]);
-    while reader.position() < to {
-        let done = reader.position() - from;
-        assert!(reader.fill(&mut bytes[done..]).unwrap() > 0, "ends at {}", reader.position());
-    }
+    let bytes = WalDir::open(dir).unwrap().read(from, to - from).unwrap();
+    assert_eq!(from + bytes.len(), to);
     bytes
 }
 

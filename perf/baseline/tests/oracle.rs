@@ -42,11 +42,7 @@ fn both_parsers_agree_on_every_fixture_record() {
     for major in Major::ALL {
         let fixture = format!("{}/../../fixtures/pg{}", env!("CARGO_MANIFEST_DIR"), major.number());
         let dir = WalDir::open(Path::new(&fixture)).unwrap();
-        let (mut wal, mut filled) = (vec![0; dir.expected_bytes() as usize], 0);
-        let mut reader = dir.reader(dir.start());
-        while filled < wal.len() {
-            filled += reader.fill(&mut wal[filled..]).unwrap();
-        }
+        let mut wal = dir.read_all().unwrap();
         let mut compared = Compared { major, records: 0 };
         Framer::new(dir.cluster(), dir.start(), None).walk(&mut wal, &mut compared).unwrap();
         println!("{fixture}: {} records", compared.records);

@@ -128,7 +128,7 @@ impl WalDir {
         let mut reader = self.reader(page + PAGE_BYTES);
         while reader.position() < end {
             let page = reader.position();
-            let bytes = read_page(&mut reader)?;
+            let bytes = reader.take(PAGE_BYTES)?;
             if self.cluster.check_page(&bytes, page).is_ok() {
                 return Ok(true);
             } else if bytes.len() < PAGE_BYTES {
@@ -155,7 +155,7 @@ impl WalDir {
         let cursor = Cursor { next, previous: invalid.previous };
         let mut framer = Framer::new(self.cluster, first_page, Some(cursor));
         let (mut reader, mut bytes) = (self.reader(first_page), Vec::new());
-        while let page @ [_, ..] = &*read_page(&mut reader)? {
+        while let page @ [_, ..] = &*reader.take(PAGE_BYTES)? {
             bytes.extend_from_slice(page);
             let before = framer.done();
             if let Err(again) = framer.walk(&mut bytes, &mut FirstOnly) {
@@ -167,7 +167,7 @@ impl WalDir {
     }
 
     fn page(&self, page: Lsn) -> Result<Vec<u8>> {
-        read_page(&mut self.reader(page))
+        self.read(page, PAGE_BYTES)
     }
 }
 
@@ -190,19 +190,6 @@ impl Records for Unchecked {
     fn record(&mut self, _bytes: &mut [u8], _span: Span) -> Result<(), Rejected> {
         Ok(())
     }
-}
-
-/// Shorter than a page only where the files end.
-fn read_page(reader: &mut super::WalReader<'_>) -> Result<Vec<u8>> {
-    let (mut bytes, mut filled) = (vec![0; PAGE_BYTES], 0);
-    while let count @ 1.. = reader.fill(&mut bytes[filled..])? {
-        filled += count;
-        if filled == PAGE_BYTES {
-            break;
-        }
-    }
-    bytes.truncate(filled);
-    Ok(bytes)
 }
 
 fn is_zero_from(bytes: &[u8], offset: usize) -> bool {

@@ -45,6 +45,18 @@ impl<'a> WalReader<'a> {
         Ok(read)
     }
 
+    /// The next `count` bytes, or fewer where the files end.
+    pub(super) fn take(&mut self, count: usize) -> Result<Vec<u8>> {
+        let (mut bytes, mut filled) = (vec![0; count], 0);
+        while filled < count
+            && let read @ 1.. = self.fill(&mut bytes[filled..])?
+        {
+            filled += read;
+        }
+        bytes.truncate(filled);
+        Ok(bytes)
+    }
+
     fn enter(&self, file: &'a WalFile) -> Result<OpenSegment<'a>> {
         let size = self.dir.cluster.segment_size;
         let contents = file.open_at(size.offset(self.position));

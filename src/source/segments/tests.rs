@@ -169,6 +169,7 @@ fn unused_files_are_skipped_at_the_start_and_not_expected_at_the_end() {
     fs::create_dir(case.dir.path().join(name(2, 0))).unwrap();
     let dir = case.open();
     assert_eq!((dir.start(), dir.expected_bytes()), (start(2), 2 << 20));
+    assert!(dir.read_all().unwrap() == case.segments[2..].concat());
 }
 
 #[test]

@@ -47,12 +47,7 @@ impl Wal {
 
     pub fn read(dir: &Path) -> Self {
         let dir = WalDir::open(dir).unwrap();
-        let (mut reader, mut bytes) = (dir.reader(dir.start()), Vec::new());
-        let mut buffer = vec![0; 1 << 20];
-        while let count @ 1.. = reader.fill(&mut buffer).unwrap() {
-            bytes.extend_from_slice(&buffer[..count]);
-        }
-        Self { cluster: dir.cluster(), start: dir.start(), bytes }
+        Self { cluster: dir.cluster(), start: dir.start(), bytes: dir.read_all().unwrap() }
     }
 
     pub fn write(&self) -> Scratch {
