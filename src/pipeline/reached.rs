@@ -2,19 +2,30 @@
 //!
 //! The checkpoint trails the sink and the shadow by up to a second. This note never does, unless
 //! the machine loses power: it is not synced.
+//!
+//! A restored copy of the source keeps its timeline, so only the records themselves give it away.
+//! The shadow has them.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
 use super::state::{Checkpoint, StateDir};
 use crate::error::{Context, Error, Result};
+use crate::pump::Mark;
+use crate::shadow::DATA_DIR;
+use crate::source::segments::WalDir;
+use crate::source::stream::Stream;
 use crate::stored::{self, Format};
+use crate::wal::page::Cluster;
 use crate::wal::{History, Lsn, Timeline};
 
 pub(super) const REACHED: Format = Format { name: "reached", version: 1 };
+/// A running shadow may recycle a segment while it is being read.
+const READ_ATTEMPTS: usize = 3;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Place {
@@ -27,6 +38,7 @@ struct Place {
 pub struct Reached {
     file: File,
     place: Mutex<Place>,
+    shadow_wal: PathBuf,
 }
 
 impl Reached {
@@ -37,7 +49,8 @@ impl Reached {
         let noted = REACHED.load(&path).ok().flatten().filter(|noted: &Place| noted.lsn >= lsn);
         let place = Mutex::new(noted.unwrap_or(Place { timeline, forked_at: None, lsn }));
         let file = File::options().write(true).create(true).truncate(false).open(&path);
-        Ok(Self { file: file.context(|| format!("cannot open {}", path.display()))?, place })
+        let file = file.context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self { file, place, shadow_wal: state.path.join(DATA_DIR).join("pg_wal") })
     }
 
     fn place(&self) -> MutexGuard<'_, Place> {
@@ -57,10 +70,22 @@ impl Reached {
         }
     }
 
-    /// Fails unless a source with this history and flush position has all that was handed on.
-    pub fn check(&self, history: &History, flush: Lsn) -> Result<()> {
+    /// Fails unless the source has all that was handed on.
+    pub fn check(&self, stream: &mut Stream<'_>, cluster: Cluster, start: &Mark) -> Result<()> {
         let place = *self.place();
-        place.check(history, flush)
+        place.check(&stream.history, stream.flush)?;
+        let read = |_| WalDir::open(&self.shadow_wal)?.landmarks(place.lsn, start.cursor);
+        // A new shadow has no WAL yet, and one whose WAL is damaged says so itself.
+        for landmark in (0..READ_ATTEMPTS).map(read).find_map(Result::ok).unwrap_or_default() {
+            let (at, flush) = (landmark.at, stream.flush);
+            if landmark.end > flush {
+                return Err(place.diverged(&format!("the source's WAL ends at {flush}")));
+            } else if stream.header_at(cluster, at)?.is_some_and(|raw| !landmark.fits(&raw)) {
+                let fault = format!("the source has other WAL at {at}, as a restored copy would");
+                return Err(place.diverged(&fault));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -81,12 +106,17 @@ impl Place {
             Some(_) if flush < lsn => format!("the source's WAL ends at {flush}"),
             Some(_) => return Ok(()),
         };
-        Err(Error::permanent(format!(
+        Err(self.diverged(&fault))
+    }
+
+    fn diverged(self, fault: &str) -> Error {
+        let Self { timeline, lsn, .. } = self;
+        Error::permanent(format!(
             "the source has diverged: walpump has followed timeline {timeline} to {lsn}, but \
              {fault}. The sink may hold changes that this server never had. Point --source at a \
              server that has them, or run `walpump remove` and start afresh, which loads every \
              table again"
-        )))
+        ))
     }
 }
 

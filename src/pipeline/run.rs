@@ -184,7 +184,7 @@ impl Run<'_> {
     ) -> Result<Stream<'s>> {
         let (cluster, from) = (origin.cluster, start.read_from());
         let mut stream = Stream::open(self.source, cluster, &origin.slot, &observed.stream, from)?;
-        reached.check(&stream.history, stream.flush)?;
+        reached.check(&mut stream, cluster, start)?;
         stream.keep_wal()?;
         Ok(stream)
     }

@@ -15,7 +15,8 @@ use crate::pgwire::replication::{FromSender, StandbyStatus};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
 use crate::pump::Chunk;
 use crate::runtime::{Position, Producer, Stop};
-use crate::wal::page::Cluster;
+use crate::wal::page::{self, Cluster};
+use crate::wal::record::{HEADER_BYTES, RecordHeader};
 use crate::wal::{History, Lsn, Timeline};
 
 const STATUS_EVERY: Duration = Duration::from_secs(1);
@@ -94,22 +95,39 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         if self.next < self.flush {
-            self.start("")?;
-            loop {
-                match self.connection.next_reply() {
-                    Ok(Reply::CopyData(message))
-                        if FromSender::parse(message).is_some_and(|it| it.wal.is_none()) => {}
-                    Ok(_) => break,
-                    Err(error) => return Err(self.explain(error)),
-                }
-            }
-            self.end_stream()?;
+            self.peek(self.next, 1)?.map_err(|gone| self.explain(gone))?;
         }
         slot::create(&mut self.connection, self.slot)
     }
 
-    fn start(&mut self, slot_clause: &str) -> Result<Timeline> {
-        let (from, timeline) = (self.next, self.history.timeline_at(self.next));
+    /// The header of the flushed record at `at`, if the source still keeps that WAL.
+    pub fn header_at(&mut self, cluster: Cluster, at: Lsn) -> Result<Option<RecordHeader>> {
+        let room = (page::PAGE_BYTES - page::offset(at)).min(HEADER_BYTES);
+        let gap = if room < HEADER_BYTES { cluster.header_bytes(at + room) } else { 0 };
+        let Ok(mut bytes) = self.peek(at, HEADER_BYTES + gap)? else { return Ok(None) };
+        bytes.drain(room..room + gap);
+        Ok(RecordHeader::read(&bytes).ok())
+    }
+
+    /// At least `count` bytes, without the slot. The inner error says that they are gone.
+    fn peek(&mut self, from: Lsn, count: usize) -> Result<Result<Vec<u8>, PgError>> {
+        self.start(from, "")?;
+        let mut bytes = Vec::new();
+        while bytes.len() < count {
+            let message = match self.connection.next_reply() {
+                Ok(Reply::CopyData(message)) => FromSender::parse(message),
+                Ok(_) => return Err(Error::retry("the source is shutting down")),
+                Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) => return Ok(Err(error)),
+                Err(error) => return Err(error.into()),
+            };
+            let wal = message.ok_or_else(session::unexpected_answer)?.wal;
+            bytes.extend_from_slice(wal.map_or(&[], |(_, wal)| wal));
+        }
+        self.end_stream().map(|()| Ok(bytes))
+    }
+
+    fn start(&mut self, from: Lsn, slot_clause: &str) -> Result<Timeline> {
+        let timeline = self.history.timeline_at(from);
         let start = format!("START_REPLICATION {slot_clause} PHYSICAL {from} TIMELINE {timeline}");
         self.connection.send(&start)?;
         let error = match self.connection.next_reply() {
@@ -168,7 +186,7 @@ impl<'a> Stream<'a> {
 
     /// One `START_REPLICATION`, up to the next pause.
     fn stream(&mut self, chunks: &Producer<Chunk>, stop: &Stop) -> Result<()> {
-        let timeline = self.start(&format!("SLOT {}", quote_ident(self.slot)))?;
+        let timeline = self.start(self.next, &format!("SLOT {}", quote_ident(self.slot)))?;
         let (mut heard, mut reported) = (Instant::now(), Instant::now());
         let mut ended = false;
         while !(ended || stop.requested() || self.slot_is_due()) {

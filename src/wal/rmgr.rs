@@ -94,6 +94,8 @@ const OPERATION_MASKS: [u8; 256] = {
 pub struct Kind(u16);
 
 impl Kind {
+    pub const SHUTDOWN_CHECKPOINT: Self = Self::new(Rmgr::XLOG, 0x00);
+    pub const ONLINE_CHECKPOINT: Self = Self::new(Rmgr::XLOG, 0x10);
     pub const NOOP: Self = Self::new(Rmgr::XLOG, 0x20);
     pub const SWITCH: Self = Self::new(Rmgr::XLOG, 0x40);
     pub const PARAMETER_CHANGE: Self = Self::new(Rmgr::XLOG, 0x60);

@@ -3,6 +3,7 @@
 mod end;
 mod file;
 mod head;
+mod landmarks;
 mod listing;
 mod reader;
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! Promotions are followed, and forks behind what was handed on are refused.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use walpump::wal::Major;
 
-use super::{deliver, small_segments, with_table};
+use super::{bulk, deliver, small_segments, with_table};
 use crate::support::{
     Follower, Source, Stop, Walpump, each_major, newest, pg_bin, stdout_of, wait_until,
 };
@@ -13,16 +15,32 @@ fn primary(major: Major) -> Source {
     with_table(small_segments(major).setting("wal_keep_size", "64MB"))
 }
 
-fn standby_of(primary: &Source) -> Source {
-    let copy = |standby: &Source| {
-        let data = standby.data_dir();
+/// A server of its own on the data directory that `fill` makes.
+fn copy_of(primary: &Source, fill: impl FnOnce(&Path)) -> Source {
+    let replace = |copy: &Source| {
+        let data = copy.data_dir();
         let settings = fs::read(data.join("postgresql.conf")).unwrap();
         fs::remove_dir_all(data).unwrap();
+        fill(data);
+        copy.write_file("postgresql.conf", settings);
+    };
+    small_segments(primary.major()).setting("wal_keep_size", "64MB").before_start(replace).start()
+}
+
+fn standby_of(primary: &Source) -> Source {
+    copy_of(primary, |data| {
         let mut backup = primary.tool("pg_basebackup");
         stdout_of(backup.args(["--checkpoint=fast", "--no-sync", "-R", "-D"]).arg(data));
-        standby.write_file("postgresql.conf", settings);
-    };
-    small_segments(primary.major()).setting("wal_keep_size", "64MB").before_start(copy).start()
+    })
+}
+
+/// As from a disk's snapshot: it is not promoted, and so keeps the timeline.
+fn restored_from(primary: &Source) -> Source {
+    copy_of(primary, |data| {
+        primary.stop(Stop::Fast);
+        stdout_of(Command::new("cp").arg("-a").args([primary.data_dir(), data]));
+        primary.start();
+    })
 }
 
 fn wait_for(standby: &Source, primary: &Source) {
@@ -157,4 +175,56 @@ fn another_timeline_of_the_same_number_is_refused() {
     let follower = follower.with_url(late.url());
     follower.catch_up();
     follower.with_url(early.url()).command().run().exits_with(3).says("another timeline");
+}
+
+#[test]
+fn a_restored_copy_is_followed_only_if_it_has_all_that_was_read() {
+    each_major(|major| {
+        let first = primary(major);
+        let mut follower = Follower::to_file(&first);
+        follower.catch_up();
+        let restored = restored_from(&first);
+        // The first rows are of one size, so every length and back-link fits. The others take the
+        // checkpoint past the fork.
+        for (ours, theirs) in [
+            (
+                "INSERT INTO t VALUES (1, 'ours')",
+                "INSERT INTO t VALUES (1, 'mine'); INSERT INTO t SELECT generate_series(2, 9)",
+            ),
+            (&bulk(10, 2500), &bulk(10, 4000)),
+        ] {
+            first.sql(ours);
+            restored.sql(theirs);
+            follower.catch_up();
+            let emitted = follower.changes();
+            follower = follower.with_url(restored.url());
+            let mut run = follower.command().option("--until-lsn", "current");
+            run.run().exits_with(3).says("diverged").says("restored copy");
+            assert_eq!(follower.changes(), emitted);
+            follower = follower.with_url(first.url());
+        }
+
+        let whole = restored_from(&first);
+        whole.sql("INSERT INTO t VALUES (2, 'restored')");
+        let follower = follower.with_url(whole.url());
+        follower.catch_up();
+        follower.changes().replay().assert_equals(&whole, "app", |_| true);
+        follower.assert_clean_shadow_log();
+    });
+}
+
+#[test]
+fn a_running_walpump_refuses_a_restored_copy_among_its_hosts() {
+    let first = primary(newest());
+    let follower = Follower::to_file(&first);
+    follower.catch_up();
+    let restored = restored_from(&first);
+    restored.sql(&bulk(10, 500));
+    let follower = follower.with_url(any_of(&[&first, &restored]));
+    let mut running = follower.spawn();
+    deliver(&first, &follower, &mut running, 1);
+    follower.wait_for_replay(&mut running);
+    first.stop(Stop::Immediate);
+    running.wait().exits_with(3).says("restored copy");
+    assert_eq!(follower.changes().row_summaries(), ["insert t 1,row 1."]);
 }
