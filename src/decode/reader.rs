@@ -19,6 +19,21 @@ pub enum Value<'a> {
     Text(&'a [u8]),
 }
 
+impl Value<'_> {
+    /// The start of its text, as the table's column with this index, for a message.
+    pub fn excerpt(self, table: &Table, index: usize) -> String {
+        let mut text = Vec::new();
+        match self {
+            Self::Datum(datum) => {
+                _ = table.columns[index].codec.print(datum, &table.charset, &mut text)
+            }
+            Self::Text(bytes) => text.extend(bytes),
+            Self::Null | Self::Unchanged(_) => text.extend(b"NULL"),
+        }
+        String::from_utf8_lossy(&text).chars().take(80).collect()
+    }
+}
+
 impl TableColumn {
     /// The value in rows that are older than the column.
     pub fn missing_value(&self) -> Result<Value<'_>, BadValue> {
@@ -86,7 +101,45 @@ impl RowReader {
     #[inline]
     fn finish(&mut self, table: &Table, row: &Row<'_>, read: Result<(), Fault>) -> Result<()> {
         recycle(&mut self.buffer);
-        read.map_err(|(column, cause)| table.unreadable(column, row.stamp, cause))
+        read.map_err(|(column, cause)| {
+            table.unreadable(column, row.stamp, format!("{cause}{}", self.name_row(table, row)))
+        })
+    }
+
+    /// Such as " in the row with id = 3". Empty if none of the key can be read.
+    #[cold]
+    pub fn name_row(&mut self, table: &Table, row: &Row<'_>) -> String {
+        let mut parts = Vec::new();
+        let mut visit = |index: usize, value: Value<'_>| {
+            if table.key.contains(&index) {
+                parts.push(format!(
+                    "{} = {}",
+                    table.columns[index].name,
+                    value.excerpt(table, index)
+                ));
+            }
+            Ok(())
+        };
+        _ = match (row.new, row.old) {
+            (NewRow::Text(line), _) => {
+                // The key may come after the field that cannot be read.
+                let mut fields = Fields::new(line, table.columns.len());
+                for index in 0..table.columns.len() {
+                    _ = fields.take(&mut self.buffer).and_then(|value| visit(index, value));
+                }
+                Ok(())
+            }
+            (NewRow::Tuple(tuple), _) => self.tuple(table, row, tuple, Part::New, visit),
+            (_, OldRow::Key(tuple) | OldRow::Full(tuple)) => {
+                self.tuple(table, row, tuple, Part::OldKey, visit)
+            }
+            (NewRow::None, OldRow::None) => Ok(()),
+        };
+        if parts.is_empty() {
+            String::new()
+        } else {
+            format!(" in the row with {}", parts.join(", "))
+        }
     }
 
     fn text(&mut self, table: &Table, line: &[u8], mut visit: impl Visit) -> Result<(), Fault> {

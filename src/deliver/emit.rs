@@ -311,6 +311,7 @@ impl<'a> Emitter<'a> {
             let table = is_followed.then(|| self.tables.table(id)).transpose()?;
             before.extend(table.map(|table| (id, table)));
         }
+        let dropped_roots = self.tables.roots_dropped_by(database, &changes);
         self.tables.apply(database, changes, &affected);
 
         // Names are given up before they are taken.
@@ -320,8 +321,15 @@ impl<'a> Emitter<'a> {
             if !(stays && self.tables.is_wanted(id)) {
                 self.tables.set_followed(id, false);
                 self.output.sink.drop_table(old, stamp, self.tables.has_root_of(old))?;
+                if self.tables.relation(id).is_some_and(|new| new.file.is_none()) {
+                    eprintln!(
+                        "walpump: warning: {old} was made unlogged, so it is not followed until \
+                         ALTER TABLE ... SET LOGGED"
+                    );
+                }
             }
         }
+        dropped_roots.into_iter().try_for_each(|root| self.output.sink.drop_root(root, stamp))?;
         for id in affected.iter().map(|&oid| TableId { database, oid }) {
             if let Some(old) = before.get(&id).filter(|_| self.tables.follows(id)) {
                 self.alter(old, stamp)?;

@@ -101,6 +101,14 @@ impl Tables {
         table.root.as_ref().is_some_and(|root| self.relation(root.id).is_some())
     }
 
+    /// The selected partitioned tables that `changes` will drop.
+    pub fn roots_dropped_by(&self, database: Oid, changes: &[Change]) -> Vec<TableId> {
+        let dropped = changes.iter().filter(|(_, new)| new.is_none());
+        let ids = dropped.filter_map(|(id, _)| Some(TableId { database, oid: id.relation()? }));
+        let is_root = |id| self.relation(id).is_some_and(|it| it.kind == RelationKind::Partitioned);
+        ids.filter(|&id| is_root(id) && self.is_wanted(id)).collect()
+    }
+
     pub fn follows(&self, id: TableId) -> bool {
         self.roster.tables.contains(&id)
     }

@@ -63,3 +63,24 @@ pub fn warn_of_strays(
     }
     Ok(())
 }
+
+/// Otherwise a partitioned table would seem whole without its unlogged and foreign partitions.
+pub fn warn_of_unfollowable(source: &ConnInfo, database: &str, selection: &Selection) {
+    const MOST_NAMED: usize = 10;
+    // If it cannot be listed, its load will say what is wrong.
+    let all = tables::list(&source.with_database(database)).unwrap_or_default();
+    let left_out =
+        all.values().filter(|it| it.is_unfollowable && selection.selects(&it.names(&all)));
+    let mut names: Vec<_> = left_out.map(ToString::to_string).collect();
+    if names.len() > MOST_NAMED {
+        let more = names.drain(MOST_NAMED..).count();
+        names.push(format!("and {more} more"));
+    }
+    if !names.is_empty() {
+        eprintln!(
+            "walpump: warning: unlogged and foreign tables put no rows in WAL, so these in database \
+             {database} are not followed: {}",
+            names.join(", ")
+        );
+    }
+}

@@ -133,7 +133,9 @@ fn first_start(
         eprintln!("walpump: warning: {warning}");
     }
     let mut databases: Vec<_> = existing.iter().map(|(_, name)| name.clone()).collect();
-    databases.retain(|name| run.databases.contains(name) && !run.shadow_rels.is_empty());
+    databases.retain(|name| run.databases.contains(name));
+    databases.iter().for_each(|name| patterns::warn_of_unfollowable(source, name, run.selection));
+    databases.retain(|_| !run.shadow_rels.is_empty());
     let chooses =
         |schema: &str, table: &str| run.shadow_rels.iter().any(|it| it.matches(schema, table));
     let choice = Choice { databases: &databases, chooses: &chooses };

@@ -43,6 +43,11 @@ pub trait Sink: Send {
         root_stays: bool,
     ) -> Result<()>;
 
+    /// A partitioned table was dropped. This follows the drops of its partitions, if it had any.
+    fn drop_root(&mut self, _root: TableId, _stamp: Option<Stamp>) -> Result<()> {
+        Ok(())
+    }
+
     /// The table was attached or detached as a partition.
     fn change_root(
         &mut self,

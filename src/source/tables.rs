@@ -10,17 +10,17 @@ use crate::wal::Oid;
 const TABLES: &str = "
     SELECT c.oid, nspname, relname,
            CASE WHEN relispartition THEN (SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid) END,
-           relkind <> 'p' AND relpersistence = 'p',
+           relkind IN ('r', 'm') AND relpersistence = 'p',
            has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
            row_security_active(c.oid),
            relkind = 'm' OR relreplident = 'f' OR relreplident = 'd' AND has_primary
                OR relreplident = 'i' AND has_chosen,
-           has_primary
+           has_primary, relkind = 'f' OR relkind = 'r' AND relpersistence = 'u'
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
         SELECT count(*) FILTER (WHERE indisprimary) > 0 AS has_primary,
                count(*) FILTER (WHERE indisreplident) > 0 AS has_chosen
         FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate) keys
-    WHERE c.oid >= 16384 AND relkind IN ('r', 'm', 'p')";
+    WHERE c.oid >= 16384 AND relkind IN ('r', 'm', 'p', 'f')";
 
 pub struct Listed {
     schema: String,
@@ -32,6 +32,8 @@ pub struct Listed {
     pub has_row_security: bool,
     pub has_identity: bool,
     pub has_primary_key: bool,
+    /// It is unlogged or foreign: it has rows, but WAL does not.
+    pub is_unfollowable: bool,
 }
 
 impl Listed {
@@ -45,6 +47,7 @@ impl Listed {
             has_row_security: row.flag(6)?,
             has_identity: row.flag(7)?,
             has_primary_key: row.flag(8)?,
+            is_unfollowable: row.flag(9)?,
         };
         Ok((row.get(0)?, table))
     }

@@ -43,7 +43,7 @@ pub struct Block {
 /// Buffers that rows pass through.
 #[derive(Default)]
 pub struct Scratch {
-    reader: RowReader,
+    pub reader: RowReader,
     text: Vec<u8>,
     old_key: Vec<u8>,
     new_key: Vec<u8>,
@@ -69,35 +69,6 @@ impl Scratch {
             .read_new(&layout.table, row, |index, value| keep(index, value, &mut self.new_key))?;
         Ok(self.old_key != self.new_key)
     }
-
-    /// The row's key as text, for an error.
-    pub fn describe_key(&mut self, layout: &Layout, row: &Row<'_>) -> String {
-        let mut parts = Vec::new();
-        let mut describe = |index: usize, value: Value<'_>| {
-            if layout.table.key.contains(&index) {
-                parts.push(format!(
-                    "{} = {}",
-                    layout.table.columns[index].name,
-                    text_of(layout, index, value)
-                ));
-            }
-            Ok(())
-        };
-        _ = self.reader.read_new(&layout.table, row, &mut describe);
-        parts.join(", ")
-    }
-}
-
-fn text_of(layout: &Layout, index: usize, value: Value<'_>) -> String {
-    let mut text = Vec::new();
-    match value {
-        Value::Datum(datum) => {
-            _ = layout.table.columns[index].codec.print(datum, &layout.table.charset, &mut text)
-        }
-        Value::Text(bytes) => text.extend(bytes),
-        Value::Null | Value::Unchanged(_) => text.extend(b"NULL"),
-    }
-    String::from_utf8_lossy(&text).chars().take(80).collect()
 }
 
 impl Block {
@@ -129,7 +100,7 @@ impl Block {
                 Ok(()) => {}
                 Err(Fault::Bad(bad)) => return Err(bad),
                 Err(Fault::Misfit) => {
-                    misfit = Some(Misfit { field, text: text_of(layout, index, value) })
+                    misfit = Some(Misfit { field, text: value.excerpt(&layout.table, index) })
                 }
             }
             Ok::<(), BadValue>(())
@@ -211,7 +182,7 @@ impl Block {
         self.foreign.print(printer, |text| {
             let (field, mut cell) = (holes[cells.len()].1, Vec::new());
             if cell::from_text(&layout.fields[field].kind, text, &mut cell).is_none() {
-                misfit = Some(Misfit { field, text: text_of(layout, 0, Value::Text(text)) });
+                misfit = Some(Misfit { field, text: Value::Text(text).excerpt(&layout.table, 0) });
             }
             cells.push(cell);
         })?;

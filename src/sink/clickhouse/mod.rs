@@ -258,6 +258,10 @@ impl Sink for ClickHouse {
         about(table, self.leave(table, stamp, root_stays))
     }
 
+    fn drop_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
+        self.leave_root(root, stamp)
+    }
+
     fn change_root(
         &mut self,
         old: &Arc<Table>,

@@ -10,6 +10,7 @@ use super::sender::Insert;
 use super::{ClickHouse, Leaf, about, version_of};
 use crate::decode::{OldRow, Op, Row, Table, TableId};
 use crate::error::{Error, Result};
+use crate::wal::Lsn;
 
 /// Well below the million rows at which ClickHouse splits an insert, so each lands whole.
 const BLOCK_ROWS: usize = 500_000;
@@ -71,10 +72,10 @@ impl ClickHouse {
                 leaf.block.push(layout, row, is_deleted, version, &mut self.scratch)?
             {
                 self.buffered_bytes += leaf.block.bytes - bytes_before;
-                let (layout, key) =
-                    (Arc::clone(&leaf.layout), self.scratch.describe_key(layout, row));
+                let (layout, name) =
+                    (Arc::clone(&leaf.layout), self.scratch.reader.name_row(&layout.table, row));
                 self.note_rows(table.id);
-                return self.widen(&layout, &misfit, &key);
+                return self.widen(&layout, &misfit, &name);
             }
         }
         self.buffered_bytes += leaf.block.bytes - bytes_before;
@@ -115,10 +116,9 @@ impl ClickHouse {
         &mut self,
         layout: &Layout,
         Misfit { field, text }: &Misfit,
-        key: &str,
+        row: &str,
     ) -> Result<()> {
         let (table, field) = (&layout.table, &layout.fields[*field]);
-        let row = if key.is_empty() { String::new() } else { format!(" in the row with {key}") };
         let what = format!(
             "{text} in column {} of {table}{row} does not fit {}",
             field.name,
@@ -183,6 +183,7 @@ impl ClickHouse {
         self.buffered_bytes -= block.bytes;
         let mut pieces = block.into_native(&layout);
         pieces.insert(0, format!("INSERT INTO {table} FORMAT Native\n").into_bytes());
-        self.sender.send(Insert { ticket, source: layout.table.to_string(), pieces })
+        let commit = Some(Lsn((leaf.last_row.0 >> 64) as u64)).filter(|&lsn| lsn != Lsn::NONE);
+        self.sender.send(Insert { ticket, source: layout.table.to_string(), commit, pieces })
     }
 }

@@ -12,6 +12,7 @@ use super::sql;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::runtime::Cores;
+use crate::wal::Lsn;
 
 const QUEUED_BLOCKS: usize = 2;
 const COUNT_PARTS_EVERY: Duration = Duration::from_secs(2);
@@ -27,6 +28,8 @@ pub struct Insert {
     pub ticket: Ticket,
     /// The source table, for errors.
     pub source: String,
+    /// The commit of the last row, unless the rows were loaded.
+    pub commit: Option<Lsn>,
     /// The statement, then the data.
     pub pieces: Vec<Vec<u8>>,
 }
@@ -123,14 +126,16 @@ impl Sender {
 
 fn send_all(client: &Client, queue: &channel::Receiver<Insert>, shared: &Shared) -> Result<()> {
     let (mut packed, mut counted) = (Vec::new(), Instant::now());
-    for Insert { ticket, source, pieces } in queue {
+    for Insert { ticket, source, commit, pieces } in queue {
         packed.clear();
         Client::pack(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut packed);
         drop(pieces);
         client.persist(|_| client.insert(&packed)).context(|| {
+            let place =
+                commit.map_or("in its load".into(), |it| format!("up to the commit at {it}"));
             format!(
-                "cannot insert the rows of {source}. If its ClickHouse table was changed, undo that \
-                 or run `walpump reload {source}`"
+                "cannot insert the rows of {source} {place}. If its ClickHouse table was changed, \
+                 undo that or run `walpump reload {source}`"
             )
         })?;
         failpoint::reach("sink written");

@@ -90,6 +90,9 @@ impl ClickHouse {
                     None => continue,
                 },
             };
+            if !is_changed {
+                self.check_later_steps(&layout)?;
+            }
             self.mark(layout.owner, version)?;
             match clause {
                 Some(clause) => self.ddl.alter(layout.owner, &clause)?,
@@ -97,6 +100,18 @@ impl ClickHouse {
             }
             is_changed = true;
         }
+    }
+
+    /// Finds what would stop a change halfway, so that none of it is applied.
+    fn check_later_steps(&mut self, layout: &Layout) -> Result<()> {
+        self.former_holder(layout)?;
+        for (index, field) in layout.fields.iter().enumerate().filter(|(_, it)| it.is_chosen) {
+            let existing = self.ddl.inventory.of(layout.owner);
+            if existing.is_some_and(|(table, _)| table.column(field.attnum).is_none()) {
+                self.default_of(layout, index)?;
+            }
+        }
+        Ok(())
     }
 
     /// The value of a new column in older rows, as an expression. `None`: it had to be widened.
@@ -143,9 +158,9 @@ impl ClickHouse {
         Ok(None)
     }
 
-    /// Moves aside a table that still has the name: its source has been renamed or dropped.
-    fn free_name(&mut self, layout: &Layout) -> Result<()> {
-        let Some(holder) = self.ddl.holder(layout)?.cloned() else { return Ok(()) };
+    /// The owner of a table that still has the name, although its source was renamed or dropped.
+    fn former_holder(&self, layout: &Layout) -> Result<Option<TableId>> {
+        let Some(holder) = self.ddl.holder(layout)? else { return Ok(None) };
         let is_followed = self.state.members.values().any(|&owner| owner == holder.owner);
         if is_followed
             && (holder.source != layout.source || holder.owner.database != layout.owner.database)
@@ -156,9 +171,13 @@ impl ClickHouse {
                 holder.source, layout.source, layout.name
             )));
         }
-        self.settle(holder.owner)?;
-        let suffix = format!("__former_{}", holder.owner.oid);
-        self.ddl.rename(holder.owner, &name_aside(&layout.name, &suffix))
+        Ok(Some(holder.owner))
+    }
+
+    fn free_name(&mut self, layout: &Layout) -> Result<()> {
+        let Some(holder) = self.former_holder(layout)? else { return Ok(()) };
+        self.settle(holder)?;
+        self.ddl.rename(holder, &name_aside(&layout.name, &format!("__former_{}", holder.oid)))
     }
 
     fn take_name(&mut self, layout: &Layout) -> Result<()> {
@@ -270,17 +289,30 @@ impl ClickHouse {
             self.ddl.drop_staging(&staging_name(table.id))?;
             if table.root.is_some() && root_stays {
                 self.clear_rows(table)?;
-            } else if let Some((existing, note)) = self.ddl.inventory.of(owner) {
-                let suffix = format!("__dropped_{}", note.made / 1000);
-                let name = name_aside(&existing.name, &suffix);
-                self.ddl.rename(owner, &name)?;
-                self.ddl.amend(owner, |note| {
-                    (note.is_retired, note.applied_before) = (true, version + 1)
-                })?;
+            } else {
+                self.retire(owner, version)?;
             }
         }
         self.state.members.remove(&table.id);
         Ok(())
+    }
+
+    /// Usually the root's partitions have taken its table with them.
+    pub(super) fn leave_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
+        let version = self.version(stamp);
+        if version < self.ddl.inventory.applied_before(root) {
+            return Ok(());
+        }
+        self.mark(root, version)?;
+        self.retire(root, version)
+    }
+
+    /// Sets the owner's table aside, for the operator to drop.
+    fn retire(&mut self, owner: TableId, version: Version) -> Result<()> {
+        let Some((existing, note)) = self.ddl.inventory.of(owner) else { return Ok(()) };
+        let name = name_aside(&existing.name, &format!("__dropped_{}", note.made / 1000));
+        self.ddl.rename(owner, &name)?;
+        self.ddl.amend(owner, |note| (note.is_retired, note.applied_before) = (true, version + 1))
     }
 
     /// Starts a staging table, which readers do not see until it is whole.

@@ -73,6 +73,10 @@ impl Reading {
 
 impl Work<'_> {
     fn copy_pieces(&self, session: &mut Connection, is_helper: bool) -> Result<()> {
+        if session.parameter("server_encoding") == Some("SQL_ASCII") {
+            // The server would refuse text that is not UTF-8 without saying which row has it.
+            session.simple("SET client_encoding = SQL_ASCII")?;
+        }
         while let Some((table, blocks)) = self.pieces.pop() {
             let mut may_give_back = is_helper;
             match self.copy_piece(session, table, &blocks, &mut may_give_back) {
