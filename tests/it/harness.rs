@@ -1,4 +1,6 @@
-//! Checks what other tests take for granted of their clusters.
+//! Checks what other tests take for granted of their clusters, and what the manual says of them.
+
+use std::process::Command;
 
 use crate::support::{Source, Stop, each_major, newest, stdout_of, wait_until};
 
@@ -25,4 +27,16 @@ fn sessions_block_each_other_and_report_errors() {
     first.run("COMMIT");
     assert!(second.try_finish().unwrap_err().contains("duplicate key"));
     assert_eq!(second.run("TABLE t"), "1");
+}
+
+#[test]
+fn every_test_that_the_manual_names_exists() {
+    let listed = stdout_of(Command::new(std::env::current_exe().unwrap()).arg("--list"));
+    let rows = include_str!("../../docs/testing.md").lines().filter(|line| line.starts_with('|'));
+    let quoted = rows.flat_map(|row| row.split('`').skip(1).step_by(2));
+    let names: Vec<_> = quoted.filter(|word| word.contains("::")).collect();
+    assert!(!names.is_empty());
+    for name in names {
+        assert!(listed.lines().any(|line| line == format!("{name}: test")), "{name}");
+    }
 }

@@ -133,7 +133,7 @@ fn rewritten_catalogs_are_followed_before_the_first_start_after_a_kill_and_into_
         let in_both = |sql| ["app", "template1"].map(|database| source.sql_in(database, sql));
         in_both(TABLE);
         in_both(REWRITES);
-        let follower = Follower::new(&source, "null");
+        let follower = Follower::to_file(&source);
         let mut running = follower.spawn();
         source.sql("CREATE DATABASE early STRATEGY WAL_LOG");
         source.sql_in("early", DDL);
@@ -158,6 +158,8 @@ fn rewritten_catalogs_are_followed_before_the_first_start_after_a_kill_and_into_
         assert_faithful(&follower, follower.spawn(), &databases);
         assert_no_user_pages(&source, &follower, "logged");
         assert_no_user_pages(&source, &follower, "copied");
+        follower.catch_up();
+        follower.assert_equals_source();
     });
 }
 
@@ -217,7 +219,7 @@ fn switches_long_records_and_compressed_images_replay_across_a_4_gib_boundary() 
         });
         let source = source.start();
         source.sql(TABLE);
-        let follower = Follower::new(&source, "null");
+        let follower = Follower::to_file(&source);
         let mut running = follower.spawn();
         source.sql("INSERT INTO t DEFAULT VALUES; SELECT pg_switch_wal()");
         follower.wait_for_replay(&mut running);
@@ -235,6 +237,8 @@ fn switches_long_records_and_compressed_images_replay_across_a_4_gib_boundary() 
         assert!(source.flush_lsn() > "2/0".parse().unwrap());
         assert_faithful(&follower, running, &["app"]);
         assert_no_user_pages(&source, &follower, "app");
+        follower.catch_up();
+        follower.assert_equals_source();
     });
 }
 
@@ -243,7 +247,7 @@ fn a_record_abandoned_by_a_crash_of_the_source_is_skipped() {
     each_major(|major| {
         let source = small_segments(major).start();
         source.sql(TABLE);
-        let follower = Follower::new(&source, "null");
+        let follower = Follower::to_file(&source);
         follower.catch_up();
         let last = source.sql(
             "SELECT pg_walfile_name(pg_logical_emit_message(true, 'a', repeat('classified', 300000)))",
@@ -257,6 +261,7 @@ fn a_record_abandoned_by_a_crash_of_the_source_is_skipped() {
         follower.assert_state_lacks("classified");
         source.sql("CREATE SCHEMA resumed");
         follower.catch_up();
+        follower.assert_equals_source();
     });
 }
 

@@ -6,12 +6,13 @@ use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use walpump::pgwire::crypto_provider;
+use walpump::pipeline::state::Checkpoint;
 use walpump::sink::clickhouse::PASSING_ERRORS;
 
 use super::oracle::assert_equal;
 use super::proxy::Proxy;
 use super::{DATABASE, follow, until_current};
-use crate::recovery::{havoc::Havoc, small_segments};
+use crate::recovery::{havoc::Havoc, sink::wait_for_pause, small_segments};
 use crate::support::{ClickHouse, Follower, Scratch, Source, Walpump, newest, stdout_of};
 
 fn source_with_table() -> Source {
@@ -31,14 +32,15 @@ fn passing_errors_have_the_codes_that_the_server_gives_them() {
 #[test]
 fn a_wrong_password_leaves_no_slot_and_no_password_is_printed_or_kept() {
     let (source, server) = (source_with_table(), ClickHouse::new());
-    let wrong =
-        Follower::new(&source, &server.url(DATABASE).replace(ClickHouse::PASSWORD, "mistaken"));
+    let url = server.url(DATABASE);
+    let wrong = Follower::new(&source, &url.replace(ClickHouse::PASSWORD, "mistaken"));
     let refused = until_current(&wrong).run().exits_with(3).says("refused the login");
     assert!(!refused.stderr.contains("mistaken"), "{}", refused.stderr);
     assert_eq!(source.sql("SELECT count(*) FROM pg_replication_slots"), "0");
 
-    let follower = follow(&source, &server);
+    let follower = wrong.with_sink(url).with_load();
     assert!(!follower.catch_up().stderr.contains(ClickHouse::PASSWORD));
+    assert_equal(&source, &server);
     follower.assert_state_lacks(&format!("walpump:{}", ClickHouse::PASSWORD));
 }
 
@@ -64,6 +66,63 @@ fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
     Walpump::new("reload").arg("public.t").option("--state", follower.state()).run().succeeds();
     follower.catch_up();
     assert_equal(&source, &server);
+}
+
+#[test]
+fn nothing_is_checkpointed_or_piled_up_while_clickhouse_is_away() {
+    let (source, server) = (source_with_table(), ClickHouse::new());
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    let mut running = follower.spawn();
+    let insert = |id: u32| source.sql(&format!("INSERT INTO t VALUES ({id}, 'b')"));
+    insert(2);
+    running.wait_until("a row arrives", |_| server.sql("SELECT count() FROM sink.t") == "2");
+    server.kill();
+    insert(3);
+    let committed = source.flush_lsn();
+    running.wait_until("it says that it waits", |it| it.stderr().contains("Waiting for it"));
+    // Long enough for a checkpoint, if there were to be one.
+    source.sql("SELECT pg_sleep(1.5)");
+    assert!(Checkpoint::of(&follower.state()).unwrap().resume.delivered < committed);
+
+    // These are small in WAL, and 400 MB in blocks. Rolled-back rows then fill the rings.
+    source.sql(
+        "INSERT INTO t VALUES (4, repeat('x', 100000));
+         INSERT INTO t SELECT g, v FROM t, generate_series(5, 4000) g WHERE id = 4;
+         BEGIN; INSERT INTO t SELECT g, repeat('x', 1000) FROM generate_series(5000, 45000) g; ROLLBACK;
+         CHECKPOINT",
+    );
+    wait_for_pause(&source, &mut running);
+    assert!(running.peak_mib() < 256, "{} MiB", running.peak_mib());
+    running.kill();
+}
+
+#[test]
+fn one_bad_table_is_named_once_set_aside_and_loaded_alone() {
+    let (source, server) = (source_with_table(), ClickHouse::new());
+    source.sql("CREATE TABLE u (id int PRIMARY KEY, n int)");
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    let mut running = follower.spawn();
+    source.sql("INSERT INTO u VALUES (1, NULL)");
+    running.wait_until("a row arrives", |_| server.sql("SELECT count() FROM sink.u") == "1");
+    server.sql("ALTER TABLE sink.u MODIFY COLUMN n Nullable(String)");
+    source.sql("INSERT INTO u VALUES (2, 2); INSERT INTO t VALUES (2, 'b')");
+    let stopped = running.wait().exits_with(3).says("rows of public.u up to the commit at 0/");
+    let stopped = stopped.says("TYPE_MISMATCH").says("`walpump reload public.u`");
+    assert_eq!(stopped.stderr.matches("walpump: error").count(), 1, "{}", stopped.stderr);
+
+    until_current(&follower).option("--exclude-table", "public.u").run().succeeds();
+    assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "2");
+    follower.catch_up();
+    assert_equal(&source, &server);
+    assert_eq!(
+        server.sql("SELECT _xid > 0 FROM sink.t FINAL WHERE id = 2"),
+        "1",
+        "t was loaded too"
+    );
+    let verify = Walpump::new("verify").option("--state", follower.state());
+    verify.env("CLICKHOUSE_PASSWORD", ClickHouse::PASSWORD).run().succeeds();
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod cases;
 mod faults;
 mod http;
+mod identity;
 pub mod oracle;
 mod proxy;
 mod settings;

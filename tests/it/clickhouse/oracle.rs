@@ -20,7 +20,8 @@ SELECT jsonb_build_object(
                 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped))
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE c.oid >= 16384 AND relpersistence = 'p' AND NOT relispartition AND relname <> 'wide'
-  AND (relkind IN ('r', 'm') OR relkind = 'p' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))";
+  AND (relkind IN ('r', 'm') OR relkind = 'p' AND HAS_LEAVES)";
+const HAS_LEAVES: &str = "EXISTS (SELECT FROM pg_partition_tree(c.oid) WHERE isleaf)";
 
 #[derive(Deserialize)]
 struct SourceTable {
@@ -97,10 +98,21 @@ fn comparison(server: &ClickHouse, table: &SourceTable, columns: &[(String, Stri
     )
 }
 
-/// A partitioned table stays when its last partition goes.
-fn is_emptied_root(server: &ClickHouse, table: &str) -> bool {
+/// A partitioned table stays, empty, from when its last partition goes until it is dropped.
+fn is_emptied_root(source: &Source, server: &ClickHouse, table: &str) -> bool {
     let count = format!("SELECT count(_leaf) FROM {DATABASE}.{} FINAL", backquoted(table));
-    server.try_sql(&count).is_ok_and(|rows| rows == "0")
+    if server.try_sql(&count) != Ok("0".into()) {
+        return false;
+    }
+    let owner = server.sql(&format!(
+        "SELECT extract(comment, '\"oid\":([0-9]+)') FROM system.tables
+         WHERE database = '{DATABASE}' AND name = unhex('{}')",
+        hex::encode(table)
+    ));
+    let is_emptied = format!(
+        "SELECT relkind = 'p' AND (relispartition OR NOT {HAS_LEAVES}) FROM pg_class c WHERE oid = {owner}"
+    );
+    source.sql(&is_emptied) == "t"
 }
 
 /// Every table, column and value. walpump must have caught up.
@@ -108,7 +120,8 @@ fn is_emptied_root(server: &ClickHouse, table: &str) -> bool {
 pub fn assert_equal(source: &Source, server: &ClickHouse) {
     let (mut in_sink, mut faults) = (sink_tables(server), String::new());
     let mut script = format!("{OUTPUT_SETTINGS} SET jit = off;");
-    let tables = parse::<SourceTable>(&source.sql(SOURCE_TABLES));
+    let tables =
+        parse::<SourceTable>(&source.sql(&SOURCE_TABLES.replace("HAS_LEAVES", HAS_LEAVES)));
     assert!(!tables.is_empty());
     for table in tables {
         let columns = in_sink.remove(&table.name).unwrap_or_default();
@@ -118,7 +131,7 @@ pub fn assert_equal(source: &Source, server: &ClickHouse) {
             faults += &format!("{} has {columns:?} for {:?}\n", table.name, table.columns);
         }
     }
-    in_sink.retain(|name, _| !is_emptied_root(server, name));
+    in_sink.retain(|name, _| !is_emptied_root(source, server, name));
     faults.extend(in_sink.keys().map(|name| format!("{name} is not in the source\n")));
     faults += &source.sql(&script);
     assert!(faults.is_empty(), "ClickHouse differs from the source:\n{faults}");

@@ -86,6 +86,26 @@ fn a_mistake_in_the_settings_is_named() {
 }
 
 #[test]
+fn a_change_that_clickhouse_cannot_take_is_refused_before_any_of_it_is_applied() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(
+        "CREATE TABLE t AS SELECT 1 AS id, 2 AS n; CREATE TABLE a__b (id int);
+         CREATE SCHEMA a; CREATE TABLE a.u AS SELECT 1 AS id, 2 AS n",
+    );
+    let follower = follow(&source, &server);
+    let narrow = "[clickhouse.tables]\n'public.t'.types = { n = 'UInt8' }\n";
+    run_with(&follower, narrow).succeeds();
+    source.sql("ALTER TABLE t DROP n, ADD n int DEFAULT 256");
+    run_with(&follower, narrow).exits_with(3).says("new column n does not fit");
+    assert_eq!(server.sql("SELECT id, n FROM sink.t"), "1\t2");
+    follower.catch_up();
+
+    source.sql("BEGIN; ALTER TABLE a.u DROP n; ALTER TABLE a.u RENAME TO b; COMMIT");
+    run_with(&follower, "").exits_with(3).says("would both be");
+    assert_eq!(server.sql("SELECT id, n FROM sink.a__u"), "1\t2");
+}
+
+#[test]
 fn a_name_that_is_taken_stops_the_run_and_harms_no_table() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     server.sql("CREATE DATABASE sink");

@@ -6,7 +6,7 @@ use std::ops::Range;
 use walpump::wal::Lsn;
 
 use super::{T, drain, finish, source, streamed};
-use crate::support::{Changes, Follower, Source, each_major};
+use crate::support::{Changes, Follower, Source, each_major, newest};
 
 pub const FILES: [&str; 3] = [
     include_str!("cases/shapes.sql"),
@@ -69,4 +69,51 @@ fn each_row_has_the_shape_it_was_written_under_live_and_offline() {
         let offline = Changes::parse(&drain(&follower).run().succeeds().stdout);
         assert_eq!(offline.summaries(), streamed(&follower.changes()).summaries());
     });
+}
+
+/// The source is at the end of the file's cases before walpump reads the first.
+fn check_backlog(file: &'static str) {
+    let source = source(newest());
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    let cases = run_cases(&source, &[file]);
+    follower.catch_up();
+    check_cases(&cases, &follower.changes());
+    follower.assert_equals_source();
+}
+
+#[test]
+fn a_backlog_is_read_under_the_shapes_of_its_time() {
+    check_backlog(FILES[0]);
+}
+
+#[test]
+fn tables_are_followed_by_oid_and_columns_by_number() {
+    check_backlog(FILES[1]);
+}
+
+#[test]
+fn rewrites_give_their_new_values_and_truncate_keeps_its_place() {
+    check_backlog(FILES[2]);
+}
+
+#[test]
+fn old_rows_keep_the_default_that_their_column_was_added_with() {
+    let source = source(newest());
+    source.sql(&format!("{T} ALTER TABLE t REPLICA IDENTITY FULL"));
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    for script in [
+        r#"INSERT INTO t VALUES (1, 'old'), (4, 'deleted');
+           BEGIN;
+           ALTER TABLE t ADD n int DEFAULT 1, ADD j jsonb DEFAULT '{"k": [1]}', ADD a int[] DEFAULT '{1,NULL}';
+           ALTER TABLE t ALTER n SET DEFAULT 2;
+           COMMIT;
+           INSERT INTO t (id) VALUES (2); INSERT INTO t (id, n) VALUES (3, NULL); DELETE FROM t WHERE id = 4"#,
+        "ALTER TABLE t ADD r float8 DEFAULT random()",
+    ] {
+        source.sql(script);
+        follower.catch_up();
+        follower.assert_equals_source();
+    }
 }

@@ -4,7 +4,7 @@ use super::{T, source, timeline, until_current};
 use crate::support::{Follower, each_major};
 
 #[test]
-fn a_database_is_followed_through_copies_moves_and_renames_until_its_drop() {
+fn a_database_is_told_from_its_twins_through_moves_and_renames_until_its_drop() {
     each_major(|major| {
         let source = source(major);
         source.sql(T);

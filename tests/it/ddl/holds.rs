@@ -3,6 +3,7 @@
 use std::thread;
 
 use super::{T, finish, source};
+use crate::load::wait_for;
 use crate::support::{Follower, each_major, newest};
 
 const QUIET: &str = "
@@ -35,6 +36,21 @@ fn only_a_change_of_shape_costs_a_hold() {
         ));
         assert_eq!(holds(), 1);
         follower.assert_equals_source();
+    });
+}
+
+#[test]
+fn a_row_arrives_while_a_catalog_that_its_hold_reads_is_locked() {
+    each_major(|major| {
+        let source = source(major);
+        source.sql(&format!("{T} CREATE TYPE mood AS ENUM ('ok')"));
+        let follower = Follower::to_file(&source);
+        let mut running = follower.spawn();
+        let mut locker = source.session();
+        locker.run("BEGIN; LOCK pg_enum IN ACCESS EXCLUSIVE MODE");
+        source.sql("ALTER TABLE t ADD m mood, ADD w int; INSERT INTO t VALUES (1, 'a', NULL, 2)");
+        wait_for(&follower, &mut running, r#""w":2"#, 1);
+        locker.run("COMMIT");
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use walpump::catalog::LogContents;
+use walpump::catalog::{DescriptorLog, Event, LogContents};
 
 use super::{T, drain, finish, log_path, read_log, source, timeline, until_current};
 use crate::support::{Changes, Follower, Scratch, newest};
@@ -53,6 +53,29 @@ fn a_torn_tail_is_tolerated_and_damage_is_named() {
     follower.catch_up();
     follower.assert_equals_source();
     assert!(read_log(&follower).entries.starts_with(&entries));
+}
+
+#[test]
+fn a_row_that_no_descriptor_explains_is_an_error() {
+    let source = source(newest());
+    source.sql(T);
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    source.sql("INSERT INTO t VALUES (1, 'a')");
+    let (path, contents) = (log_path(&follower), read_log(&follower));
+    DescriptorLog::create(&path, contents.header).unwrap();
+    let log = DescriptorLog::open(&path).unwrap();
+    for mut entry in contents.entries {
+        if let Event::Attach { objects, .. } = &mut entry.event {
+            objects.clear();
+        }
+        log.head().append(entry).unwrap();
+    }
+    let file = source.sql("SELECT pg_relation_filenode('t')");
+    until_current(&follower)
+        .run()
+        .exits_with(3)
+        .says(&format!("{file}, which no descriptor names"));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `--table` and `--exclude-table`, as tables are renamed and partitioned.
 
 use super::{source, until_current};
-use crate::support::{Follower, each_major};
+use crate::support::{Follower, each_major, newest};
 
 #[test]
 fn chosen_tables_are_followed_through_renames_and_partitions() {
@@ -44,4 +44,22 @@ fn chosen_tables_are_followed_through_renames_and_partitions() {
         ];
         assert_eq!(follower.changes().row_summaries(), expected);
     });
+}
+
+#[test]
+fn a_table_that_logs_no_rows_is_reported() {
+    let source = source(newest());
+    source.sql(
+        "CREATE TABLE p (id int) PARTITION BY LIST (id); CREATE UNLOGGED TABLE unchosen ();
+         CREATE TABLE logged PARTITION OF p FOR VALUES IN (1);
+         CREATE UNLOGGED TABLE unlogged PARTITION OF p FOR VALUES IN (2);
+         CREATE FOREIGN DATA WRAPPER far; CREATE SERVER far FOREIGN DATA WRAPPER far;
+         CREATE FOREIGN TABLE abroad PARTITION OF p FOR VALUES IN (3) SERVER far",
+    );
+    let follower = Follower::to_file(&source).with_load();
+    let mut run = until_current(&follower).option("--table", "public.p");
+    run.run().succeeds().says("are not followed: public.unlogged, public.abroad\n");
+    source.sql("ALTER TABLE logged SET UNLOGGED; INSERT INTO p VALUES (1)");
+    run.run().succeeds().says("public.logged was made unlogged");
+    assert_eq!(follower.changes().row_summaries(), ["truncate logged", "drop logged"]);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::writers::{TABLES, while_writing};
-use super::{T, finish, loader, reload, wait_for};
+use super::{T, finish, loader, reload, until_current, wait_for};
 use crate::support::{Running, Session, Source, each_major, newest, wait_until};
 
 const TRUNCATE: &str = r#""op":"truncate""#;
@@ -48,6 +48,25 @@ fn transactions_open_or_prepared_at_the_start_are_waited_for() {
     undone.run("ROLLBACK");
     source.sql("COMMIT PREPARED 'p'; ALTER TABLE t ADD w int DEFAULT 1");
     finish(&follower, running.streaming());
+}
+
+#[test]
+fn a_table_added_later_gets_the_rows_of_transactions_that_were_open_then() {
+    let source = Source::new(newest());
+    source.sql(&format!("{T} INSERT INTO t VALUES (1, 'a'), (2, 'b')"));
+    let follower = loader(&source);
+    let mut without = until_current(&follower).option("--exclude-table", "public.t");
+    without.run().succeeds();
+    let mut early = source.session();
+    early.run("BEGIN; INSERT INTO t VALUES (3, 'early'); SELECT pg_switch_wal()");
+    source.sql("BEGIN; INSERT INTO t VALUES (4, 'prepared'); PREPARE TRANSACTION 'p'; CHECKPOINT");
+    without.run().succeeds();
+    let mut running = follower.spawn();
+    source.sql("UPDATE t SET v = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2");
+    early.run("COMMIT");
+    source.sql("COMMIT PREPARED 'p'; ALTER TABLE t ADD w int DEFAULT 1");
+    wait_for(&follower, &mut running, "early", 1);
+    finish(&follower, running);
 }
 
 /// Commits `script` in WAL, where a standby that does not exist keeps it invisible.

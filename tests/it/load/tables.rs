@@ -27,7 +27,7 @@ SELECT format('CREATE TABLE many%s AS SELECT %s AS n', g, g) FROM generate_serie
 "#;
 
 #[test]
-fn tables_of_every_kind_are_loaded_once() {
+fn tables_of_every_kind_are_loaded_once_and_without_dead_rows() {
     each_major(|major| {
         let source = Source::new(major);
         source.sql(KINDS);

@@ -93,3 +93,39 @@ fn text_of_any_server_encoding_is_loaded_as_utf8() {
     let replica = follower.changes().replay();
     words.iter().for_each(|(encoding, _)| replica.assert_equals(&source, encoding, |_| true));
 }
+
+#[test]
+fn values_both_compressed_and_out_of_line_are_loaded_and_streamed_whole() {
+    const FILL: &str = "INSERT INTO z SELECT v, v FROM (
+        SELECT string_agg(repeat(md5(g::text), 8), '') FROM generate_series(1, 1000) g
+        UNION ALL SELECT repeat('a', 5000)) q (v)";
+    let source = Source::new(newest());
+    source.sql(
+        r"CREATE TABLE z (a text COMPRESSION pglz, b text);
+          SELECT 'ALTER TABLE z ALTER b SET COMPRESSION lz4' FROM pg_settings
+          WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals) \gexec",
+    );
+    let follower = loader(&source);
+    for _ in ["loaded", "streamed"] {
+        source.sql(FILL);
+        follower.catch_up();
+    }
+    let stored =
+        "SELECT DISTINCT pg_column_compression(a), pg_column_size(a) > 8192 FROM z ORDER BY 2";
+    assert_eq!(source.sql(stored), "pglz|f\npglz|t");
+    follower.assert_equals_source();
+}
+
+#[test]
+fn text_that_is_not_utf8_stops_the_stream_and_the_load_at_its_table_column_and_key() {
+    let source = Source::new(newest());
+    source.sql("CREATE DATABASE bytes ENCODING SQL_ASCII TEMPLATE template0");
+    source.sql_in("bytes", "CREATE TABLE t (v text, id int PRIMARY KEY)");
+    let [streamed, loaded] = [(); 2].map(|()| loader(&source).with_url(source.url_for("bytes")));
+    streamed.catch_up();
+    source.sql_in("bytes", r"INSERT INTO t VALUES ('naïve', 6), (E'caf\xE9', 7)");
+    for follower in [streamed, loaded] {
+        let outcome = follower.command().run().exits_with(3);
+        outcome.says("column v (text) of public.t").says("in the row with id = 7");
+    }
+}

@@ -48,6 +48,50 @@ fn a_stopped_walreceiver_is_waited_out_with_a_message() {
 }
 
 #[test]
+fn a_shadow_killed_far_from_a_checkpoint_recovers_without_the_wal_that_the_slot_let_go() {
+    let builder = small_segments(newest()).setting("checkpoint_timeout", "1h");
+    let source = with_table(builder.setting("max_wal_size", "20GB"));
+    let follower = Follower::to_file(&source);
+    let mut running = follower.spawn();
+    let start = source.flush_lsn();
+    source.sql(&format!("BEGIN; {} ROLLBACK; ALTER TABLE t ADD w int DEFAULT 1", bulk(1, 12_000)));
+    let is_far = format!("SELECT restart_lsn - '{start}' > 1e7 FROM pg_replication_slots");
+    running.wait_until("the slot has moved", |_| source.sql(&is_far) == "t");
+    running.kill();
+    kill(Pid::from_raw(follower.shadow_pid().unwrap()), Signal::SIGKILL).unwrap();
+    source.sql("CHECKPOINT; ALTER TABLE t DROP v; INSERT INTO t VALUES (1)");
+    follower.catch_up();
+    follower.assert_equals_source();
+    follower.assert_clean_shadow_log();
+}
+
+#[test]
+fn the_shadow_needs_neither_the_sources_configuration_files_nor_its_libraries() {
+    let outside = Scratch::new();
+    let hba = outside.join("pg_hba.conf");
+    let builder = small_segments(newest()).setting("hba_file", hba.display());
+    let source =
+        with_table(builder.setting("shared_preload_libraries", "auto_explain").before_start(
+            |source| fs::rename(source.data_dir().join("pg_hba.conf"), &hba).unwrap(),
+        ));
+    source.sql(
+        "CREATE EXTENSION hstore; CREATE TABLE other AS SELECT 1 AS id;
+         ALTER TABLE other ADD tags hstore DEFAULT 'a=>b';
+         UPDATE pg_proc SET probin = '$libdir/absent' WHERE probin = '$libdir/hstore'",
+    );
+    let follower = Follower::to_file(&source).with_load();
+    let mut running = follower.command().option("--table", "public.t").spawn().streaming();
+    source.sql(
+        "BEGIN; ALTER TABLE other ALTER tags DROP DEFAULT, ADD n int; INSERT INTO other VALUES (2); COMMIT",
+    );
+    deliver(&source, &follower, &mut running, 1);
+    assert_eq!(follower.shadow_sql("app", "SHOW shared_preload_libraries"), "");
+    running.terminate().succeeds();
+    follower.changes().replay().assert_equals(&source, "app", |name| name == "t");
+    follower.assert_clean_shadow_log();
+}
+
+#[test]
 fn limits_are_followed_also_when_raised_and_lowered_while_walpump_was_stopped() {
     each_major(|major| {
         let source = with_table(small_segments(major));

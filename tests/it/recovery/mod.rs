@@ -5,7 +5,7 @@ mod environment;
 mod failover;
 pub mod havoc;
 mod retention;
-mod sink;
+pub mod sink;
 pub mod workload;
 
 use std::fs;

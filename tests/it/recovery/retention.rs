@@ -1,7 +1,9 @@
 //! What the slot holds, and what happens when the WAL is gone all the same.
 
+use std::fs;
+
 use super::{bulk, deliver, small_segments, with_table};
-use crate::support::{Follower, Source, each_major, newest, wait_until};
+use crate::support::{Follower, Source, Stop, each_major, newest, wait_until};
 
 const SEGMENTS: &str = "CREATE TEMP TABLE s (); DROP TABLE s; SELECT pg_switch_wal();";
 
@@ -77,7 +79,48 @@ fn wal_that_is_gone_is_refused_and_the_sink_stays_as_it_was() {
             assert_eq!(follower.changes(), emitted);
         };
         refuses();
-        source.sql(&format!("SELECT pg_create_physical_replication_slot('{slot}', true)"));
-        refuses();
+        for reserves_wal in [false, true] {
+            source.sql(&format!(
+                "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots;
+                 SELECT pg_create_physical_replication_slot('{slot}', {reserves_wal})"
+            ));
+            refuses();
+        }
     });
+}
+
+#[test]
+fn a_slot_that_the_source_gave_up_on_is_refused() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    source.sql("ALTER SYSTEM SET max_slot_wal_keep_size = 0; INSERT INTO t VALUES (1)");
+    source.restart();
+    source.sql(&format!("{SEGMENTS} CHECKPOINT;").repeat(3));
+    assert!(slot_is(&source, "wal_status = 'lost'"));
+    follower.command().run().exits_with(3).says("no longer has the WAL from 0/");
+    assert_eq!(follower.changes().lines, []);
+}
+
+#[test]
+fn a_bad_checksum_stops_the_stream_until_the_segment_is_restored() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    source.sql(&format!("INSERT INTO t VALUES (1, 'sound'); {SEGMENTS}"));
+    let name = source
+        .sql("INSERT INTO t VALUES (2, 'rotten'); SELECT pg_walfile_name(pg_switch_wal() - 1)");
+    let path = source.data_dir().join("pg_wal").join(&name);
+    let sound = fs::read(&path).unwrap();
+    let mut rotten = sound.clone();
+    rotten[memchr::memmem::find(&sound, b"rotten").unwrap()] ^= 1;
+    // A server may send WAL from its buffers.
+    source.stop(Stop::Fast);
+    fs::write(&path, rotten).unwrap();
+    source.start();
+    follower.command().run().exits_with(3).says("bad CRC").says(&name);
+    assert_eq!(follower.changes().only(|line| line["new"]["id"] == 2).lines, []);
+    fs::write(&path, sound).unwrap();
+    follower.catch_up();
+    follower.assert_equals_source();
 }

@@ -27,7 +27,7 @@ fn flood(source: &Source, thousands: u32) {
     source.sql(&(0..thousands).map(|n| bulk(n * 1000, n * 1000 + 999)).collect::<String>());
 }
 
-fn wait_for_pause(source: &Source, running: &mut Running) {
+pub fn wait_for_pause(source: &Source, running: &mut Running) {
     let paused = "SELECT NOT active AND pg_current_wal_lsn() - restart_lsn > 2 ^ 24
                   FROM pg_replication_slots";
     running.wait_until("the stream pauses", |_| source.sql(paused) == "t");
@@ -73,10 +73,7 @@ fn memory_stays_bounded_behind_a_blocked_sink_and_sigterm_still_ends_the_run() {
     source.sql(&bulk(1_000_000, 1_150_000));
     flood(&source, 150);
     wait_for_pause(&source, &mut running);
-    let status = fs::read_to_string(format!("/proc/{}/status", running.pid())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak_kib: u64 = peak.trim_end_matches("kB").trim().parse().unwrap();
-    assert!(peak_kib < 256 << 10, "{peak}");
+    assert!(running.peak_mib() < 256, "{} MiB", running.peak_mib());
     running.terminate().succeeds().says("does not answer");
     assert_eq!(follower.shadow_pid(), None);
     let files = files_below(&follower.state());

@@ -2,6 +2,7 @@
 
 mod identity;
 mod offline;
+pub mod reuse;
 mod transactions;
 pub mod types;
 mod workload;

@@ -21,7 +21,7 @@ UPDATE t SET v = 'last';
 COMMIT;";
 
 #[test]
-fn only_what_commits_is_emitted_and_only_once() {
+fn rolled_back_savepoints_vanish_and_prepared_rows_wait_for_their_commit() {
     each_major(|major| {
         let source = Source::builder(major).setting("track_commit_timestamp", "on").start();
         source.sql(TABLE);
@@ -133,10 +133,7 @@ fn a_large_transaction_passes_in_bounded_memory_and_leaves_no_file() {
         rows(300_000, 10),
     ));
     running.wait_until("the spill file is closed", |_| spill_files() == 0);
-    let status = fs::read_to_string(format!("{process}/status")).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak_kib: u64 = peak.trim_end_matches("kB").trim().parse().unwrap();
-    assert!(peak_kib < 190 << 10, "the peak was {peak_kib} KiB");
+    assert!(running.peak_mib() < 190, "{} MiB", running.peak_mib());
     running.terminate().succeeds();
 
     follower.catch_up();

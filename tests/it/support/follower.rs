@@ -8,7 +8,7 @@ use std::thread;
 use walpump::wal::Lsn;
 
 use super::system::{self, Scratch, stdout_of};
-use super::{Outcome, Running, Source, Walpump, pg_bin, pg_tool};
+use super::{Outcome, Running, Source, Walpump, pg_bin, pg_tool, shadow_log};
 
 /// A line for each catalog by heap scan, and for each of its indexes by a scan of that index.
 const CATALOG_DIGEST: &str = r"
@@ -28,25 +28,6 @@ UNION ALL (
     WHERE indrelid = ANY (:'catalogs') ORDER BY indexrelid
 ) \gexec
 ";
-
-/// "incorrect prev-link" is not one: it is how any standby finds the end of a recycled segment.
-const COMPLAINTS: [&str; 5] =
-    ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager"];
-/// What any standby logs when it, or the server that feeds it, comes or goes, and what one
-/// logs whose tablespaces are inside its own directory.
-const ROUTINE: [&str; 10] = [
-    // Capture's session, when walpump is killed or its database moves.
-    "connection to client lost",
-    "due to conflict with recovery",
-    "found in pg_tblspc",
-    "due to unexpected postmaster exit",
-    "the database system is ",
-    "due to administrator command",
-    "could not connect to the primary server",
-    "could not receive data from WAL stream",
-    "could not send data to WAL stream",
-    "server closed the connection unexpectedly",
-];
 
 /// Dropping it stops a shadow that a killed walpump has left.
 pub struct Follower<'a> {
@@ -92,6 +73,11 @@ impl<'a> Follower<'a> {
 
     pub fn with_url(mut self, url: String) -> Self {
         self.url = url;
+        self
+    }
+
+    pub fn with_sink(mut self, sink: String) -> Self {
+        self.sink = sink;
         self
     }
 
@@ -179,9 +165,7 @@ impl<'a> Follower<'a> {
     pub fn assert_clean_shadow_log(&self) {
         let log = self.shadow_log();
         assert!(log.contains("ready to accept read-only connections"), "the shadow never opened");
-        let has = |line: &str, marks: &[&str]| marks.iter().any(|mark| line.contains(mark));
-        let complaint = log.lines().find(|line| has(line, &COMPLAINTS) && !has(line, &ROUTINE));
-        assert_eq!(complaint, None);
+        assert_eq!(shadow_log::first_complaint(&log), None);
     }
 
     /// Compares every catalog that the shadow keeps. It must be running, and have caught up.

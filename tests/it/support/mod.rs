@@ -8,6 +8,7 @@ mod follower;
 mod majors;
 mod replica;
 mod session;
+mod shadow_log;
 mod source;
 mod system;
 mod template;

@@ -115,6 +115,13 @@ impl Running {
         !system::has_exited(&mut self.child)
     }
 
+    /// The most memory that it has had so far.
+    pub fn peak_mib(&self) -> u64 {
+        let status = system::read_text(Path::new(&format!("/proc/{}/status", self.pid())));
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
+    }
+
     /// What it has printed so far.
     pub fn stdout(&self) -> String {
         system::read_text(&self.output.join("stdout"))
