@@ -182,8 +182,9 @@ fn a_run_killed_at_each_new_segment_filters_the_same_bytes_as_an_unbroken_one() 
             "BEGIN; REINDEX TABLE pg_seclabel;",
             "ROLLBACK; VACUUM FULL pg_class; CREATE SCHEMA two;",
         ] {
+            // A kill comes too soon for a checkpoint, and so would not test what one remembers.
+            killed.catch_up();
             let mut running = killed.spawn();
-            killed.wait_for_replay(&mut running);
             let segments = shadow_segments(&killed).len();
             session.run(step);
             thread::scope(|scope| {

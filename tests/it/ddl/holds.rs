@@ -57,7 +57,7 @@ fn a_row_arrives_while_a_catalog_that_its_hold_reads_is_locked() {
 #[test]
 fn catalogs_that_vacuum_shortens_do_not_stall_a_hold() {
     let source = source(newest());
-    source.sql(T);
+    source.sql(&format!("{T} CREATE EXTENSION hstore; CREATE TABLE h (tags hstore)"));
     let follower = Follower::to_file(&source);
     let running = follower.spawn();
     let churn = "
@@ -70,10 +70,13 @@ fn catalogs_that_vacuum_shortens_do_not_stall_a_hold() {
         for id in (0..1000).take_while(|&id| id < 10 || !churning.is_finished()) {
             session.run(&format!("ALTER TABLE t ADD w int; INSERT INTO t VALUES ({id}, 'a', 2)"));
             session.run("ALTER TABLE t DROP w");
+            // Printing these is not parked, so the vacuums may cancel it.
+            session.run("INSERT INTO h SELECT hstore('n', g::text) FROM generate_series(1, 50) g");
         }
     });
     finish(&follower, running);
     let changes = follower.changes();
-    assert!(changes.row_summaries().iter().all(|row| row.ends_with(",a,2")));
+    assert!(changes.of("t").row_summaries().iter().all(|row| row.ends_with(",a,2")));
     follower.assert_equals_source();
+    follower.assert_clean_shadow_log();
 }

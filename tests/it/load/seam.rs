@@ -4,7 +4,7 @@ use std::fs;
 
 use super::writers::{TABLES, while_writing};
 use super::{T, finish, loader, reload, until_current, wait_for};
-use crate::support::{Running, Session, Source, each_major, newest, wait_until};
+use crate::support::{Paused, Running, Session, Source, each_major, newest, wait_until};
 
 const TRUNCATE: &str = r#""op":"truncate""#;
 
@@ -109,6 +109,23 @@ fn a_commit_that_is_in_wal_but_not_visible_yet_is_not_lost() {
     running.wait_until("a snapshot is taken", |_| snapshots() > 0);
     release(&source, held);
     wait_for(&follower, &mut running, "renamed", 1);
+    finish(&follower, running);
+}
+
+#[test]
+fn a_commit_that_is_visible_but_not_in_the_stream_yet_is_not_doubled() {
+    let source = Source::new(newest());
+    source.sql(T);
+    let follower = loader(&source);
+    follower.catch_up();
+    let mut running = follower.spawn();
+    let writer = source.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+    let paused = Paused::new(&writer);
+    source.sql("SET synchronous_commit = off; INSERT INTO t VALUES (1, 'unflushed')");
+    reload(&follower, "t").succeeds();
+    wait_for(&follower, &mut running, "unflushed", 1);
+    drop(paused);
+    source.sql("INSERT INTO t VALUES (2, 'flushed')");
     finish(&follower, running);
 }
 

@@ -6,24 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{bulk, deliver, small_segments, with_table};
-use crate::support::{Follower, Scratch, Source, each_major, files_below, newest};
-
-/// A process of one of the test's own servers, stopped until this is dropped.
-struct Paused(Pid);
-
-impl Paused {
-    fn new(pid: &str) -> Self {
-        let pid = Pid::from_raw(pid.parse().unwrap());
-        kill(pid, Signal::SIGSTOP).unwrap();
-        Self(pid)
-    }
-}
-
-impl Drop for Paused {
-    fn drop(&mut self) {
-        kill(self.0, Signal::SIGCONT).unwrap();
-    }
-}
+use crate::support::{Follower, Paused, Scratch, Source, each_major, files_below, newest};
 
 fn restart_with(source: &Source, connections: u32) {
     source.sql(&format!(

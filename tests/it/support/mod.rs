@@ -26,5 +26,5 @@ pub use majors::{each_major, majors, newest, pg_bin, pg_tool};
 pub use replica::Replica;
 pub use session::Session;
 pub use source::{Source, SourceBuilder, Stop};
-pub use system::{Scratch, setting, stdout_of, wait_until};
+pub use system::{Paused, Scratch, setting, stdout_of, wait_until};
 pub use wal_writer::{WalWriter, record_body};

@@ -48,6 +48,23 @@ impl Deref for Scratch {
     }
 }
 
+/// A process of one of the test's own servers, stopped until this is dropped.
+pub struct Paused(Pid);
+
+impl Paused {
+    pub fn new(pid: &str) -> Self {
+        let pid = Pid::from_raw(pid.parse().unwrap());
+        kill(pid, Signal::SIGSTOP).unwrap();
+        Self(pid)
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        kill(self.0, Signal::SIGCONT).unwrap();
+    }
+}
+
 /// A number that a developer may set in the environment, such as a seed.
 pub fn setting(variable: &str, default: u64) -> u64 {
     env::var(variable).map_or(default, |text| text.parse().expect(variable))
