@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::{Blindness, Catalog, Change, Entry, Event, Object, ObjectId, TypeForm};
+use super::{Blindness, Catalog, Change, Entry, Event, Object, ObjectId, RelationKind};
 use crate::pump::{Boundary, BoundaryKind, Changes};
 use crate::wal::{Lsn, Oid, Xid};
 
@@ -51,6 +51,17 @@ impl Timeline {
         }
         self.entries.push(entry);
     }
+
+    /// Goes back to the committed object. If the tree did change it, its commit reads it again.
+    fn forget(&mut self, database: Oid, id: ObjectId) {
+        if self.entries[0].database == database && self.latest.remove(&id).is_some() {
+            for entry in &mut self.entries {
+                if let Event::Command { own, .. } = &mut entry.event {
+                    own.retain(|change| change.0 != id);
+                }
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -66,31 +77,29 @@ impl Catalogs {
             let new = Followed { catalog, horizon, start: None, blindness: None, dropped: false };
             self.databases.insert(entry.database, new);
         }
-        let Some(followed) = self.databases.get_mut(&entry.database) else { return };
-        let mut apply = |changes: Vec<Change>| {
-            changes.into_iter().for_each(|change| _ = followed.catalog.apply(change));
-        };
+        let database = entry.database;
+        let Some(followed) = self.databases.get_mut(&database) else { return };
         match entry.event {
             Event::Covered => {}
-            Event::Attach { objects, .. } => apply(objects),
+            Event::Attach { objects, .. } => self.commit(database, objects),
             Event::Start { from } => followed.start = Some(from),
             Event::Command { top, xid, own, reached } => {
-                apply(reached);
+                self.commit(database, reached);
                 let event = Event::Command { top, xid, own, reached: Vec::new() };
                 self.timelines.entry(top).or_default().push(Entry { event, ..entry });
             }
             Event::Fenced { top, .. } => self.timelines.entry(top).or_default().push(entry),
             Event::Abort { top, xid } => self.abort(top, xid),
             Event::Commit { top, changes, .. } => {
-                for entry in self.timelines.remove(&top).unwrap_or_default().entries {
-                    if let Event::Command { own, .. } = entry.event {
-                        apply(own);
-                    }
-                }
-                apply(changes);
                 if !top.is_some() {
                     followed.blindness = None;
                 }
+                for entry in self.take_timeline(top) {
+                    if let Event::Command { own, .. } = entry.event {
+                        self.commit(database, own);
+                    }
+                }
+                self.commit(database, changes);
             }
             Event::Blind { top, mut blindness } => {
                 self.timelines.remove(&top);
@@ -105,6 +114,17 @@ impl Catalogs {
             Event::Detached => {
                 self.databases.remove(&entry.database);
                 self.timelines.retain(|_, it| it.entries[0].database != entry.database);
+            }
+        }
+    }
+
+    /// Changes the committed state, which outdates what open timelines have of the same objects.
+    /// A timeline can have an object that its tree holds no lock on, as after a `ROLLBACK TO`.
+    pub fn commit(&mut self, database: Oid, changes: Vec<Change>) {
+        let catalog = &mut self.databases.get_mut(&database).expect("it is attached").catalog;
+        for change @ (id, _) in changes {
+            if catalog.apply(change).is_some_and(|before| catalog.get(id) != Some(&before)) {
+                self.timelines.values_mut().for_each(|timeline| timeline.forget(database, id));
             }
         }
     }
@@ -192,16 +212,44 @@ impl Catalogs {
         if is_relevant { Need::Read(wanted) } else { Need::Nothing }
     }
 
-    /// The entry for what was read at a boundary. With `is_everything`, the rest is gone.
+    /// The objects among those read at a command boundary whose committed state must be read too:
+    /// to tell the tree's work from that of others, and so that the log sees others' later changes.
+    pub fn doubtful(&self, boundary: &Boundary, read: &[Change]) -> Vec<ObjectId> {
+        let view = self.view(boundary).expect("only followed databases are read");
+        // The log has every committed table.
+        let is_table = |id: ObjectId, object: &Option<Object>| {
+            let relation = object.as_ref().or(view.get(id)).and_then(Object::relation);
+            relation.is_some_and(|it| it.kind != RelationKind::RowType)
+        };
+        let is_doubtful =
+            |change @ (id, object): &&Change| view.differs(change) && !is_table(*id, object);
+        read.iter().filter(is_doubtful).map(|&(id, _)| id).collect()
+    }
+
+    /// The entry for a command boundary. `committed` is what was read of the doubtful objects.
+    pub fn command(
+        &self,
+        boundary: &Boundary,
+        xid: Xid,
+        mut own: Vec<Change>,
+        committed: Vec<Change>,
+    ) -> Event {
+        let view = self.view(boundary).expect("only followed databases are read");
+        let is_news = |(id, object): &Change| view.followed.catalog.get(*id) != object.as_ref();
+        let reached: BTreeMap<_, _> = committed.into_iter().filter(is_news).collect();
+        own.retain(|change @ (id, object)| match view.own(*id).or(reached.get(id)) {
+            // What is in the timeline needs no second read at the commit.
+            _ if is_named(&boundary.changes, *id) => true,
+            Some(before) => before != object,
+            None => view.differs(change),
+        });
+        Event::Command { top: boundary.top, xid, own, reached: reached.into_iter().collect() }
+    }
+
+    /// The entry for what was read at a commit. With `is_everything`, the rest is gone.
     pub fn event(&self, boundary: &Boundary, read: Vec<Change>, is_everything: bool) -> Event {
         let view = self.view(boundary).expect("only followed databases are read");
         let (top, first_touch) = (boundary.top, boundary.first_touch);
-        if let BoundaryKind::Command { xid, .. } = boundary.kind {
-            let is_own = |change: &Change| view.is_own(&boundary.changes, change);
-            let (own, mut reached): (Vec<_>, Vec<_>) = read.into_iter().partition(is_own);
-            reached.retain(|change| view.differs(change));
-            return Event::Command { top, xid, own, reached };
-        }
         let mut changes = Vec::new();
         if is_everything {
             let present: foldhash::HashSet<_> = read.iter().map(|&(id, _)| id).collect();
@@ -257,21 +305,12 @@ impl<'a> View<'a> {
         wanted.labels.extend(&changes.labels);
         changes.created_file
     }
+}
 
-    /// Whether the tree itself may have made the object what it is.
-    fn is_own(&self, changes: &Changes, change @ (id, object): &Change) -> bool {
-        let is_named = match (id, object) {
-            (ObjectId::Relation(oid), _) => {
-                let committed = self.followed.catalog.relation(*oid);
-                let key_index = committed.map_or(Oid::NONE, |relation| relation.key_index);
-                changes.relations.contains(oid) || changes.relations.contains(&key_index)
-            }
-            (ObjectId::Schema(oid), _) => changes.schemas.contains(oid),
-            (ObjectId::Type(oid), _) if changes.types.contains(oid) => true,
-            (_, Some(Object::Type(type_))) => matches!(&type_.form, TypeForm::Enum(labels)
-                if labels.iter().any(|(label, _)| changes.labels.contains(label))),
-            (ObjectId::Type(_), _) => false,
-        };
-        is_named || self.own(*id).is_some() && self.differs(change)
+fn is_named(changes: &Changes, id: ObjectId) -> bool {
+    match id {
+        ObjectId::Relation(oid) => changes.relations.contains(&oid),
+        ObjectId::Schema(oid) => changes.schemas.contains(&oid),
+        ObjectId::Type(oid) => changes.types.contains(&oid),
     }
 }

@@ -235,7 +235,17 @@ impl Loads {
         for source in sources {
             let id = TableId { database: group.database, oid: source.oid };
             let table = stream.tables.can_load(id).then(|| stream.tables.table(id));
-            tables.extend(table.transpose()?.filter(|table| is_same(table, source)));
+            let Some(table) = table.transpose()? else { continue };
+            if is_same(&table, source) {
+                tables.push(table);
+            } else if stream.delivered >= snapshot.end && !stream.tables.is_blind(id.database) {
+                // The stream has passed all that the snapshot sees, so waiting cannot help.
+                return Err(Error::permanent(format!(
+                    "cannot load {table}: at {} its file or column types on the source are not \
+                     those in the descriptor log. Run `walpump remove` and start afresh",
+                    stream.delivered
+                )));
+            }
         }
         if tables.len() < sources.len() {
             self.try_later();

@@ -84,6 +84,11 @@ impl Tables {
         &mut self.catalogs.databases.get_mut(&database).expect("it is attached").catalog
     }
 
+    /// Whether a commit went uncaptured, so that descriptors may be out of date.
+    pub fn is_blind(&self, database: Oid) -> bool {
+        self.catalogs.databases[&database].blindness.is_some()
+    }
+
     pub fn relation(&self, id: TableId) -> Option<&Arc<Relation>> {
         self.catalogs.databases.get(&id.database)?.catalog.relation(id.oid)
     }
@@ -229,8 +234,7 @@ impl Tables {
     }
 
     pub fn apply(&mut self, database: Oid, changes: Vec<Change>, affected: &BTreeSet<Oid>) {
-        let catalog = self.catalog_mut(database);
-        changes.into_iter().for_each(|change| _ = catalog.apply(change));
+        self.catalogs.commit(database, changes);
         affected.iter().for_each(|&oid| _ = self.built.remove(&TableId { database, oid }));
         self.targets.clear();
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::publisher::Interrupted;
 use super::{Access, Capture, Unsent, Walsender, is_lost, is_open};
-use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Need};
+use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Need, Wanted};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::pgwire::PgError;
@@ -144,19 +144,27 @@ impl<'a> Holder<'a> {
             // A session keeps the directory that it started in.
             self.sessions.remove(&boundary.database);
         }
+        let log = self.holds.log;
         let read = self.read_at(boundary.at, boundary.database, |capture| {
             let moved = is_move.then(|| capture.database()).transpose()?;
-            match need {
-                Need::Read(wanted) => Ok((moved, capture.read(wanted, writers)?)),
-                _ => Ok((moved, capture.read_all()?)),
-            }
+            let read = match need {
+                Need::Read(wanted) => capture.read(wanted, writers)?,
+                _ => capture.read_all()?,
+            };
+            let event = if let BoundaryKind::Command { xid, .. } = boundary.kind {
+                let objects = log.head().catalogs.doubtful(boundary, &read);
+                let committed = match objects.is_empty() {
+                    true => Vec::new(),
+                    false => capture.read(&Wanted { objects, ..Wanted::default() }, &[])?,
+                };
+                log.head().catalogs.command(boundary, xid, read, committed)
+            } else {
+                log.head().catalogs.event(boundary, read, *need == Need::Everything)
+            };
+            Ok([event].into_iter().chain(moved.map(Event::Moved)).collect())
         });
         Ok(match (read, &boundary.kind) {
-            (Ok((moved, read)), _) => {
-                let catalogs = &self.holds.log.head().catalogs;
-                let event = catalogs.event(boundary, read, *need == Need::Everything);
-                [event].into_iter().chain(moved.map(Event::Moved)).collect()
-            }
+            (Ok(events), _) => events,
             (Err(Unread::Unsent(unsent)), _) => return Err(unsent.into()),
             (Err(Unread::Unanswerable(cause)), &BoundaryKind::Command { xid, .. }) => {
                 vec![Event::Fenced { top, xid, cause }]

@@ -52,6 +52,50 @@ fn uncommitted_changes_are_seen_by_their_own_transaction_alone() {
 }
 
 #[test]
+fn what_a_rollback_has_unlocked_follows_the_changes_of_others() {
+    each_major(|major| {
+        let source = source(major);
+        source.sql(&format!("{T} CREATE TABLE log (id int); CREATE TYPE pair AS (a int)"));
+        let follower = Follower::to_file(&source);
+        follower.catch_up();
+        let (mut a, mut b) = (source.session(), source.session());
+        // The first row puts the table and the type in the timeline, unchanged and unlocked.
+        a.run(
+            "BEGIN; SAVEPOINT s; ALTER TABLE t ADD no int; ALTER TYPE pair ADD ATTRIBUTE no int;
+             ROLLBACK TO s; SAVEPOINT u; CREATE TABLE u (p pair); RELEASE u;
+             INSERT INTO log VALUES (1)",
+        );
+        b.run("ALTER TABLE t RENAME v TO w; VACUUM FULL t; ALTER TYPE pair ADD ATTRIBUTE b int");
+        a.run("INSERT INTO t VALUES (2, 'b'); INSERT INTO u VALUES (ROW(3, 3)); COMMIT");
+        b.run("INSERT INTO t VALUES (4, 'd'); INSERT INTO u VALUES (ROW(5, 5))");
+        follower.catch_up();
+        let expected =
+            ["insert log 1", "insert t 2,b", "insert u (3,3)", "insert t 4,d", "insert u (5,5)"];
+        assert_eq!(streamed(&follower.changes()).row_summaries(), expected);
+        follower.assert_equals_source();
+    });
+}
+
+#[test]
+fn two_transactions_can_change_one_enum_at_once() {
+    each_major(|major| {
+        let source = source(major);
+        source.sql("CREATE TYPE mood AS ENUM ('a'); CREATE TABLE t (m mood)");
+        let follower = Follower::to_file(&source);
+        follower.catch_up();
+        let mut a = source.session();
+        a.run("BEGIN; ALTER TYPE mood RENAME TO feeling; INSERT INTO t VALUES ('a')");
+        source.sql("SET lock_timeout = '10s'; ALTER TYPE mood ADD VALUE 'b'");
+        a.run("INSERT INTO t VALUES ('b'); COMMIT; INSERT INTO t VALUES ('b')");
+        follower.catch_up();
+        let changes = streamed(&follower.changes());
+        assert_eq!(changes.row_summaries(), ["insert t a", "insert t b", "insert t b"]);
+        let schemas = changes.only(|line| line.op() == "schema");
+        assert_eq!(schemas.lines.last().unwrap()["columns"][0]["type"], "feeling");
+    });
+}
+
+#[test]
 fn shapes_survive_restarts_of_walpump_and_of_the_source() {
     each_major(|major| {
         let source = source(major);
