@@ -1,87 +1,74 @@
 //! Random schemas, rows and DDL on several connections. After each round both sinks equal the source.
 //!
-//! `WALPUMP_SEED` and `WALPUMP_GENERATOR_ROUNDS` steer it. A failure shows the statements that ran.
+//! `WALPUMP_SEED` and `WALPUMP_GENERATOR_ROUNDS` steer it. A failure ends with a short script.
 
+mod script;
+mod shrink;
 mod statements;
 
-use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use script::{Step, World};
 use statements::Writer;
+use walpump::wal::Major;
 
-use crate::clickhouse::{follow, oracle};
-use crate::support::{Changes, ClickHouse, Dice, Follower, Session, Source, each_major, setting};
+use crate::support::{ClickHouse, Dice, each_major, setting};
 
 const CONNECTIONS: usize = 3;
 const STATEMENTS_PER_ROUND: usize = 120;
-/// One thread drives every connection, so a lock that is waited for would never come.
-const SESSION: &str = "SET lock_timeout = '5ms'; SET search_path = public, other;
-\\set ON_ERROR_ROLLBACK on";
-const SETTLE: &str = r"SELECT format('COMMIT PREPARED %L', gid) FROM pg_prepared_xacts \gexec";
+/// Then all is dropped, so that no script needs more history than this.
+const ROUNDS_PER_SCHEMA: u64 = 5;
 
-fn attempt(session: &mut Session, number: usize, statement: &str) {
-    session.start(statement);
-    let outcome = session.try_finish();
-    if outcome.is_ok() || statement.contains(';') {
-        println!("/* {number} */ {statement};");
-    }
-}
-
-fn round(source: &Source, dice: &mut Dice) {
-    let connect = |number| {
-        let mut session = source.session();
-        session.run(SESSION);
-        (Writer { number, is_open: false }, session)
-    };
-    let mut writers: Vec<_> = (0..CONNECTIONS).map(connect).collect();
-    statements::tables(dice).iter().for_each(|create| attempt(&mut writers[0].1, 0, create));
+fn round(number: u64, dice: &mut Dice) -> Vec<Step> {
+    // Every other round is followed live, and the rest as a backlog.
+    let mut steps = Vec::from_iter((number % 2 == 1).then_some(Step::Follow));
+    steps.extend(statements::tables(dice).into_iter().map(|create| Step::Sql(0, create)));
+    let mut writers: [_; CONNECTIONS] = std::array::from_fn(Writer::new);
     for _ in 0..STATEMENTS_PER_ROUND {
-        let (writer, session) = &mut writers[dice.below(CONNECTIONS as u64) as usize];
-        attempt(session, writer.number, &writer.statement(dice));
+        let writer = &mut writers[dice.below(CONNECTIONS as u64) as usize];
+        steps.push(Step::Sql(writer.number, writer.statement(dice)));
     }
-    for (writer, session) in writers.iter_mut().filter(|(writer, _)| writer.is_open) {
-        attempt(session, writer.number, "COMMIT");
-    }
-    source.sql(SETTLE);
+    steps.push(Step::Compare);
+    steps
 }
 
-/// Leaves out rows that a later line discards. Between a type's change and the reload that it
-/// causes, an `old` row prints otherwise than it did when it was new.
-fn lasting(mut changes: Changes) -> Changes {
-    let mut discarded = HashSet::new();
-    changes.lines.reverse();
-    changes.lines.retain(|line| match line.op() {
-        "schema" => true,
-        "truncate" | "drop" => {
-            discarded.insert(line.table_id());
-            true
+fn fails(world: &mut World, steps: &[Step]) -> bool {
+    catch_unwind(AssertUnwindSafe(|| steps.iter().for_each(|step| world.take(step)))).is_err()
+}
+
+/// Returns the steps since the last reset, if they failed.
+fn explore(major: Major, server: &ClickHouse, seed: u64) -> Option<Vec<Step>> {
+    let (mut dice, mut steps) = (Dice(seed * 100 + u64::from(major.number())), Vec::new());
+    World::with(major, server, |world| {
+        for number in 0..setting("WALPUMP_GENERATOR_ROUNDS", 10) {
+            if number % ROUNDS_PER_SCHEMA == 0 {
+                world.reset();
+                steps.clear();
+            }
+            let start = steps.len();
+            steps.extend(round(number, &mut dice));
+            if fails(world, &steps[start..]) {
+                return Some(steps);
+            }
+            println!("seed {seed}, round {number}: {} statements ran", world.accepted.len());
         }
-        _ => !discarded.contains(&line.table_id()),
-    });
-    changes.lines.reverse();
-    changes
+        None
+    })
 }
 
 #[test]
 fn both_sinks_equal_the_source_after_random_work() {
-    let server = ClickHouse::new();
+    let (server, seed) = (ClickHouse::new(), setting("WALPUMP_SEED", 1));
     each_major(|major| {
-        let seed = setting("WALPUMP_SEED", 1);
-        let mut dice = Dice(seed * 100 + u64::from(major.number()));
-        let source = Source::new(major);
-        source.sql(include_str!("schema.sql"));
-        let (file, replica) = (Follower::to_file(&source).with_load(), follow(&source, &server));
-        file.catch_up();
-        replica.catch_up();
-        for number in 0..setting("WALPUMP_GENERATOR_ROUNDS", 3) {
-            println!("-- seed {seed}, round {number}");
-            round(&source, &mut dice);
-            file.catch_up();
-            lasting(file.changes()).replay().assert_equals(&source, "app", |_| true);
-            replica.catch_up();
-            oracle::assert_equal(&source, &server);
-            file.assert_clean_shadow_log();
-            replica.assert_clean_shadow_log();
-        }
-        server.sql("DROP DATABASE sink SYNC");
+        let Some(steps) = explore(major, &server, seed) else { return };
+        let script = shrink::shortest(steps, |steps| {
+            World::with(major, &server, |world| {
+                world.reset();
+                (fails(world, steps) || fails(world, &[Step::Compare]))
+                    .then(|| std::mem::take(&mut world.accepted))
+            })
+        });
+        let lines: Vec<_> = script.iter().map(Step::to_string).collect();
+        panic!("WALPUMP_SEED={seed} fails. After schema.sql:\n{}", lines.join("\n"));
     });
 }

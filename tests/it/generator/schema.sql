@@ -2,7 +2,9 @@ CREATE EXTENSION hstore;
 CREATE SCHEMA other;
 CREATE TYPE mood AS ENUM ('m0', 'm1');
 CREATE TYPE pair AS (a int, b text);
+CREATE DOMAIN amount AS numeric(12, 2);
 CREATE TABLE anchor (id int PRIMARY KEY);
+CREATE MATERIALIZED VIEW summary AS SELECT id, now() AS at FROM anchor WHERE id % 2 = 0;
 
 -- The input text of a type's nth value. Some texts are compressed, and some stored out of line.
 CREATE FUNCTION sample(type regtype, n int) RETURNS text LANGUAGE sql STABLE AS $$
@@ -20,6 +22,8 @@ SELECT CASE WHEN n % 7 > 0 THEN CASE type
     WHEN 'hstore'::regtype THEN 'n=>' || n
     WHEN 'mood'::regtype THEN (SELECT enumlabel::text FROM pg_enum WHERE enumsortorder = 1 + n % 2)
     WHEN 'pair'::regtype THEN json_populate_record(NULL::pair, json_build_object('a', n, 'b', 'x y'))::text
+    WHEN 'mood[]'::regtype THEN ARRAY(SELECT enumlabel FROM pg_enum WHERE enumsortorder <= n % 3)::text
+    WHEN 'pair[]'::regtype THEN ARRAY[json_populate_record(NULL::pair, json_build_object('a', n)), NULL]::text
     ELSE n::text END END $$;
 
 -- Names and values for every column that a table has now, but its key.
@@ -39,4 +43,11 @@ CREATE PROCEDURE change(t regclass, low int, high int) LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE coalesce((SELECT format('UPDATE %s SET %I = %s WHERE id BETWEEN %s AND %s', t, name, value, low, high)
                       FROM columns(t, high) ORDER BY md5(name || low) LIMIT 1), 'SELECT');
+END $$;
+
+-- The same key, under a new index.
+CREATE PROCEDURE rekey(t regclass) LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE (SELECT format('ALTER TABLE %s DROP CONSTRAINT %I, ADD PRIMARY KEY (id)', t, conname)
+             FROM pg_constraint WHERE conrelid = t AND contype = 'p');
 END $$;

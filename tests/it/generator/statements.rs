@@ -3,7 +3,7 @@
 use crate::support::Dice;
 
 const TYPES: &str = "int|int8|text|text|varchar(9000)|bool|numeric|numeric(12, 2)|timestamp|\
-    timestamptz|int[]|jsonb|hstore|mood|pair";
+    timestamptz|int[]|jsonb|hstore|mood|pair|mood[]|pair[]|amount|float8|bytea";
 
 /// Each `$` word is replaced by one random choice for the whole statement.
 const ROWS: &[&str] = &[
@@ -14,6 +14,9 @@ const ROWS: &[&str] = &[
     "CALL change('$table', $low, $high)",
     "DELETE FROM $table WHERE id BETWEEN $low AND $low + 3",
     "UPDATE $table SET id = (id + 37) % 90 WHERE id BETWEEN $low AND $low + 3",
+    "INSERT INTO $table (id) VALUES ($low) ON CONFLICT (id) DO UPDATE SET id = excluded.id",
+    "COPY $table (id) FROM PROGRAM 'seq $low $high'",
+    "SELECT FROM $table WHERE id BETWEEN $low AND $high FOR KEY SHARE",
 ];
 const DDL: &[&str] = &[
     "CREATE TABLE $plain (id int PRIMARY KEY, $column $type, body text)",
@@ -42,6 +45,18 @@ const DDL: &[&str] = &[
     "ALTER TYPE pair ADD ATTRIBUTE $column int",
     "ALTER TYPE pair DROP ATTRIBUTE $column",
     "CREATE INDEX IF NOT EXISTS by_id_$table ON $table (id); CLUSTER $table USING by_id_$table",
+    "CREATE TABLE $plain (LIKE $renamed INCLUDING ALL); INSERT INTO $plain TABLE $renamed",
+    "CREATE INDEX ON $table (id)",
+    "CALL rekey('$plain')",
+    "ALTER TABLE $plain ALTER id TYPE int8",
+    "ALTER TABLE $table SET TABLESPACE spare",
+    "ALTER TABLE $table SET TABLESPACE pg_default",
+    "ALTER TYPE mood ADD VALUE 'n$low'",
+    "ALTER SCHEMA other RENAME TO away; INSERT INTO anchor VALUES ($low); ALTER SCHEMA away RENAME TO other",
+    "GRANT SELECT ON $table TO PUBLIC",
+    "REINDEX TABLE $table",
+    "REFRESH MATERIALIZED VIEW summary",
+    "CREATE TEMP TABLE scratch AS TABLE $table; DROP TABLE scratch",
     "TRUNCATE $table",
     "DROP TABLE $table",
 ];
@@ -51,6 +66,7 @@ const MAINTENANCE: &[&str] = &[
     "VACUUM FULL pg_class",
     "VACUUM FULL pg_attribute",
     "REINDEX TABLE pg_type",
+    "REINDEX TABLE CONCURRENTLY $plain",
     "CHECKPOINT",
 ];
 
@@ -61,10 +77,14 @@ pub fn tables(dice: &mut Dice) -> Vec<String> {
 
 pub struct Writer {
     pub number: usize,
-    pub is_open: bool,
+    is_open: bool,
 }
 
 impl Writer {
+    pub fn new(number: usize) -> Self {
+        Self { number, is_open: false }
+    }
+
     pub fn statement(&mut self, dice: &mut Dice) -> String {
         let number = self.number;
         let template = match (self.is_open, dice.below(40)) {
