@@ -137,7 +137,7 @@ impl ForeignPrinter for ShadowPrinter {
             .ok_or_else(|| unprintable("a drain has none. Use `walpump run`"))?;
         let module = access.module.as_ref().map_err(|cause| unprintable(cause))?;
         let since = Instant::now();
-        while !self.stop.requested() && since.elapsed() < SHADOW_PATIENCE {
+        loop {
             if self.sessions.contains_key(&database) || shadow::is_open(&access.state_dir) {
                 match self
                     .session(&access, module, database)
@@ -147,8 +147,9 @@ impl ForeignPrinter for ShadowPrinter {
                     printed => return printed.map_err(Error::permanent),
                 }
             }
-            std::thread::sleep(Duration::from_millis(10));
+            if since.elapsed() > SHADOW_PATIENCE || !self.stop.sleep(Duration::from_millis(10)) {
+                return Err(Error::retry("the shadow, which prints extension types, is not open"));
+            }
         }
-        Err(Error::retry("the shadow, which prints extension types, is not open"))
     }
 }

@@ -112,6 +112,8 @@ pub struct ClickHouse {
     wanted: BTreeSet<TableId>,
     warned: BTreeSet<TableId>,
     scratch: Scratch,
+    /// Set once a block may be half made, after which none is sent and no barrier vouches for one.
+    failure: Option<Error>,
 }
 
 fn version_of(stamp: Stamp) -> Version {
@@ -169,7 +171,14 @@ impl ClickHouse {
             wanted,
             warned,
             scratch,
+            failure: None,
         })
+    }
+
+    #[inline]
+    fn unless_failed(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        work(self).inspect_err(|error| self.failure = Some(error.clone()))
     }
 
     /// A change with no stamp stands where the stream is.
@@ -227,24 +236,24 @@ impl Sink for ClickHouse {
     }
 
     fn describe(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        about(table, self.prepare(table, stamp))
+        self.unless_failed(|this| about(table, this.prepare(table, stamp)))
     }
 
     #[inline]
     fn row(&mut self, table: &Arc<Table>, row: &Row<'_>) -> Result<()> {
-        self.take_row(table, row)
+        self.unless_failed(|this| this.take_row(table, row))
     }
 
     fn truncate(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        about(table, self.empty(table, stamp))
+        self.unless_failed(|this| about(table, this.empty(table, stamp)))
     }
 
     fn begin_load(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        about(table, self.stage(table, stamp))
+        self.unless_failed(|this| about(table, this.stage(table, stamp)))
     }
 
     fn end_load(&mut self, table: &Arc<Table>) -> Result<()> {
-        self.finish_load(table.id)
+        self.unless_failed(|this| this.finish_load(table.id))
     }
 
     fn drop_table(
@@ -255,7 +264,7 @@ impl Sink for ClickHouse {
     ) -> Result<()> {
         self.awaiting.remove(&table.id);
         self.wanted.remove(&table.id);
-        about(table, self.leave(table, stamp, root_stays))
+        self.unless_failed(|this| about(table, this.leave(table, stamp, root_stays)))
     }
 
     fn drop_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
@@ -268,7 +277,7 @@ impl Sink for ClickHouse {
         new: &Arc<Table>,
         stamp: Option<Stamp>,
     ) -> Result<()> {
-        about(old, self.leave(old, stamp, true))?;
+        self.unless_failed(|this| about(old, this.leave(old, stamp, true)))?;
         self.ask_for_load(new.id);
         Ok(())
     }
@@ -281,7 +290,7 @@ impl Sink for ClickHouse {
                 .get(&id)
                 .is_some_and(|leaf| leaf.load.as_ref().is_some_and(|load| load.is_rewrite))
             {
-                self.finish_load(id)?;
+                self.unless_failed(|this| this.finish_load(id))?;
             }
         }
         Ok(())
@@ -293,7 +302,7 @@ impl Sink for ClickHouse {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.send_due()
+        self.unless_failed(Self::send_due)
     }
 
     fn patience(&self) -> Option<Duration> {
@@ -301,14 +310,14 @@ impl Sink for ClickHouse {
     }
 
     fn drain(&mut self) -> Result<()> {
-        self.send_where(|_| true)?;
+        self.unless_failed(|this| this.send_where(|_| true))?;
         self.sender.wait_idle()
     }
 
     fn barrier(&mut self) -> Result<Barrier> {
         // Such a block may yet turn into a request for a load, which this checkpoint must have.
-        self.send_where(|leaf| !leaf.block.unchanged.is_empty())?;
-        self.send_due()?;
+        self.unless_failed(|this| this.send_where(|leaf| !leaf.block.unchanged.is_empty()))?;
+        self.flush()?;
         let mut state = STATE.header();
         stored::append_frame(&mut state, &self.state);
         Ok(Barrier { state, is_durable: self.sender.watch() })

@@ -45,6 +45,19 @@ fn a_wrong_password_leaves_no_slot_and_no_password_is_printed_or_kept() {
 }
 
 #[test]
+fn a_value_that_could_not_be_printed_is_not_sent_blank() {
+    let (source, server) = (source_with_table(), ClickHouse::new());
+    source.sql("CREATE EXTENSION hstore; ALTER TABLE t ADD h hstore");
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    source.sql("INSERT INTO t VALUES (2, 'b', 'k=>v')");
+    until_current(&follower).arg("--no-module").run().exits_with(3).says("only the shadow");
+    assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "1");
+    follower.catch_up();
+    assert_equal(&source, &server);
+}
+
+#[test]
 fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
     let (source, server) = (source_with_table(), ClickHouse::new());
     let follower = follow(&source, &server);
