@@ -1,6 +1,56 @@
 //! Escapes text for the inside of a JSON string, spelled as PostgreSQL's `escape_json` spells it.
 
+use super::Pen;
+
 const BLOCK: usize = 16;
+
+/// Appends `text` if it is ASCII that needs no escape, as most is. Returns whether it did.
+#[inline(always)]
+pub fn put_if_plain(text: &[u8], pen: &mut Pen<'_>) -> bool {
+    match text.len() {
+        0 => true,
+        1 => put_ends_if_plain::<1>(text, pen),
+        2..4 => put_ends_if_plain::<2>(text, pen),
+        4..8 => put_ends_if_plain::<4>(text, pen),
+        8..16 => put_ends_if_plain::<8>(text, pen),
+        16..=32 => put_ends_if_plain::<16>(text, pen),
+        _ => pen.lend(|out| push_long_if_plain(text, out)),
+    }
+}
+
+/// Covers a text of `N` to `2 * N` bytes with its two overlapping ends.
+#[inline(always)]
+fn put_ends_if_plain<const N: usize>(text: &[u8], pen: &mut Pen<'_>) -> bool {
+    let Some((&first, &last)) = text.first_chunk::<N>().zip(text.last_chunk::<N>()) else {
+        return false;
+    };
+    let is_plain = is_plain(&first) & is_plain(&last);
+    if is_plain {
+        pen.put_prefix(&first, text.len() - N);
+        pen.put(&last);
+    }
+    is_plain
+}
+
+fn push_long_if_plain(text: &[u8], out: &mut Vec<u8>) -> bool {
+    let mut blocks = text.as_chunks::<{ 2 * BLOCK }>().0.iter().chain(text.last_chunk());
+    blocks.all(is_plain).then(|| out.extend_from_slice(text)).is_some()
+}
+
+/// It has no branches, so it compiles to vector comparisons.
+#[inline(always)]
+fn is_plain<const N: usize>(bytes: &[u8; N]) -> bool {
+    // As signed, the bytes above ASCII are below a space too.
+    let is_odd = |byte: u8| ((byte as i8) < b' ' as i8) | (byte == b'"') | (byte == b'\\');
+    !bytes.iter().fold(false, |found, &byte| found | is_odd(byte))
+}
+
+/// Appends `text` as a JSON string.
+pub fn push_string(text: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    json_string_content(text, out);
+    out.push(b'"');
+}
 
 /// Appends `text` with quotes, backslashes and control characters escaped, and no quotes around it.
 /// Bytes above ASCII pass through, so the result is in the encoding that `text` is in.
@@ -151,6 +201,20 @@ mod tests {
                     }
                 }
                 text.fill(b'a');
+            }
+        }
+    }
+
+    #[test]
+    fn only_plain_text_is_copied_whatever_its_length() {
+        for length in 0..100 {
+            let plain: Vec<_> = (b'a'..=b'z').cycle().take(length).collect();
+            let odd = (0..length).flat_map(|at| [0x1f, b'"', b'\\', 0x80].map(|byte| (at, byte)));
+            for change in odd.map(Some).chain([None]) {
+                let (mut text, mut out) = (plain.clone(), Vec::new());
+                change.iter().for_each(|&(at, byte)| text[at] = byte);
+                assert_eq!(put_if_plain(&text, &mut Pen::new(&mut out)), change.is_none());
+                assert_eq!(out, if change.is_none() { text } else { Vec::new() });
             }
         }
     }

@@ -5,6 +5,7 @@ mod copy_text;
 pub mod escape;
 mod foreign;
 mod limits;
+mod pen;
 mod print;
 mod quote;
 mod reader;
@@ -17,6 +18,7 @@ mod type_name;
 
 pub use codec::{Codec, Element, Field};
 pub use foreign::{ForeignBatch, ForeignPrinter};
+pub use pen::Pen;
 pub(crate) use quote::{Within, quote};
 pub use reader::{RowReader, Value};
 pub use row::{NewRow, OldRow, Op, Row, Stamp};

@@ -66,7 +66,7 @@ pub struct RowReader {
 
 impl RowReader {
     /// Visits every column of the new row, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn read_new(
         &mut self,
         table: &Table,
@@ -82,7 +82,7 @@ impl RowReader {
     }
 
     /// Visits the columns that WAL has of the old row.
-    #[inline]
+    #[inline(always)]
     pub fn read_old(
         &mut self,
         table: &Table,
@@ -142,16 +142,17 @@ impl RowReader {
         }
     }
 
+    #[inline(always)]
     fn text(&mut self, table: &Table, line: &[u8], mut visit: impl Visit) -> Result<(), Fault> {
         let mut fields = Fields::new(line, table.columns.len());
         for index in 0..table.columns.len() {
-            let visited = fields.take(&mut self.buffer).and_then(|value| visit(index, value));
-            visited.map_err(|cause| (Some(index), cause))?;
+            let fault = |cause| (Some(index), cause);
+            visit(index, fields.take(&mut self.buffer).map_err(fault)?).map_err(fault)?;
         }
         fields.finish().map_err(|cause| (None, cause))
     }
 
-    #[inline]
+    #[inline(always)]
     fn tuple(
         &mut self,
         table: &Table,

@@ -1,22 +1,25 @@
 //! Types that print their bytes or bits as digits.
 
 use super::datum::{BadValue, Reader};
-use super::digits::{hex, push_template};
+use super::digits::hex;
+use crate::decode::Pen;
 
 pub(super) fn print_bytea(datum: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(b"\\x");
     out.extend(datum.iter().flat_map(|&byte| hex(byte)));
 }
 
-pub(super) fn print_uuid(bytes: [u8; 16], out: &mut Vec<u8>) {
-    let digits = bytes.map(hex);
-    let digits = digits.as_flattened();
-    let text = push_template(&[b'-'; 36], out);
-    text[..8].copy_from_slice(&digits[..8]);
-    text[9..13].copy_from_slice(&digits[8..12]);
-    text[14..18].copy_from_slice(&digits[12..16]);
-    text[19..23].copy_from_slice(&digits[16..20]);
-    text[24..].copy_from_slice(&digits[20..]);
+#[inline(always)]
+pub(super) fn put_uuid(bytes: [u8; 16], pen: &mut Pen<'_>) {
+    let mut digits = [[0; 2]; 16];
+    digits.iter_mut().zip(bytes).for_each(|(pair, byte)| *pair = hex(byte));
+    let [a, b, c, d, e, f, g, h]: [[u8; 4]; 8] = zerocopy::transmute!(digits);
+    pen.put(&a);
+    for group in [b, c, d, e] {
+        pen.put(&group);
+        pen.put(b"-");
+    }
+    pen.put::<12>(&zerocopy::transmute!([f, g, h]));
 }
 
 /// `bit` and `bit varying`.

@@ -1,7 +1,8 @@
 //! Dates, times and timestamps, in ISO style and UTC. PostgreSQL counts from 2000-01-01.
 
 use super::datum::{BadValue, Reader, exact};
-use super::digits::{four, push_integer, push_template, two};
+use super::digits::{eight, fill, four, push_integer, two};
+use crate::decode::Pen;
 
 const MICROS_PER_SECOND: u64 = 1_000_000;
 const MICROS_PER_DAY: i64 = 86_400_000_000;
@@ -10,16 +11,31 @@ const FIRST_DAY: i32 = -2_451_545;
 
 const TOO_EARLY: BadValue = BadValue::new("the stored date is before 4714 BC");
 
+/// March to December.
+const DAYS_BEFORE_JANUARY: u32 = 306;
+
+/// `-MM-DD` for each day of a year that starts in March, so that a leap day comes last.
+static MONTHS_AND_DAYS: [[u8; 8]; 366] = {
+    let (mut texts, mut day_of_year) = ([[0; 8]; 366], 0);
+    while day_of_year < texts.len() {
+        let since_march = (5 * day_of_year + 2) / 153;
+        let [m1, m2] = two((since_march as u32 + 2) % 12 + 1);
+        let [d1, d2] = two((day_of_year - (153 * since_march + 2) / 5) as u32 + 1);
+        texts[day_of_year] = [b'-', m1, m2, b'-', d1, d2, 0, 0];
+        day_of_year += 1;
+    }
+    texts
+};
+
 /// A day of the proleptic Gregorian calendar. Year 0 is 1 BC.
 struct CivilDate {
     year: i32,
-    month: u32,
-    day: u32,
+    since_march: u32,
 }
 
 impl CivilDate {
-    /// Neri and Schneider's method, in years that start in March so that a leap day comes last.
-    #[inline]
+    /// Neri and Schneider's method.
+    #[inline(always)]
     fn from_days(days: i32) -> Self {
         const DAYS_PER_ERA: u64 = 146_097;
         // Enough eras of 400 years to make any count of days positive.
@@ -29,70 +45,65 @@ impl CivilDate {
         let quarters = 4 * days + 3;
         let century = (quarters / DAYS_PER_ERA) as i32;
         let quarters_of_century = (quarters % DAYS_PER_ERA) as u32 | 3;
-        let day_of_year = quarters_of_century % 1461 / 4;
-        let month_and_day = 2141 * day_of_year + 197_913;
-        let month = month_and_day >> 16;
+        let since_march = quarters_of_century % 1461 / 4;
         let year = 100 * century + (quarters_of_century / 1461) as i32 + 2000 - 400 * ERAS as i32;
-        Self {
-            year: year + i32::from(month > 12),
-            month: if month > 12 { month - 12 } else { month },
-            day: (month_and_day & 0xffff) / 2141 + 1,
-        }
+        Self { year: year + i32::from(since_march >= DAYS_BEFORE_JANUARY), since_march }
     }
 
-    #[inline]
-    fn push(&self, out: &mut Vec<u8>) {
-        let year = if self.year > 0 { self.year } else { 1 - self.year } as u32;
+    #[inline(always)]
+    fn put(&self, pen: &mut Pen<'_>) {
+        let mut year = if self.year > 0 { self.year } else { 1 - self.year } as u32;
         if year > 9999 {
-            push_integer(year / 10_000, out);
+            pen.lend(|out| push_integer(year / 10_000, out));
+            year %= 10_000;
         }
-        let text = push_template(&[b'-'; 10], out);
-        text[..4].copy_from_slice(&four(year % 10_000));
-        text[5..7].copy_from_slice(&two(self.month));
-        text[8..].copy_from_slice(&two(self.day));
+        pen.put(&four(year));
+        pen.put_prefix(&MONTHS_AND_DAYS[self.since_march as usize], 6);
     }
 
-    #[inline]
-    fn push_era(&self, out: &mut Vec<u8>) {
+    #[inline(always)]
+    fn put_era(&self, pen: &mut Pen<'_>) {
         if self.year <= 0 {
-            out.extend_from_slice(b" BC");
+            pen.put(b" BC");
         }
     }
 }
 
 /// Appends `HH:MM:SS` and any fraction. Hours take as many digits as they need.
-#[inline]
-pub(super) fn push_clock(micros: u64, out: &mut Vec<u8>) {
+#[inline(always)]
+fn put_clock(micros: u64, pen: &mut Pen<'_>) {
     let (seconds, fraction) = (micros / MICROS_PER_SECOND, (micros % MICROS_PER_SECOND) as u32);
-    let (hours, seconds) = ((seconds / 3600) as u32, (seconds % 3600) as u32);
+    let (mut hours, seconds) = ((seconds / 3600) as u32, (seconds % 3600) as u32);
     if hours > 99 {
-        push_integer(hours / 100, out);
+        pen.lend(|out| push_integer(hours / 100, out));
+        hours %= 100;
     }
-    let start = out.len();
-    let text = push_template(b"00:00:00.000000 ", out);
-    text[..2].copy_from_slice(&two(hours % 100));
-    text[3..5].copy_from_slice(&two(seconds / 60));
-    text[6..8].copy_from_slice(&two(seconds % 60));
-    let mut length = 8;
-    if fraction != 0 {
-        text[9..11].copy_from_slice(&two(fraction / 10_000));
-        text[11..15].copy_from_slice(&four(fraction % 10_000));
-        length = 15;
-        while text[length - 1] == b'0' {
-            length -= 1;
+    let ([h1, h2], [m1, m2], [s1, s2]) = (two(hours), two(seconds / 60), two(seconds % 60));
+    pen.put(&[h1, h2, b':', m1, m2, b':', s1, s2]);
+    let digits = eight(fraction) >> 8;
+    // What follows need not wait for the digits, unless some are to be left off.
+    match fraction.is_multiple_of(10) {
+        false => pen.put_prefix(&fill(b".000000 ", digits), 7),
+        true => {
+            std::hint::cold_path();
+            pen.put_prefix(&fill(b".000000 ", digits), 8 - digits.leading_zeros() as usize / 8);
         }
     }
-    out.truncate(start + length);
 }
 
-pub(super) fn print_date(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+pub(super) fn push_clock(micros: u64, out: &mut Vec<u8>) {
+    put_clock(micros, &mut Pen::new(out));
+}
+
+#[inline(always)]
+pub(super) fn put_date(datum: &[u8], pen: &mut Pen<'_>) -> Result<(), BadValue> {
     match i32::from_le_bytes(exact(datum)?) {
-        i32::MIN => out.extend_from_slice(b"-infinity"),
-        i32::MAX => out.extend_from_slice(b"infinity"),
+        i32::MIN => pen.put(b"-infinity"),
+        i32::MAX => pen.put(b"infinity"),
         days @ FIRST_DAY.. => {
             let date = CivilDate::from_days(days);
-            date.push(out);
-            date.push_era(out);
+            date.put(pen);
+            date.put_era(pen);
         }
         _ => return Err(TOO_EARLY),
     }
@@ -133,27 +144,25 @@ pub(super) fn timestamp(datum: &[u8]) -> Result<i64, BadValue> {
     Ok(micros)
 }
 
-pub(super) fn print_timestamp(micros: i64, out: &mut Vec<u8>) {
-    push_timestamp(micros, b"", out);
-}
-
 /// Appends a `timestamptz`, given in microseconds since 2000-01-01 00:00:00 UTC.
 pub fn print_timestamptz(micros: i64, out: &mut Vec<u8>) {
-    push_timestamp(micros, b"+00", out);
+    put_timestamp(micros, true, &mut Pen::new(out));
 }
 
-#[inline]
-fn push_timestamp<const N: usize>(micros: i64, zone: &[u8; N], out: &mut Vec<u8>) {
+#[inline(always)]
+pub(super) fn put_timestamp(micros: i64, has_zone: bool, pen: &mut Pen<'_>) {
     match micros {
-        i64::MIN => out.extend_from_slice(b"-infinity"),
-        i64::MAX => out.extend_from_slice(b"infinity"),
+        i64::MIN => pen.put(b"-infinity"),
+        i64::MAX => pen.put(b"infinity"),
         _ => {
             let date = CivilDate::from_days(micros.div_euclid(MICROS_PER_DAY) as i32);
-            date.push(out);
-            out.push(b' ');
-            push_clock(micros.rem_euclid(MICROS_PER_DAY) as u64, out);
-            out.extend_from_slice(zone);
-            date.push_era(out);
+            date.put(pen);
+            pen.put(b" ");
+            put_clock(micros.rem_euclid(MICROS_PER_DAY) as u64, pen);
+            if has_zone {
+                pen.put(b"+00");
+            }
+            date.put_era(pen);
         }
     }
 }

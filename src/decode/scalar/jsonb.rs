@@ -4,7 +4,10 @@ use smallvec::SmallVec;
 
 use super::datum::{BadValue, CUT_SHORT, Reader};
 use super::numeric::Numeric;
-use crate::decode::escape::json_string_content;
+use super::text::transcoded;
+use crate::catalog::Charset;
+use crate::decode::Pen;
+use crate::decode::escape::{json_string_content, put_if_plain};
 use crate::decode::limits::check_text;
 
 /// A header's count of elements or pairs, and an entry's length or end offset.
@@ -34,7 +37,7 @@ struct Entries<'a> {
 
 impl Entries<'_> {
     /// The next entry's kind, and where its bytes start and end.
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<(u32, usize, usize)> {
         let entry = u32::from_le_bytes(*self.entries.split_off_first()?);
         let start = self.offset;
@@ -53,8 +56,8 @@ struct Container<'a> {
 }
 
 impl<'a> Container<'a> {
-    #[inline]
-    fn open(bytes: &'a [u8], out: &mut Vec<u8>) -> Result<Self, BadValue> {
+    #[inline(always)]
+    fn open(bytes: &'a [u8], pen: &mut Pen<'_>) -> Result<Self, BadValue> {
         let mut reader = Reader(bytes);
         let header = reader.u32()?;
         let count = (header & LOW_BITS) as usize;
@@ -72,7 +75,7 @@ impl<'a> Container<'a> {
             }
         }
         if let Some([opener, _]) = brackets {
-            out.push(*opener);
+            pen.put(&[*opener]);
         }
         Ok(Self {
             keys: Entries { entries: &entries[..key_count], offset: 0 },
@@ -88,29 +91,45 @@ impl<'a> Container<'a> {
     }
 }
 
-pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
-    let text_start = out.len();
-    let mut parents = SmallVec::<[Container; 8]>::new();
-    let mut current = Container::open(datum, out)?;
+/// Appends the value in UTF-8. `IN_STRING`: escaped once more, for the inside of a JSON string.
+pub fn print<const IN_STRING: bool>(
+    datum: &[u8],
+    charset: &Charset,
+    out: &mut Vec<u8>,
+) -> Result<(), BadValue> {
+    let (pen, mut parents) = (&mut Pen::new(out), SmallVec::<[Container; 8]>::new());
+    let text_start = pen.position();
+    let mut current = Container::open(datum, pen)?;
     loop {
         if let Some((kind, start, end)) = current.values.next() {
             if let Some((_, start, end)) = current.keys.next() {
-                push_string(current.bytes(start, end)?, out);
-                out.extend_from_slice(b": ");
+                put_string::<IN_STRING>(current.bytes(start, end)?, charset, pen)?;
+                pen.put(b": ");
             }
             let start = match kind {
                 ENTRY_NUMERIC | ENTRY_CONTAINER => start.next_multiple_of(4),
                 _ => start,
             };
             let bytes = current.bytes(start, end)?;
-            if kind == ENTRY_CONTAINER {
-                parents.push(std::mem::replace(&mut current, Container::open(bytes, out)?));
-                continue;
+            match kind {
+                ENTRY_CONTAINER => {
+                    parents.push(std::mem::replace(&mut current, Container::open(bytes, pen)?));
+                    continue;
+                }
+                ENTRY_STRING => put_string::<IN_STRING>(bytes, charset, pen)?,
+                ENTRY_NUMERIC => {
+                    Numeric::parse(Reader(bytes).varlena()?)?.put(pen);
+                    // Only a number prints far longer than it is stored: 1e131071 takes ten bytes.
+                    check_text(pen.position() - text_start)?;
+                }
+                ENTRY_FALSE => pen.put(b"false"),
+                ENTRY_TRUE => pen.put(b"true"),
+                ENTRY_NULL => pen.put(b"null"),
+                _ => return Err(DAMAGED),
             }
-            print_scalar(kind, bytes, text_start, out)?;
         } else {
             if let Some(closer) = current.closer {
-                out.push(closer);
+                pen.put(&[closer]);
             }
             let Some(parent) = parents.pop() else {
                 return Ok(());
@@ -118,36 +137,32 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
             current = parent;
         }
         if !current.values.entries.is_empty() {
-            out.extend_from_slice(b", ");
+            pen.put(b", ");
         }
     }
 }
 
-#[inline]
-fn print_scalar(
-    kind: u32,
-    bytes: &[u8],
-    text_start: usize,
-    out: &mut Vec<u8>,
+#[inline(always)]
+fn put_string<const IN_STRING: bool>(
+    text: &[u8],
+    charset: &Charset,
+    pen: &mut Pen<'_>,
 ) -> Result<(), BadValue> {
-    match kind {
-        ENTRY_STRING => push_string(bytes, out),
-        ENTRY_NUMERIC => {
-            Numeric::parse(Reader(bytes).varlena()?)?.print(out);
-            // Only a number prints far longer than it is stored: 1e131071 takes ten bytes.
-            check_text(out.len() - text_start)?;
-        }
-        ENTRY_FALSE => out.extend_from_slice(b"false"),
-        ENTRY_TRUE => out.extend_from_slice(b"true"),
-        ENTRY_NULL => out.extend_from_slice(b"null"),
-        _ => return Err(DAMAGED),
+    let (quote, length) = if IN_STRING { (br#"\""#, 2) } else { (br#"" "#, 1) };
+    pen.put_prefix(quote, length);
+    if !put_if_plain(text, pen) {
+        pen.lend(|out| transcoded(escape::<IN_STRING>, text, charset, out))?;
     }
+    pen.put_prefix(quote, length);
     Ok(())
 }
 
-#[inline]
-pub(super) fn push_string(text: &[u8], out: &mut Vec<u8>) {
-    out.push(b'"');
+#[inline(never)]
+fn escape<const IN_STRING: bool>(text: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+    let start = out.len();
     json_string_content(text, out);
-    out.push(b'"');
+    if IN_STRING && out.len() - start > text.len() {
+        json_string_content(&out.split_off(start), out);
+    }
+    Ok(())
 }

@@ -4,8 +4,9 @@ use smallvec::SmallVec;
 
 use super::datum::{BadValue, Budget, Reader};
 use super::digits::push_integer;
-use super::jsonb::push_string;
 use super::numeric::Numeric;
+use crate::decode::Pen;
+use crate::decode::escape::push_string;
 use crate::decode::limits::check_text;
 
 const STRICT: u32 = 1;
@@ -196,7 +197,7 @@ impl<'a> Printer<'a> {
                 out.extend_from_slice(prefix.as_bytes());
                 push_string(counted(fields)?, out);
             }
-            Form::Number => Numeric::parse(fields.varlena()?)?.print(out),
+            Form::Number => Numeric::parse(fields.varlena()?)?.put(&mut Pen::new(out)),
             Form::Bool if fields.array()? == [0] => out.extend_from_slice(b"false"),
             Form::Bool => out.extend_from_slice(b"true"),
             Form::Infix(operator, _) => {

@@ -22,9 +22,13 @@ mod xml;
 
 pub use datetime::print_timestamptz;
 pub use datum::BadValue;
+pub use digits::put_integer;
+pub use jsonb::print as print_jsonb;
+pub use system::put_lsn;
 
+use super::Pen;
 use crate::catalog::Charset;
-use crate::wal::Major;
+use crate::wal::{Lsn, Major};
 use datum::exact;
 use digits::push_integer;
 
@@ -162,39 +166,62 @@ impl Scalar {
     /// Appends the value as UTF-8. After an error, `out` may end with a part of it.
     ///
     /// `datum` is a fixed-length type's bytes, or a varlena's content: detoasted, with no length word.
-    #[inline(always)]
     pub fn print(self, datum: &[u8], charset: &Charset, out: &mut Vec<u8>) -> Result<(), BadValue> {
-        // The commonest types skip the call, whose frame is as large as the largest printer's.
+        self.put(datum, charset, &mut Pen::new(out))
+    }
+
+    /// The same, with the commonest types inlined.
+    #[inline(always)]
+    pub fn put(self, datum: &[u8], charset: &Charset, pen: &mut Pen<'_>) -> Result<(), BadValue> {
         match self {
-            Self::Int2 => push_integer(i16::from_le_bytes(exact(datum)?), out),
-            Self::Int4 => push_integer(i32::from_le_bytes(exact(datum)?), out),
-            Self::Int8 => push_integer(i64::from_le_bytes(exact(datum)?), out),
-            Self::Timestamptz => print_timestamptz(datetime::timestamp(datum)?, out),
-            _ => return self.print_any(datum, charset, out),
+            Self::Int2 => put_integer(i16::from_le_bytes(exact(datum)?).into(), pen),
+            Self::Int4 => put_integer(i32::from_le_bytes(exact(datum)?).into(), pen),
+            Self::Int8 => put_integer(i64::from_le_bytes(exact(datum)?), pen),
+            Self::Numeric => numeric::Numeric::parse(datum)?.put(pen),
+            Self::Uuid => binary::put_uuid(exact(datum)?, pen),
+            Self::Date => datetime::put_date(datum, pen)?,
+            Self::Timestamp | Self::Timestamptz => {
+                datetime::put_timestamp(
+                    datetime::timestamp(datum)?,
+                    self == Self::Timestamptz,
+                    pen,
+                );
+            }
+            Self::Float8 => {
+                let value = f64::from_le_bytes(exact(datum)?);
+                pen.lend(|out| float::print_float8(value, out));
+            }
+            _ => pen.lend(|out| self.print_rare(datum, charset, out))?,
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn print_any(self, datum: &[u8], charset: &Charset, out: &mut Vec<u8>) -> Result<(), BadValue> {
+    fn print_rare(
+        self,
+        datum: &[u8],
+        charset: &Charset,
+        out: &mut Vec<u8>,
+    ) -> Result<(), BadValue> {
         match self {
+            Self::Int2
+            | Self::Int4
+            | Self::Int8
+            | Self::Numeric
+            | Self::Uuid
+            | Self::Date
+            | Self::Timestamp
+            | Self::Timestamptz
+            | Self::Float8 => self.print(datum, charset, out)?,
             Self::Bool => out.push(if exact(datum)? == [0] { b'f' } else { b't' }),
-            Self::Int2 | Self::Int4 | Self::Int8 | Self::Timestamptz => {
-                self.print(datum, charset, out)?
-            }
             Self::Oid => push_integer(u32::from_le_bytes(exact(datum)?), out),
             Self::Float4 => float::print_float4(f32::from_le_bytes(exact(datum)?), out),
-            Self::Float8 => float::print_float8(f64::from_le_bytes(exact(datum)?), out),
-            Self::Numeric => numeric::Numeric::parse(datum)?.print(out),
             Self::Text => text::print_text(datum, charset, out)?,
             Self::Name => text::print_name(datum, charset, out)?,
             Self::Bytea => binary::print_bytea(datum, out),
-            Self::Uuid => binary::print_uuid(exact(datum)?, out),
-            Self::Date => datetime::print_date(datum, out)?,
             Self::Time => datetime::print_time(datum, out)?,
             Self::Timetz => datetime::print_timetz(datum, out)?,
-            Self::Timestamp => datetime::print_timestamp(datetime::timestamp(datum)?, out),
-            Self::Jsonb => text::transcoded(jsonb::print, datum, charset, out)?,
+            Self::Jsonb => jsonb::print::<false>(datum, charset, out)?,
             Self::Interval => interval::print(datum, out)?,
             Self::FiniteInterval => interval::print_finite(datum, out)?,
             Self::Jsonpath => text::transcoded(jsonpath::print, datum, charset, out)?,
@@ -216,7 +243,7 @@ impl Scalar {
             Self::Char => system::print_char(exact(datum)?, out),
             Self::Xid8 => push_integer(u64::from_le_bytes(exact(datum)?), out),
             Self::Tid => system::print_tid(datum, out)?,
-            Self::PgLsn => system::print_lsn(u64::from_le_bytes(exact(datum)?), out),
+            Self::PgLsn => put_lsn(Lsn(u64::from_le_bytes(exact(datum)?)), &mut Pen::new(out)),
             Self::Snapshot => system::print_snapshot(datum, out)?,
             Self::Int2Vector => system::print_vector(datum, i16::from_le_bytes, out)?,
             Self::OidVector => system::print_vector(datum, u32::from_le_bytes, out)?,

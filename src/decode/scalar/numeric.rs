@@ -1,7 +1,8 @@
 //! `numeric`, in its short and long stored forms.
 
 use super::datum::{BadValue, CUT_SHORT, Reader};
-use super::digits::{four, push_prefix};
+use super::digits::four;
+use crate::decode::Pen;
 
 const FORM: u16 = 0xc000;
 const LONG_NEGATIVE: u16 = 0x4000;
@@ -29,7 +30,7 @@ pub(super) struct Decimal<'a> {
 }
 
 impl<'a> Numeric<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn parse(datum: &'a [u8]) -> Result<Self, BadValue> {
         let mut reader = Reader(datum);
         let header = reader.u16()?;
@@ -55,47 +56,47 @@ impl<'a> Numeric<'a> {
         Ok(Self::Finite(Decimal { negative, weight, scale, groups }))
     }
 
-    #[inline]
-    pub fn print(&self, out: &mut Vec<u8>) {
+    #[inline(always)]
+    pub fn put(&self, pen: &mut Pen<'_>) {
         match self {
-            Self::NaN => out.extend_from_slice(b"NaN"),
-            Self::Infinity => out.extend_from_slice(b"Infinity"),
-            Self::NegativeInfinity => out.extend_from_slice(b"-Infinity"),
-            Self::Finite(decimal) => decimal.print(out),
+            Self::NaN => pen.put(b"NaN"),
+            Self::Infinity => pen.put(b"Infinity"),
+            Self::NegativeInfinity => pen.put(b"-Infinity"),
+            Self::Finite(decimal) => decimal.put(pen),
         }
     }
 }
 
 impl Decimal<'_> {
     /// The four digits of a group. Those before and after the stored groups are zeros.
-    #[inline]
+    #[inline(always)]
     fn digits(&self, index: i32) -> [u8; 4] {
         let stored = usize::try_from(index).ok().and_then(|at| self.groups.get(at));
         four(stored.map_or(0, |&group| u16::from_le_bytes(group).into()))
     }
 
-    fn print(&self, out: &mut Vec<u8>) {
+    #[inline(always)]
+    fn put(&self, pen: &mut Pen<'_>) {
         if self.negative {
-            out.push(b'-');
+            pen.put(b"-");
         }
         let weight = i32::from(self.weight);
         if weight < 0 {
-            out.push(b'0');
+            pen.put(b"0");
         } else {
             let first = u32::from_le_bytes(self.digits(0));
             let zeros = ((first ^ u32::from_le_bytes(*b"0000")).trailing_zeros() / 8).min(3);
-            push_prefix((first >> (8 * zeros)).to_le_bytes(), 4 - zeros as usize, out);
-            for index in 1..=weight {
-                out.extend_from_slice(&self.digits(index));
+            pen.put_prefix(&(first >> (8 * zeros)).to_le_bytes(), 4 - zeros as usize);
+            for index in 1..weight + 1 {
+                pen.put(&self.digits(index));
             }
         }
         if self.scale > 0 {
-            out.push(b'.');
-            let end = out.len() + usize::from(self.scale);
+            pen.put(b".");
             for place in 0..self.scale.div_ceil(4) {
-                out.extend_from_slice(&self.digits(weight + 1 + i32::from(place)));
+                let digits = self.digits(weight + 1 + i32::from(place));
+                pen.put_prefix(&digits, usize::from(self.scale - 4 * place));
             }
-            out.truncate(end);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Types that PostgreSQL has for its own catalogs and transactions, and that any column may use.
 
-use std::io::Write;
-
 use super::datum::{BadValue, Reader, exact};
-use super::digits::{push_integer, push_joined};
+use super::digits::{push_integer, push_joined, put_hex};
+use crate::decode::Pen;
+use crate::wal::Lsn;
 
 /// `"char"`, which is one byte in no encoding.
 pub(super) fn print_char([byte]: [u8; 1], out: &mut Vec<u8>) {
@@ -27,8 +27,11 @@ pub(super) fn print_tid(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue>
     Ok(())
 }
 
-pub(super) fn print_lsn(lsn: u64, out: &mut Vec<u8>) {
-    write!(out, "{:X}/{:X}", lsn >> 32, lsn as u32).expect("a vector takes any write");
+#[inline(always)]
+pub fn put_lsn(lsn: Lsn, pen: &mut Pen<'_>) {
+    put_hex((lsn.0 >> 32) as u32, pen);
+    pen.put(b"/");
+    put_hex(lsn.0 as u32, pen);
 }
 
 pub(super) fn print_snapshot(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::block::Block;
+use super::block::{Block, Marks};
 use super::layout::{Layout, StampText};
-use super::value;
-use crate::decode::{BadValue, NewRow, OldRow, Op, Row, RowReader, Stamp, Value};
+use super::value::{self, Way};
+use crate::decode::{BadValue, NewRow, OldRow, Op, Pen, Row, RowReader, Stamp, Value};
 use crate::error::Result;
 
 /// After an error the block is as it was before the line.
@@ -19,7 +19,6 @@ pub(super) struct Encoder {
 }
 
 impl Encoder {
-    #[inline]
     pub fn row(&mut self, layout: &Layout, row: &Row<'_>, block: &mut Block) -> Result<()> {
         let op = match row.op {
             Op::Insert => "insert",
@@ -62,12 +61,17 @@ impl Encoder {
         fields: impl FnOnce(&mut Self, &mut Block) -> Result<()>,
     ) -> Result<()> {
         let start = block.bytes.len();
-        block.bytes.extend_from_slice(br#"{"op":""#);
-        block.bytes.extend_from_slice(op.as_bytes());
-        layout.names.write(&mut block.bytes);
-        if let Some(stamp) = stamp {
-            self.stamp.write(stamp, &mut block.bytes);
+        let mut pen = Pen::new(&mut block.bytes);
+        pen.put(br#"{"op":""#);
+        match op.as_bytes().as_array::<6>() {
+            Some(usual) => pen.put(usual),
+            None => pen.put_slice(op.as_bytes()),
         }
+        layout.names.put(&mut pen);
+        if let Some(stamp) = stamp {
+            self.stamp.put(stamp, &mut pen);
+        }
+        drop(pen);
         fields(self, block).inspect_err(|_| block.truncate(start))?;
         block.bytes.extend_from_slice(b"}\n");
         Ok(())
@@ -75,22 +79,30 @@ impl Encoder {
 
     fn row_fields(&mut self, layout: &Layout, row: &Row<'_>, block: &mut Block) -> Result<()> {
         let Self { reader, scratch, unchanged, .. } = self;
+        let (table, stamp) = (&*layout.table, row.stamp);
         unchanged.clear();
-        let mut members = Members { layout, stamp: row.stamp, scratch, unchanged };
         if !matches!(row.new, NewRow::None) {
             let start = open(br#","new":"#, &mut block.bytes);
+            let mut values = Values::new(layout, stamp, scratch, block);
             reader.read_new(
-                &layout.table,
+                table,
                 row,
                 #[inline(always)]
-                |index, value| members.write(index, value, block),
+                |index, value| values.member(index, value, unchanged),
             )?;
+            drop(values);
             close(start, *b"{}", &mut block.bytes);
         }
         if !matches!(row.old, OldRow::None) {
             let start = open(br#","old":"#, &mut block.bytes);
-            reader
-                .read_old(&layout.table, row, |index, value| members.write(index, value, block))?;
+            let mut values = Values::new(layout, stamp, scratch, block);
+            reader.read_old(
+                table,
+                row,
+                #[inline(always)]
+                |index, value| values.member(index, value, unchanged),
+            )?;
+            drop(values);
             close(start, *b"{}", &mut block.bytes);
         }
         if !unchanged.is_empty() {
@@ -123,7 +135,7 @@ impl Encoder {
             block.bytes.extend(head.bytes());
             (column.missing_value())
                 .and_then(|value| {
-                    write_value(layout, index, value, stamp, &mut self.scratch, block)
+                    Values::new(layout, stamp, &mut self.scratch, block).value(index, value)
                 })
                 .map_err(|cause| table.unreadable(Some(index), stamp, cause))?;
             block.bytes.push(b'}');
@@ -136,47 +148,58 @@ impl Encoder {
     }
 }
 
-/// Writes the members of a row's `new` and `old`.
-struct Members<'a> {
+/// Writes the values of a table's columns.
+struct Values<'a> {
     layout: &'a Layout,
     stamp: Option<Stamp>,
     scratch: &'a mut Vec<u8>,
-    unchanged: &'a mut Vec<u8>,
+    pen: Pen<'a>,
+    marks: &'a mut Marks,
 }
 
-impl Members<'_> {
+impl<'a> Values<'a> {
     #[inline(always)]
-    fn write(&mut self, index: usize, value: Value<'_>, block: &mut Block) -> Result<(), BadValue> {
+    fn new(
+        layout: &'a Layout,
+        stamp: Option<Stamp>,
+        scratch: &'a mut Vec<u8>,
+        Block { bytes, marks }: &'a mut Block,
+    ) -> Self {
+        Self { layout, stamp, scratch, pen: Pen::new(bytes), marks }
+    }
+
+    /// A member of `new` or `old`, or else a name in `unchanged`.
+    #[inline(always)]
+    fn member(
+        &mut self,
+        index: usize,
+        value: Value<'_>,
+        unchanged: &mut Vec<u8>,
+    ) -> Result<(), BadValue> {
         let column = &self.layout.columns[index];
         if matches!(value, Value::Unchanged(_)) {
-            self.unchanged.extend_from_slice(column.list_item());
+            unchanged.extend_from_slice(column.list_item());
             return Ok(());
         }
-        column.key.write(&mut block.bytes);
-        write_value(self.layout, index, value, self.stamp, self.scratch, block)
+        column.key.put(&mut self.pen);
+        self.value(index, value)
     }
-}
 
-#[inline(always)]
-fn write_value(
-    layout: &Layout,
-    index: usize,
-    value: Value<'_>,
-    stamp: Option<Stamp>,
-    scratch: &mut Vec<u8>,
-    block: &mut Block,
-) -> Result<(), BadValue> {
-    let (table, column) = (&layout.table, &layout.columns[index]);
-    match value {
-        Value::Datum(datum) if column.has_foreign => block.leave_gap(table, index, stamp, datum),
-        Value::Datum(datum) => {
-            let codec = &table.columns[index].codec;
-            value::datum(codec, column.class, datum, &table.charset, scratch, &mut block.bytes)
-        }
-        Value::Text(text) => value::text(column.class, text, &mut block.bytes),
-        Value::Null | Value::Unchanged(_) => {
-            block.bytes.extend_from_slice(b"null");
-            Ok(())
+    #[inline(always)]
+    fn value(&mut self, index: usize, value: Value<'_>) -> Result<(), BadValue> {
+        let (table, way) = (&self.layout.table, self.layout.columns[index].way);
+        match value {
+            Value::Datum(datum) if way == Way::Foreign => {
+                self.marks.leave_gap(self.pen.position(), table, index, self.stamp, datum)
+            }
+            Value::Datum(datum) => {
+                value::datum(way, (table, index), datum, self.scratch, &mut self.pen)
+            }
+            Value::Text(text) => self.pen.lend(|out| value::text(way, text, out)),
+            Value::Null | Value::Unchanged(_) => {
+                self.pen.put(b"null");
+                Ok(())
+            }
         }
     }
 }

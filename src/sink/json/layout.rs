@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::value;
-use crate::decode::scalar::{TextClass, print_timestamptz};
-use crate::decode::{Stamp, Table};
-use crate::wal::{Lsn, Xid};
+use super::value::Way;
+use crate::decode::scalar::{print_timestamptz, put_integer, put_lsn};
+use crate::decode::{Pen, Stamp, Table};
+use crate::wal::Lsn;
 
 /// Text that is written often. Most is short enough for a copy of fixed size, which needs no call.
 pub(super) struct Snippet<const N: usize> {
@@ -25,12 +25,10 @@ impl<const N: usize> From<String> for Snippet<N> {
 
 impl<const N: usize> Snippet<N> {
     #[inline(always)]
-    pub fn write(&self, out: &mut Vec<u8>) {
-        if self.text.len() <= N {
-            out.extend_from_slice(&self.padded);
-            out.truncate(out.len() - N + self.text.len());
-        } else {
-            out.extend_from_slice(&self.text);
+    pub fn put(&self, pen: &mut Pen<'_>) {
+        match self.text.len() {
+            length if length <= N => pen.put_prefix(&self.padded, length),
+            _ => pen.put_slice(&self.text),
         }
     }
 }
@@ -46,8 +44,7 @@ pub(super) struct Layout {
 pub(super) struct ColumnLayout {
     /// `,"name":`
     pub key: Snippet<32>,
-    pub class: TextClass,
-    pub has_foreign: bool,
+    pub way: Way,
 }
 
 impl Layout {
@@ -56,8 +53,7 @@ impl Layout {
         let oid = table.id.oid;
         let columns = table.columns.iter().map(|column| ColumnLayout {
             key: format!(",{}:", json!(column.name)).into(),
-            class: value::class(&column.codec),
-            has_foreign: column.codec.has_foreign(),
+            way: Way::of(&column.codec),
         });
         Self {
             table: table.clone(),
@@ -75,57 +71,36 @@ impl ColumnLayout {
     }
 }
 
-/// The text on either side of a line's own LSN.
+/// Writes a line's stamp, and keeps the part that a whole transaction shares.
 #[derive(Default)]
 pub(super) struct StampText {
-    of: Option<(Xid, Lsn, i64)>,
-    before: Vec<u8>,
-    after: Vec<u8>,
+    of: Option<(Lsn, i64)>,
+    /// From the quote that closes `lsn`.
+    commit: Vec<u8>,
 }
 
 impl StampText {
-    #[inline]
-    pub fn write(&mut self, stamp: Stamp, out: &mut Vec<u8>) {
-        let transaction = Some((stamp.xid, stamp.commit_lsn, stamp.commit_time));
-        if self.of != transaction {
+    #[inline(always)]
+    pub fn put(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
+        if self.of != Some((stamp.commit_lsn, stamp.commit_time)) {
             self.print(stamp);
-            self.of = transaction;
         }
-        out.extend_from_slice(&self.before);
-        write_lsn(stamp.lsn, out);
-        out.extend_from_slice(&self.after);
+        pen.put(br#","xid":"#);
+        put_integer(stamp.xid.0.into(), pen);
+        pen.put(br#","lsn":""#);
+        put_lsn(stamp.lsn, pen);
+        pen.put_slice(&self.commit);
     }
 
-    fn print(&mut self, stamp: Stamp) {
-        let Self { before, after, .. } = self;
-        before.clear();
-        before.extend_from_slice(br#","xid":"#);
-        before.extend_from_slice(itoa::Buffer::new().format(stamp.xid.0).as_bytes());
-        before.extend_from_slice(br#","lsn":""#);
-        after.clear();
-        after.extend_from_slice(br#"","commit_lsn":""#);
-        write_lsn(stamp.commit_lsn, after);
-        after.extend_from_slice(br#"","commit_time":""#);
-        print_timestamptz(stamp.commit_time, after);
-        after.push(b'"');
+    #[inline(never)]
+    fn print(&mut self, Stamp { commit_lsn, commit_time, .. }: Stamp) {
+        self.of = Some((commit_lsn, commit_time));
+        self.commit.clear();
+        let pen = &mut Pen::new(&mut self.commit);
+        pen.put(br#"","commit_lsn":""#);
+        put_lsn(commit_lsn, pen);
+        pen.put(br#"","commit_time":""#);
+        pen.lend(|out| print_timestamptz(commit_time, out));
+        pen.put(b"\"");
     }
-}
-
-/// What `Lsn`'s `Display` writes, without the cost of `fmt`.
-#[inline]
-fn write_lsn(lsn: Lsn, out: &mut Vec<u8>) {
-    let mut text = [b'/'; 17];
-    let mut at = text.len();
-    for (mut half, gap) in [(lsn.0 as u32, 1), ((lsn.0 >> 32) as u32, 0)] {
-        loop {
-            at -= 1;
-            text[at] = b"0123456789ABCDEF"[half as usize & 15];
-            half >>= 4;
-            if half == 0 {
-                break;
-            }
-        }
-        at -= gap;
-    }
-    out.extend_from_slice(&text[at..]);
 }

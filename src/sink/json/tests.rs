@@ -208,7 +208,7 @@ fn a_schema_line_follows_only_a_change_of_name_or_shape() {
 #[test]
 fn text_that_is_no_number_never_becomes_one() {
     let is_taken =
-        |text: &str| value::text(Scalar::Float8.text_class(), text.as_bytes(), &mut vec![]).is_ok();
+        |text: &str| value::text(value::Way::Float8, text.as_bytes(), &mut vec![]).is_ok();
     assert!(["0", "-0", "10.5", "1e+100", "-1.5e-07", "NaN"].into_iter().all(is_taken));
     assert!(!["", "-", "01", "1.", ".5", "1e+", "1,2", "pg_class"].into_iter().any(is_taken));
 }
