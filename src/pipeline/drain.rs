@@ -16,8 +16,11 @@ use crate::pump::{Chunk, Mark, Queue, Tracker};
 use crate::reorder::Reorder;
 use crate::runtime::{Consumer, Cores, Producer, Stop};
 use crate::sink::clickhouse::Identity;
-use crate::source::segments::WalDir;
+use crate::source::segments::{WalDir, WalReader};
 use crate::wal::Lsn;
+
+/// With fewer, reading plain files is not worth a thread.
+const CORES_FOR_INTAKE: usize = 4;
 
 pub struct Drain<'a> {
     pub wal_dir: &'a Path,
@@ -40,8 +43,12 @@ impl Drain<'_> {
         let out = self.out.map(|out| OutDir::create(out, self.wal_dir, &input)).transpose()?;
         let (cursor, serves_from) = (input.first_cursor()?, input.start());
         let start = Mark { cursor, serves_from, tracker: Tracker::new([]) };
-        let (intake, chunks) = Chunk::ring();
         let (cores, handover) = (Cores::allowed(), &Handover::default());
+        // A chunk that the pump has just read itself is still in its core's cache.
+        let pump_reads = cores.count() < CORES_FOR_INTAKE && !input.is_compressed();
+        let (free, chunks) =
+            Chunk::ring(if pump_reads && out.is_none() { 1 } else { Chunk::PER_RING });
+        let mut intake = Intake::new(self, &input, free);
         let (read, pumped) = std::thread::scope(|scope| {
             let (chunks, writer) = match out {
                 None => (chunks, None),
@@ -68,14 +75,26 @@ impl Drain<'_> {
             let (queue, decoder) = decoding.unzip();
             // With no decoder, the intake takes its core.
             let intake_slot = if decoder.is_some() { INTAKE_SLOT } else { DECODER_SLOT };
-            let read = cores.spawn(scope, &observed.stages, "intake", intake_slot, || {
-                self.read(&input, intake)
+            let (mut own_intake, reading) = match pump_reads {
+                true => (Some(intake), None),
+                false => {
+                    let read = move || {
+                        while intake.step() {}
+                        intake.end()
+                    };
+                    (None, Some(cores.spawn(scope, &observed.stages, "intake", intake_slot, read)))
+                }
+            };
+            let pumping = cores.spawn(scope, &observed.stages, "pump", PUMP_SLOT, move || {
+                let take =
+                    || own_intake.as_mut().is_none_or(Intake::step).then(|| chunks.take())?;
+                let pumped =
+                    pump_chunks(cluster, start, queue, take, |it| chunks.pass(it), observed, drop);
+                (pumped, own_intake.map(Intake::end))
             });
-            let pumped = cores.spawn(scope, &observed.stages, "pump", PUMP_SLOT, move || {
-                pump_chunks(cluster, start, queue, chunks, observed, drop, drop)
-            });
-            let ends = writer.into_iter().chain(decoder).try_for_each(join);
-            ends.map(|()| (join(read), join(pumped)))
+            writer.into_iter().chain(decoder).try_for_each(join)?;
+            let (pumped, read) = join(pumping);
+            Ok::<_, Error>((read.or(reading.map(join)).expect("one of them read"), pumped))
         })?;
         match pumped {
             // The intake runs ahead, so what it met lies past this.
@@ -128,21 +147,40 @@ impl Drain<'_> {
             Stop::default(),
         )
     }
+}
 
-    /// Returns where the files end.
-    fn read(&self, input: &WalDir, chunks: Producer<Chunk>) -> Result<Lsn> {
-        let expected = input.expected_bytes();
-        let mut reader = input.reader(input.start());
-        while let Some(mut chunk) = chunks.take() {
-            chunk.clear();
-            let count = reader.fill(chunk.spare())?;
-            chunk.advance(count);
-            if count == 0 || !chunks.send(chunk) {
-                break;
-            }
-            (self.progress)((reader.position() - input.start()) as u64, expected);
-        }
-        Ok(reader.position())
+/// Reads the segments into chunks.
+struct Intake<'a> {
+    progress: &'a (dyn Fn(u64, u64) + Sync),
+    input: &'a WalDir,
+    expected_bytes: u64,
+    reader: WalReader<'a>,
+    free: Producer<Chunk>,
+    failure: Option<Error>,
+}
+
+impl<'a> Intake<'a> {
+    fn new(drain: &Drain<'a>, input: &'a WalDir, free: Producer<Chunk>) -> Self {
+        let (reader, expected_bytes) = (input.reader(input.start()), input.expected_bytes());
+        Self { progress: drain.progress, input, expected_bytes, reader, free, failure: None }
+    }
+
+    /// Sends one chunk. False: there are no more, or nobody takes them.
+    fn step(&mut self) -> bool {
+        let Some(mut chunk) = self.free.take() else { return false };
+        chunk.clear();
+        let count = self.reader.fill(chunk.spare()).unwrap_or_else(|error| {
+            self.failure = Some(error);
+            0
+        });
+        chunk.advance(count);
+        (self.progress)((self.reader.position() - self.input.start()) as u64, self.expected_bytes);
+        count > 0 && self.free.send(chunk)
+    }
+
+    /// Where the files end.
+    fn end(self) -> Result<Lsn> {
+        self.failure.map_or(Ok(self.reader.position()), Err)
     }
 }
 

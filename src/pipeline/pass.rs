@@ -114,7 +114,7 @@ impl Pass<'_> {
             handover: &news.handover,
             requests: Some(requests),
         };
-        let (intake, chunks) = Chunk::ring();
+        let (intake, chunks) = Chunk::ring(Chunk::PER_RING);
         let (chunks, filtered) = chunks.then();
         observed.progress().begin_pass([
             chunks.occupancy(),
@@ -127,8 +127,13 @@ impl Pass<'_> {
                 .spawn(scope, &observed.stages, "intake", INTAKE_SLOT, || stream.run(intake, stop));
             let pumped = cores.spawn(scope, &observed.stages, "pump", PUMP_SLOT, || {
                 let keep_mark = |mark| news.marks.push(mark);
-                let note = |walked| reached.note(&news.history, walked);
-                pump_chunks(cluster, start, (hold, queue), chunks, observed, keep_mark, note)
+                let chunks = chunks;
+                let pass = |chunk: Chunk| {
+                    reached.note(&news.history, chunk.filtered_end());
+                    chunks.pass(chunk);
+                };
+                let take = || chunks.take();
+                pump_chunks(cluster, start, (hold, queue), take, pass, observed, keep_mark)
             });
             let published =
                 cores.spawn(scope, &observed.stages, "publisher", PUBLISHER_SLOT, || {

@@ -2,8 +2,6 @@
 
 use super::Observed;
 use crate::pump::{Chunk, Mark, Pump, RecordSink};
-use crate::runtime::Consumer;
-use crate::wal::Lsn;
 use crate::wal::frame::Invalid;
 use crate::wal::page::Cluster;
 
@@ -12,22 +10,21 @@ pub fn pump_chunks(
     cluster: Cluster,
     start: Mark,
     sink: impl RecordSink,
-    chunks: Consumer<Chunk>,
+    mut take: impl FnMut() -> Option<Chunk>,
+    pass: impl Fn(Chunk),
     observed: &Observed,
     mut keep_mark: impl FnMut(Mark),
-    before_handing_on: impl Fn(Lsn),
 ) -> Result<(), Invalid> {
     let mut pump = Pump::new(cluster, start, (sink, observed.skips().take()));
     let mut result = Ok(());
     while result.is_ok()
-        && let Some(mut chunk) = chunks.take()
+        && let Some(mut chunk) = take()
     {
         result = pump.process(&mut chunk, &mut observed.pump());
         pump.marks().for_each(&mut keep_mark);
         let walked = pump.walked();
-        before_handing_on(walked);
         // The publisher comes first: the decoder may be waiting for a boundary in this chunk.
-        chunks.pass(chunk);
+        pass(chunk);
         if pump.sink().flush(walked).is_err() {
             break;
         }

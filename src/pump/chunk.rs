@@ -8,7 +8,6 @@ use crate::wal::page::PAGE_BYTES;
 
 /// Small enough to stay in a core's second-level cache while it is walked.
 const ARENA_BYTES: usize = 256 << 10;
-const CHUNKS: usize = 32;
 
 pub struct Chunk {
     arena: Box<[u8]>,
@@ -40,8 +39,11 @@ impl Chunk {
     /// The most WAL that a walsender puts in one message.
     pub const MESSAGE_BYTES: usize = 16 * PAGE_BYTES;
 
-    pub fn ring() -> (Producer<Self>, Consumer<Self>) {
-        ring((0..CHUNKS).map(|_| Self::default()))
+    /// Enough for a ring between threads.
+    pub const PER_RING: usize = 32;
+
+    pub fn ring(chunks: usize) -> (Producer<Self>, Consumer<Self>) {
+        ring((0..chunks).map(|_| Self::default()))
     }
 
     /// Empties the chunk, and frees the room that a huge record took.

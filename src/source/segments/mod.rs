@@ -72,6 +72,12 @@ impl WalDir {
         self.start
     }
 
+    /// Whether the first segment is compressed, and so probably all.
+    pub fn is_compressed(&self) -> bool {
+        let first = self.file_at(self.start).map(|file| file.open_at(0));
+        matches!(first, Some(Ok(contents)) if contents.plain_bytes.is_none())
+    }
+
     /// The size of the segments up to the last one that is neither recycled nor zeroed.
     pub fn expected_bytes(&self) -> u64 {
         let is_unused = |&(&start, file): &(&Lsn, &WalFile)| {
