@@ -11,9 +11,11 @@ const BATCHES: usize = 32;
 const PREFETCH_BYTES: usize = 1024;
 const KEPT_ARENA_BYTES: usize = 1 << 20;
 
+/// It owns nothing, so a batch is cleared without being read back from another core.
+#[derive(Clone, Copy)]
 enum Entry {
     Record { head: Head, top: Xid, offset: usize, block_bytes: u32, main_bytes: u32 },
-    Boundary(Arc<Boundary>),
+    Boundary { index: usize },
 }
 
 pub enum Queued<'a> {
@@ -26,6 +28,7 @@ pub enum Queued<'a> {
 pub struct Batch {
     entries: Vec<Entry>,
     arena: Vec<u8>,
+    boundaries: Vec<Arc<Boundary>>,
     /// Every record before this is in this batch or an earlier one.
     pub walked: Lsn,
 }
@@ -38,7 +41,7 @@ impl Batch {
                 let (block, rest) = self.arena[offset..].split_at(block_bytes as usize);
                 Queued::Record(Record { head, top, block, main: &rest[..main_bytes as usize] })
             }
-            Entry::Boundary(ref boundary) => Queued::Boundary(boundary),
+            Entry::Boundary { index } => Queued::Boundary(&self.boundaries[index]),
         }
     }
 
@@ -63,6 +66,7 @@ impl Batch {
 
     fn clear(&mut self) {
         self.entries.clear();
+        self.boundaries.clear();
         self.arena.clear();
         self.arena.shrink_to(KEPT_ARENA_BYTES);
     }
@@ -108,7 +112,8 @@ impl RecordSink for Queue {
     }
 
     fn boundary(&mut self, boundary: &Arc<Boundary>) {
-        self.batch.entries.push(Entry::Boundary(Arc::clone(boundary)));
+        self.batch.entries.push(Entry::Boundary { index: self.batch.boundaries.len() });
+        self.batch.boundaries.push(Arc::clone(boundary));
     }
 
     fn flush(&mut self, walked: Lsn) -> Result<()> {

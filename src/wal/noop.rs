@@ -7,6 +7,8 @@ use super::record::{HEADER_BYTES, MAIN_LONG, MAIN_SHORT};
 /// `info`, the resource manager and padding.
 const NOOP_KIND: [u8; 4] = [0x20, 0, 0, 0];
 const KIND_OFFSET: usize = 16;
+const SHORT_FILL: usize = 32;
+const LONGEST_SHORT_BODY: usize = 2 * SHORT_FILL;
 const CACHED_LENGTHS: usize = 2 * PAGE_BYTES;
 
 pub struct Rewriter {
@@ -27,7 +29,14 @@ impl Rewriter {
     pub fn rewrite(&mut self, crc: impl Crc, record: &mut [u8]) {
         let (header, body) = record.split_at_mut(HEADER_BYTES);
         header[KIND_OFFSET..][..NOOP_KIND.len()].copy_from_slice(&NOOP_KIND);
-        body.fill(0);
+        match body.len() {
+            // Most index records. Two overlapping stores of fixed size spare them a call.
+            length @ SHORT_FILL..=LONGEST_SHORT_BODY => {
+                body[..SHORT_FILL].fill(0);
+                body[length - SHORT_FILL..].fill(0);
+            }
+            _ => body.fill(0),
+        }
         match body.len() {
             0 => {}
             length @ ..=257 => body[..2].copy_from_slice(&[MAIN_SHORT, (length - 2) as u8]),

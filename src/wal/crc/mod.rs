@@ -43,6 +43,11 @@ pub trait Crc: Copy {
         let state = self.word(portable::LEAD_STATES[extra], word(first, 0) & word(mask, 0));
         let mut state = self.word(state, word(first, 1) & word(mask, 1));
         for stride in strides {
+            // SAFETY: it does nothing. It keeps the loop rolled, with one branch to predict, not three.
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            unsafe {
+                std::arch::asm!("", options(nomem, nostack, preserves_flags))
+            };
             state = self.word(self.word(state, word(stride, 0)), word(stride, 1));
         }
         state
