@@ -4,7 +4,7 @@ use bytes::BufMut;
 
 use super::Module;
 use crate::catalog::{OutputFunction, Storage};
-use crate::pgwire::{Connection, PgError};
+use crate::pgwire::{Connection, PgError, Reply};
 
 const UNDEFINED_FILE: &str = "58P01";
 
@@ -27,8 +27,14 @@ impl Printer {
     ) -> Result<Vec<Vec<u8>>, PgError> {
         self.connection.send("SHOW walpump.batch")?;
         self.connection.send_copy_data(&encode_batch(values))?;
-        let rows = self.connection.rows().map_err(with_remedy)?;
-        Ok(rows.iter().map(|row| row.bytes(0).unwrap_or_default().to_vec()).collect())
+        let mut texts = Vec::with_capacity(values.len());
+        loop {
+            match self.connection.next_reply().map_err(with_remedy)? {
+                Reply::CopyData([text @ .., 0]) => texts.push(text.to_vec()),
+                Reply::Ready => return Ok(texts),
+                _ => {}
+            }
+        }
     }
 }
 

@@ -6,7 +6,7 @@
  *                              xids. Replay must stand still meanwhile.
  *   walpump.raw_arrays = on    anyarray results come as their stored bytes.
  *   SHOW walpump.batch         prints the values in the CopyData message that
- *                              follows the query.
+ *                              follows the query, each as a CopyData message.
  */
 #include "postgres.h"
 
@@ -189,11 +189,8 @@ receive_batch(StringInfo batch)
 
 /* A batch is a count, that many functions, then values, each after its function's index. */
 static void
-print_batch(DestReceiver *destination)
+print_batch(void)
 {
-	TupOutputState *rows = begin_tup_output_tupdesc(destination,
-													GetPGVariableResultDesc("walpump.batch"),
-													&TTSOpsVirtual);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "walpump value",
 												  ALLOCSET_DEFAULT_SIZES);
 	StringInfoData batch;
@@ -209,18 +206,14 @@ print_batch(DestReceiver *destination)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scratch);
 		uint32		index = pq_getmsgint(&batch, 4);
-		bool		is_null = false;
-		Datum		printed;
 
 		CHECK_FOR_INTERRUPTS();
 		if (index >= count)
 			elog(ERROR, "walpump.batch: function %u of %u", index, count);
-		printed = CStringGetTextDatum(OutputFunctionCall(&functions[index], read_datum(&batch)));
+		pq_puttextmessage('d', OutputFunctionCall(&functions[index], read_datum(&batch)));
 		MemoryContextSwitchTo(caller);
-		do_tup_output(rows, &printed, &is_null);
 		MemoryContextReset(scratch);
 	}
-	end_tup_output(rows);
 }
 
 /* SET and SHOW take no snapshot, so replay has none to cancel. */
@@ -233,7 +226,7 @@ run_utility(PlannedStmt *plan, const char *sql, bool read_only_tree,
 
 	if (IsA(statement, VariableShowStmt) &&
 		strcmp(((VariableShowStmt *) statement)->name, "walpump.batch") == 0)
-		print_batch(destination);
+		print_batch();
 	else
 		standard_ProcessUtility(plan, sql, read_only_tree, context, parameters, environment,
 								destination, completion);
