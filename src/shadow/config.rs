@@ -129,8 +129,8 @@ fn server_settings(settings: &Settings, control: &Control) -> String {
         max_prepared_transactions,
         max_locks_per_transaction,
     } = settings.limits.max(control.limits).max(ours);
-    let min_wal_mib = 2 * (control.segment_size.bytes() >> 20);
-    let max_wal_mib = min_wal_mib.max(64);
+    // Enough for old segments to be used again, which is much cheaper than making new ones.
+    let wal_mib = (2 * (control.segment_size.bytes() >> 20)).max(256);
     // Replay stops at a commit whose origin finds no free state, and origin ids have 16 bits.
     let origins = u16::MAX;
     let by_major = match settings.major {
@@ -144,8 +144,8 @@ fn server_settings(settings: &Settings, control: &Control) -> String {
         "{SERVER}
 port = {PORT}
 primary_conninfo = 'host={STATE_DIR_IN_SHADOW} port={WALSENDER_PORT} user=walpump'
-min_wal_size = {min_wal_mib}MB
-max_wal_size = {max_wal_mib}MB
+min_wal_size = {wal_mib}MB
+max_wal_size = {wal_mib}MB
 max_connections = {max_connections}
 max_worker_processes = {max_worker_processes}
 max_wal_senders = {max_wal_senders}

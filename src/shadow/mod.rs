@@ -11,6 +11,7 @@ mod module;
 mod owner;
 mod process;
 mod publisher;
+mod wal_files;
 mod walsender;
 
 use std::path::{Path, PathBuf};

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use nix::sys::socket::{setsockopt, sockopt};
 use zerocopy::IntoBytes;
 
+use super::wal_files::WalFiles;
 use super::{Owner, WALSENDER_PORT, socket_path};
 use crate::error::{Context, Result};
 use crate::pgwire::replication::{StandbyStatus, WalData};
@@ -62,6 +62,7 @@ struct Shared {
 
 pub struct Walsender {
     shared: Arc<Shared>,
+    files: WalFiles,
     path: PathBuf,
 }
 
@@ -82,7 +83,7 @@ impl Walsender {
                 server.update(|link| (link.request, link.applied) = (None, Lsn::NONE));
             }
         })?;
-        Ok(Self { shared, path })
+        Ok(Self { shared, files: WalFiles::new(state_dir, cluster.segment_size), path })
     }
 
     /// The shadow is not answered before the first call.
@@ -154,9 +155,11 @@ impl Walsender {
             }
             // A frame that ends inside a record must end with a page, or replay sees a bad CRC.
             let until = end.min(timeline_end).min(page::floor(request.next + FRAME_BYTES));
+            let until = until.min(self.shared.cluster.segment_size.ceil(request.next + 1));
             let sent = if until > request.next {
-                let header = WalData::new(request.next, until);
                 let wal = &bytes[request.next - lsn..until - lsn];
+                let placed = self.files.place(request.timeline, request.next, wal);
+                let (header, wal) = (WalData::new(request.next + placed, until), &wal[placed..]);
                 write_frame(&request.socket, b'd', [header.as_bytes(), wal], stop).map(|()| until)
             } else {
                 write_frame(&request.socket, b'c', [&[], &[]], stop).map(|()| Lsn::NONE)
@@ -230,7 +233,6 @@ impl Shared {
 
     fn serve(&self, socket: &Arc<UnixStream>) -> io::Result<()> {
         socket.set_write_timeout(Some(POLL))?;
-        setsockopt(&**socket, sockopt::SndBuf, &(4 * FRAME_BYTES))?;
         let (mut input, mut body, mut out) = (BufReader::new(&**socket), Vec::new(), Vec::new());
         frame::read_untagged(&mut input, MESSAGE_LIMIT_BYTES, &mut body)?;
         backend::welcome(&mut out, &format!("{}.0", self.cluster.major));
