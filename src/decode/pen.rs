@@ -49,8 +49,8 @@ impl<'a> Pen<'a> {
     #[inline(always)]
     pub fn lend<T>(&mut self, work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         self.settle();
-        // If `work` panics, the drop must not trust the old length.
-        self.length = 0;
+        // If `work` panics, nothing may trust what the buffer was.
+        (self.length, self.capacity) = (0, 0);
         let result = work(self.buffer);
         (self.start, self.length, self.capacity) =
             (self.buffer.as_mut_ptr(), self.buffer.len(), self.buffer.capacity());
