@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use walpump::source::segments::WalDir;
 use walpump::wal::frame::Span;
 use walpump::wal::page::{self, PAGE_BYTES};
 use walpump::wal::{Lsn, Major};
@@ -40,7 +41,8 @@ fn assert_refused(wal: &Wal, at: Lsn, what: &str) {
     let out = Wal::read(&drained.out);
     assert!(out.bytes.iter().skip(at - out.start).all(|&byte| byte == 0), "{what}");
     assert_eq!(out.records().len(), drained.records(), "{what}");
-    assert!(Wal::read(&dir).bytes == wal.bytes, "{what}");
+    let input = WalDir::open(&dir).unwrap().read(wal.start, wal.bytes.len()).unwrap();
+    assert!(input == wal.bytes, "{what}: the input was changed");
 }
 
 type Damage = (&'static str, fn(&mut [u8]));
