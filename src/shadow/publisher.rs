@@ -12,7 +12,7 @@ use crate::runtime::{Consumer, Stop};
 use crate::wal::{Limits, Lsn};
 
 const IDLE: Duration = Duration::from_millis(100);
-/// While a capture waits for the shadow to open.
+/// While a capture waits for the shadow to open, or replay for word of more WAL.
 const IMPATIENT: Duration = Duration::from_millis(2);
 
 /// Why publication ended before the chunks did.
@@ -55,10 +55,15 @@ impl Publisher<'_> {
             if has_arrears && is_record_end {
                 holder.settle(published)?;
             }
-            let chunk = match chunks.take_within(if has_arrears { IMPATIENT } else { IDLE }) {
+            let is_awaited = has_arrears || self.walsender.has_unannounced();
+            let chunk = match chunks.take_within(if is_awaited { IMPATIENT } else { IDLE }) {
                 Ok(chunk) => chunk,
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                Err(RecvTimeoutError::Disconnected) => {
+                    self.walsender.announce(self.stop);
+                    return Ok(());
+                }
                 Err(RecvTimeoutError::Timeout) => {
+                    self.walsender.announce(self.stop);
                     self.walsender.check_sent(published)?;
                     continue;
                 }

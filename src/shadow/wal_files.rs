@@ -1,8 +1,5 @@
 //! Writes filtered WAL straight into the shadow's segment files, which spares it four copies on the
 //! way through the walreceiver.
-//!
-//! A walreceiver writes each frame at the position that the frame names, syncs that file, and lets
-//! replay go as far. So a frame with only the last byte of a span publishes all of it.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -24,18 +21,17 @@ impl WalFiles {
         Self { dir: state_dir.join(DATA_DIR).join("pg_wal"), segment_size }
     }
 
-    /// Writes the front of `wal`, which lies in one segment, and returns how much that was.
+    /// Writes `wal`, which lies in one segment, and returns whether it did.
     ///
     /// Only the shadow makes segment files, as it may rename an old one over a new name at any time.
     /// If the file is not there yet, or the write fails, all is left to the walreceiver.
-    pub fn place(&self, timeline: Timeline, at: Lsn, wal: &[u8]) -> usize {
+    pub fn place(&self, timeline: Timeline, at: Lsn, wal: &[u8]) -> bool {
         if wal.len() < LEAST_BYTES {
-            return 0;
+            return false;
         }
         let name = SegmentName::holding(at, timeline, self.segment_size).to_string();
         let file =
             File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(self.dir.join(name));
-        let (front, offset) = (&wal[..wal.len() - 1], self.segment_size.offset(at) as u64);
-        file.and_then(|file| file.write_all_at(front, offset)).map_or(0, |()| front.len())
+        file.and_then(|file| file.write_all_at(wal, self.segment_size.offset(at) as u64)).is_ok()
     }
 }

@@ -23,6 +23,8 @@ use crate::wal::{History, Lsn, Timeline};
 const MESSAGE_LIMIT_BYTES: usize = 10_000;
 /// The walreceiver buffers a frame whole.
 const FRAME_BYTES: usize = 512 << 10;
+/// Each frame wakes the walreceiver, replay and us, and costs a sync.
+const MOST_UNANNOUNCED_BYTES: usize = 2 << 20;
 /// How soon a wait notices a stop. Progress wakes it at once.
 const POLL: Duration = Duration::from_millis(50);
 
@@ -40,6 +42,25 @@ struct Request {
     socket: Arc<UnixStream>,
     timeline: Timeline,
     next: Lsn,
+    /// WAL from here to `next` is in the shadow's file, which its walreceiver does not know yet.
+    announced: Lsn,
+    last_byte: u8,
+}
+
+impl Request {
+    /// Sends the bytes that end at `next`.
+    fn send(self, wal: &[u8], stop: &Stop) -> io::Result<Self> {
+        let header = WalData::new(Lsn(self.next.0 - wal.len() as u64), self.next);
+        write_frame(&self.socket, b'd', [header.as_bytes(), wal], stop)?;
+        Ok(Self { announced: self.next, ..self })
+    }
+
+    /// A walreceiver writes a frame where the frame says, syncs that file, and lets replay go as
+    /// far. So a frame with only the last byte publishes all before it.
+    fn announce(self, stop: &Stop) -> io::Result<Self> {
+        let last = [self.last_byte];
+        if self.announced < self.next { self.send(&last, stop) } else { Ok(self) }
+    }
 }
 
 #[derive(Default)]
@@ -121,6 +142,7 @@ impl Walsender {
 
     /// Waits until the shadow has replayed up to `lsn`, which must have been sent.
     pub fn wait_applied(&self, lsn: Lsn, stop: &Stop) -> Result<(), Unsent> {
+        self.announce(stop);
         let outcome = |link: &Link| match &link.request {
             _ if link.applied >= lsn => Some(Ok(())),
             Some(request) if request.next < lsn => Some(Err(Unsent::Behind(request.next))),
@@ -136,8 +158,21 @@ impl Walsender {
     }
 
     /// Sends whatever the shadow lacks of `bytes`, which start at `lsn` and end between records.
+    /// Replay may not see them before [`Self::announce`].
     pub fn send(&self, lsn: Lsn, bytes: &[u8], stop: &Stop) -> Result<(), Unsent> {
         self.waiting(|| self.write(lsn, bytes, stop))
+    }
+
+    pub fn has_unannounced(&self) -> bool {
+        self.shared.link().request.as_ref().is_some_and(|request| request.announced < request.next)
+    }
+
+    /// Lets replay go as far as has been sent.
+    pub fn announce(&self, stop: &Stop) {
+        let request = self.shared.link().request.clone();
+        if let Some(request) = request {
+            self.step(request, |request| request.announce(stop).map(Some));
+        }
     }
 
     fn write(&self, lsn: Lsn, bytes: &[u8], stop: &Stop) -> Result<(), Unsent> {
@@ -155,27 +190,36 @@ impl Walsender {
             }
             // A frame that ends inside a record must end with a page, or replay sees a bad CRC.
             let until = end.min(timeline_end).min(page::floor(request.next + FRAME_BYTES));
-            let until = until.min(self.shared.cluster.segment_size.ceil(request.next + 1));
-            let sent = if until > request.next {
+            let segment_end = self.shared.cluster.segment_size.ceil(request.next + 1);
+            let until = until.min(segment_end);
+            self.step(request, |request| {
+                if until <= request.next {
+                    let Request { socket, .. } = request.announce(stop)?;
+                    return write_frame(&socket, b'c', [&[], &[]], stop).map(|()| None);
+                }
                 let wal = &bytes[request.next - lsn..until - lsn];
-                let placed = self.files.place(request.timeline, request.next, wal);
-                let (header, wal) = (WalData::new(request.next + placed, until), &wal[placed..]);
-                write_frame(&request.socket, b'd', [header.as_bytes(), wal], stop).map(|()| until)
-            } else {
-                write_frame(&request.socket, b'c', [&[], &[]], stop).map(|()| Lsn::NONE)
-            };
-            if sent.is_err() {
-                _ = request.socket.shutdown(Shutdown::Both);
-            }
-            let mut link = self.shared.link();
-            let is_current = |current: &mut Request| {
-                Arc::ptr_eq(&current.socket, &request.socket)
-                    && current.timeline == request.timeline
-            };
-            if let Some(current) = link.request.take_if(is_current) {
-                let next = sent.ok().filter(|&next| next != Lsn::NONE);
-                link.request = next.map(|next| Request { next, ..current });
-            }
+                let is_placed = self.files.place(request.timeline, request.next, wal);
+                let request = Request { next: until, last_byte: wal[wal.len() - 1], ..request };
+                // The walreceiver syncs only the files that a frame has named.
+                let is_due =
+                    until == segment_end || until - request.announced >= MOST_UNANNOUNCED_BYTES;
+                Ok(Some(match (is_placed, is_due) {
+                    (false, _) => request.send(wal, stop)?,
+                    (true, true) => request.announce(stop)?,
+                    (true, false) => request,
+                }))
+            });
+        }
+    }
+
+    /// Writes without the lock, so the shadow may make another request meanwhile. `None` ends it.
+    fn step(&self, request: Request, write: impl FnOnce(Request) -> io::Result<Option<Request>>) {
+        let (socket, timeline) = (Arc::clone(&request.socket), request.timeline);
+        let after = write(request).inspect_err(|_| _ = socket.shutdown(Shutdown::Both));
+        let mut link = self.shared.link();
+        let is_same = |it: &Request| Arc::ptr_eq(&it.socket, &socket) && it.timeline == timeline;
+        if link.request.as_ref().is_some_and(is_same) {
+            link.request = after.ok().flatten();
         }
     }
 }
@@ -245,7 +289,9 @@ impl Shared {
                     if let Some((timeline, next)) = self.answer(&command, &mut out)? {
                         (&**socket).write_all(&std::mem::take(&mut out))?;
                         streamed = timeline;
-                        let request = Request { socket: Arc::clone(socket), timeline, next };
+                        let socket = Arc::clone(socket);
+                        let request =
+                            Request { socket, timeline, next, announced: next, last_byte: 0 };
                         self.update(|link| link.request = Some(request));
                     }
                 }
