@@ -338,7 +338,10 @@ impl Deliverer {
         let boundaries = &committed.transaction.boundaries;
         let needs =
             |boundary: &Arc<Boundary>| !is_emitted || catalogs.need(boundary) != Need::Nothing;
-        boundaries.iter().any(needs) || self.blindness(committed.outcome.database).is_some()
+        // A restart or a load takes in entries early, and what they drop then looks unknown.
+        catalogs.has_timeline(committed.outcome.xid)
+            || boundaries.iter().any(needs)
+            || self.blindness(committed.outcome.database).is_some()
     }
 
     fn blindness(&self, database: Oid) -> Option<&Blindness> {

@@ -142,6 +142,24 @@ fn shapes_survive_restarts_of_walpump_and_of_the_source() {
 }
 
 #[test]
+fn a_drop_is_emitted_when_a_restart_comes_before_its_commit() {
+    each_major(|major| {
+        let source = source(major);
+        source.sql(&format!("{T} CREATE TABLE gone (id int)"));
+        let follower = Follower::to_file(&source);
+        follower.catch_up();
+        let mut a = source.session();
+        a.run("BEGIN; DROP TABLE gone; INSERT INTO t VALUES (1, 'a')");
+        source.sql(FLUSH);
+        follower.catch_up();
+        a.run("COMMIT");
+        follower.catch_up();
+        let changes = follower.changes().only(|line| line.op() != "schema");
+        assert_eq!(changes.summaries(), ["drop gone", "insert t 1,a"]);
+    });
+}
+
+#[test]
 fn transactions_open_at_the_first_start_are_waited_for() {
     each_major(|major| {
         let source = source(major);

@@ -19,7 +19,7 @@ use crate::support::{Changes, Follower, Outcome, Running, Source, Walpump};
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 /// Makes the records of open transactions durable, and so sends them.
-const FLUSH: &str = "SELECT pg_logical_emit_message(true, 'flush', '')";
+pub const FLUSH: &str = "SELECT pg_logical_emit_message(true, 'flush', '')";
 
 /// It keeps its WAL, for [`drain`], and has the tablespace `spare`.
 pub fn source(major: Major) -> Source {
