@@ -134,5 +134,10 @@ pub fn assert_equal(source: &Source, server: &ClickHouse) {
     in_sink.retain(|name, _| !is_emptied_root(source, server, name));
     faults.extend(in_sink.keys().map(|name| format!("{name} is not in the source\n")));
     faults += &source.sql(&script);
-    assert!(faults.is_empty(), "ClickHouse differs from the source:\n{faults}");
+    let notes = format!("SELECT name, comment FROM system.tables WHERE database = '{DATABASE}'");
+    assert!(
+        faults.is_empty(),
+        "ClickHouse differs from the source:\n{faults}\n{}",
+        server.sql(&notes)
+    );
 }

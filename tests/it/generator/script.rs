@@ -15,6 +15,10 @@ const SESSION: &str = "SET lock_timeout = '5ms'; SET search_path = public, other
 const SETTLE: &str = r"SELECT format('COMMIT PREPARED %L', gid) FROM pg_prepared_xacts \gexec";
 const CLEAR: &str = "SET client_min_messages = error;
 DROP SCHEMA IF EXISTS public, other, away CASCADE; CREATE SCHEMA public;";
+const FOLLOW: &str = "-- start walpump";
+const RESTART: &str = "-- restart walpump";
+const KILL: &str = "-- kill walpump and start it again";
+const COMPARE: &str = "-- commit all, stop walpump, catch up, compare";
 
 #[derive(Clone)]
 pub enum Step {
@@ -22,6 +26,8 @@ pub enum Step {
     Sql(usize, String),
     /// walpump runs from here to the next comparison.
     Follow,
+    /// If it runs, lets it take what there is, ends it and starts it again.
+    Restart { kill: bool },
     /// Commits all that is open, and compares both sinks with the source.
     Compare,
 }
@@ -30,8 +36,25 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sql(connection, statement) => write!(f, "/* {connection} */ {statement};"),
-            Self::Follow => f.write_str("-- start walpump"),
-            Self::Compare => f.write_str("-- commit all, catch up, compare, stop walpump"),
+            Self::Follow => f.write_str(FOLLOW),
+            Self::Restart { kill } => f.write_str(if *kill { KILL } else { RESTART }),
+            Self::Compare => f.write_str(COMPARE),
+        }
+    }
+}
+
+impl Step {
+    /// Reads a line as a failure prints it.
+    pub fn parse(line: &str) -> Self {
+        let sql = || {
+            let (number, statement) = line.strip_prefix("/* ")?.split_once(" */ ")?;
+            Some(Self::Sql(number.parse().ok()?, statement.strip_suffix(';')?.into()))
+        };
+        match line {
+            FOLLOW => Self::Follow,
+            RESTART | KILL => Self::Restart { kill: line == KILL },
+            COMPARE => Self::Compare,
+            _ => sql().unwrap_or_else(|| panic!("this is no step: {line}")),
         }
     }
 }
@@ -85,8 +108,23 @@ impl World<'_> {
                 self.running = vec![self.file.spawn(), self.replica.spawn()];
             }
             Step::Follow => {}
+            &Step::Restart { kill } => self.restart(kill),
             Step::Compare => self.compare(),
         }
+    }
+
+    fn restart(&mut self, kill: bool) {
+        self.source.sql(ddl::FLUSH);
+        let followed = [&self.file, &self.replica].into_iter().zip(self.running.drain(..));
+        let restart = |(follower, mut running): (&Follower, Running)| {
+            follower.wait_for_replay(&mut running);
+            match kill {
+                true => _ = running.kill(),
+                false => _ = running.terminate().succeeds(),
+            }
+            follower.spawn()
+        };
+        self.running = followed.map(restart).collect();
     }
 
     fn compare(&mut self) {
