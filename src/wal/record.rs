@@ -67,6 +67,17 @@ struct BlockHeader {
 
 #[derive(FromBytes, Immutable, KnownLayout)]
 #[repr(C, packed)]
+struct UsualShape {
+    _header: RecordHeader,
+    block: BlockHeader,
+    locator: Locator,
+    number: u32,
+    main_id: u8,
+    main_bytes: u8,
+}
+
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
 struct ImageHeader {
     bytes: u16,
     hole_offset: u16,
@@ -144,6 +155,32 @@ pub struct Layout {
 /// It reads no payload.
 #[inline(always)]
 pub fn walk(record: &[u8], mut visit: impl FnMut(Block)) -> Result<Layout, Malformed> {
+    let Some((layout, block)) = usual_shape(record) else { return walk_any(record, visit) };
+    visit(block);
+    Ok(layout)
+}
+
+/// Most records name one page, with no image, and have short main data. This takes them in
+/// one branch, and leaves all else to [`walk_any`].
+#[inline(always)]
+fn usual_shape(record: &[u8]) -> Option<(Layout, Block)> {
+    let (usual, payloads) = UsualShape::ref_from_prefix(record).ok()?;
+    let &UsualShape { block: BlockHeader { id, flags, data_bytes }, locator, number, .. } = usual;
+    let is_usual = (id == 0)
+        & (flags & (HAS_IMAGE | SAME_RELATION) == 0)
+        & ((flags & HAS_DATA != 0) == (data_bytes != 0))
+        & (usual.main_id == MAIN_SHORT)
+        & (payloads.len() == usize::from(data_bytes) + usize::from(usual.main_bytes));
+    let (main_bytes, payloads) = (usual.main_bytes.into(), size_of::<UsualShape>() as u32);
+    let (fork, payload_offset, image_bytes) = (flags & FORK_MASK, 0, 0);
+    is_usual.then_some((
+        Layout { main_bytes, payloads, ..Layout::default() },
+        Block { id: 0, fork, locator, number, payload_offset, image_bytes, data_bytes },
+    ))
+}
+
+#[inline(always)]
+fn walk_any(record: &[u8], mut visit: impl FnMut(Block)) -> Result<Layout, Malformed> {
     let mut fields = Fields(record);
     fields.bytes(HEADER_BYTES)?;
     let mut layout = Layout::default();
@@ -261,4 +298,28 @@ pub fn parse(record: &[u8]) -> Result<Parsed<'_>, Malformed> {
         blocks: blocks.into_iter().map(resolve).collect(),
         main: layout.main(record),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_shape_is_read_as_any_other_whichever_byte_is_changed() {
+        let mut taken = 0;
+        for (flags, data_bytes, main_bytes) in [(HAS_DATA, 16, 2), (1, 0, 8), (HAS_DATA, 3, 0)] {
+            let mut record: Vec<u8> = (0..46 + data_bytes + main_bytes).collect();
+            record[24..28].copy_from_slice(&[0, flags, data_bytes, 0]);
+            record[44..46].copy_from_slice(&[MAIN_SHORT, main_bytes]);
+            for (at, byte) in (24..46).flat_map(|at| (0..=255).map(move |byte| (at, byte))) {
+                let (mut changed, mut blocks) = (record.clone(), Vec::new());
+                changed[at] = byte;
+                let Some((layout, block)) = usual_shape(&changed) else { continue };
+                assert_eq!(walk_any(&changed, |block| blocks.push(block)), Ok(layout));
+                assert_eq!(blocks, [block]);
+                taken += 1;
+            }
+        }
+        assert!(taken > 3 * 16 * 256);
+    }
 }
