@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
@@ -19,19 +21,40 @@ const COVERED_HEADER_BYTES: usize = HEADER_BYTES - 4;
 const STRIDE: usize = 16;
 /// A stride of zeros, then a stride of ones.
 static LEAD_MASK: [u8; 2 * STRIDE] = zerocopy::transmute!([[0u8; STRIDE], [0xFF; STRIDE]]);
-/// From here on, folding with carry-less multiplies repays its set-up.
-const FOLD_FROM_BYTES: usize = 512;
+
+#[inline(always)]
+fn long_body(body: &[u8]) -> u32 {
+    !crc_fast::crc32_iscsi(body)
+}
+
+/// Keeps a short loop from being unrolled, so that it has one branch to predict and not three.
+#[inline(always)]
+fn keep_rolled() {
+    // SAFETY: it does nothing.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
 
 /// One CRC step, on a CPU known to support it.
 pub trait Crc: Copy {
+    /// From this size of body on, folding with carry-less multiplies repays its set-up.
+    const FOLD_FROM_BYTES: usize = 488;
+
     fn word(self, state: u32, word: u64) -> u32;
     fn half_word(self, state: u32, half_word: u32) -> u32;
+
+    #[inline(always)]
+    fn fold(self, body: &[u8]) -> u32 {
+        long_body(body)
+    }
 
     /// The state after a record's body, which the CRC covers first.
     #[inline(always)]
     fn body(self, record: &[u8]) -> u32 {
-        if record.len() >= FOLD_FROM_BYTES {
-            return !crc_fast::crc32_iscsi(&record[HEADER_BYTES..]);
+        if record.len() >= HEADER_BYTES + Self::FOLD_FROM_BYTES {
+            return self.fold(&record[HEADER_BYTES..]);
         }
         // Whole strides only: start early, inside the header, and mask the extra bytes to zero.
         // `LEAD_STATES` undoes their effect. A tail loop would be one more mispredicted branch.
@@ -43,11 +66,7 @@ pub trait Crc: Copy {
         let state = self.word(portable::LEAD_STATES[extra], word(first, 0) & word(mask, 0));
         let mut state = self.word(state, word(first, 1) & word(mask, 1));
         for stride in strides {
-            // SAFETY: it does nothing. It keeps the loop rolled, with one branch to predict, not three.
-            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-            unsafe {
-                std::arch::asm!("", options(nomem, nostack, preserves_flags))
-            };
+            keep_rolled();
             state = self.word(self.word(state, word(stride, 0)), word(stride, 1));
         }
         state
@@ -84,6 +103,10 @@ pub trait WithCrc {
 
 /// Runs `work` with the fastest CRC that this CPU has.
 pub fn with_fastest<W: WithCrc>(work: W) -> W::Output {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(wide) = avx512::Wide::detect() {
+        return wide.run(work);
+    }
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if let Some(hardware) = Hardware::detect() {
         return hardware.run(work);
@@ -108,13 +131,17 @@ mod tests {
     #[test]
     fn hardware_and_portable_match_the_standard_at_every_length_and_alignment() {
         let bytes: Vec<u8> =
-            (0..700u32).map(|n| (n.wrapping_mul(2654435761) >> 24) as u8).collect();
+            (0..1200u32).map(|n| (n.wrapping_mul(2654435761) >> 24) as u8).collect();
         for start in 0..8 {
             for end in start + HEADER_BYTES..bytes.len() {
                 let record = &bytes[start..end];
                 let expected = crc_fast::crc32_iscsi(&[&record[24..], &record[..20]].concat());
                 assert_eq!(Portable.record(record), expected, "portable, {start}..{end}");
-                assert_eq!(with_fastest(Of(record)), expected, "hardware, {start}..{end}");
+                assert_eq!(with_fastest(Of(record)), expected, "fastest, {start}..{end}");
+                #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+                if let Some(hardware) = Hardware::detect() {
+                    assert_eq!(hardware.run(Of(record)), expected, "hardware, {start}..{end}");
+                }
             }
         }
     }

@@ -4,16 +4,22 @@ use super::{Crc, STRIDE};
 
 const POLYNOMIAL: u32 = 0x82F6_3B78;
 
+/// The state after this many zero bits or, for a negative count, before them.
+pub(super) const fn shifted(mut state: u32, mut bits: isize) -> u32 {
+    while bits != 0 {
+        state = match bits > 0 {
+            true => (state >> 1) ^ ((state & 1) * POLYNOMIAL),
+            false => (state ^ ((state >> 31) * POLYNOMIAL)) << 1 | state >> 31,
+        };
+        bits -= bits.signum();
+    }
+    state
+}
+
 static TABLE: [u32; 256] = {
-    let mut table = [0; 256];
-    let mut byte = 0;
+    let (mut table, mut byte) = ([0; 256], 0);
     while byte < 256 {
-        let (mut state, mut bit) = (byte as u32, 0);
-        while bit < 8 {
-            state = (state >> 1) ^ ((state & 1) * POLYNOMIAL);
-            bit += 1;
-        }
-        table[byte] = state;
+        table[byte] = shifted(byte as u32, 8);
         byte += 1;
     }
     table
@@ -21,15 +27,10 @@ static TABLE: [u32; 256] = {
 
 /// `LEAD_STATES[n]` becomes the initial state, all ones, after `n` zero bytes.
 pub(super) static LEAD_STATES: [u32; STRIDE] = {
-    let mut states = [!0; STRIDE];
-    let (mut state, mut bits) = (!0u32, 1);
-    while bits < 8 * STRIDE {
-        let carried = state >> 31;
-        state = (state ^ (carried * POLYNOMIAL)) << 1 | carried;
-        if bits % 8 == 0 {
-            states[bits / 8] = state;
-        }
-        bits += 1;
+    let (mut states, mut bytes) = ([0; STRIDE], 0);
+    while bytes < STRIDE {
+        states[bytes] = shifted(!0, -8 * bytes as isize);
+        bytes += 1;
     }
     states
 };
