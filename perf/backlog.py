@@ -119,3 +119,5 @@ def backlog_of(rig: Rig, name: str) -> Iterator[Backlog]:
         if not saved.exists():
             make(rig, Workload.named(name), source, home)
         yield Backlog(rig, source, home, **json.loads(saved.read_text()))
+    if not rig.keeps_backlogs:
+        shutil.rmtree(home)

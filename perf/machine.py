@@ -20,6 +20,7 @@ def describe(rig: Rig) -> dict[str, str]:
         "CPU": model[1] if model else platform.machine(),
         "cores": f"{cores} of {os.cpu_count()}",
         "memory": f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.0f} GiB",
+        "kept warm": f"{rig.warm_gib} GiB",
         "kernel": platform.release(),
         "file system": said("stat", "--file-system", "--format=%T", rig.work),
         "PostgreSQL": said(rig.pg_bin / "postgres", "--version"),

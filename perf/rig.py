@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import mmap
 import os
 import subprocess
 import tempfile
@@ -24,6 +25,8 @@ class Rig:
     work: Path
     scale: float
     checkpoint_seconds: float | None
+    warm_gib: int
+    keeps_backlogs: bool
     runs: int = 1
     sides: list[str] | None = None
     workloads: list[str] | None = None
@@ -70,6 +73,17 @@ def scratch(parent: Path) -> Iterator[Path]:
         yield Path(name)
 
 
+@contextmanager
+def warm_memory(gib: int) -> Iterator[None]:
+    """Some virtual machines hand large free blocks back to their host, and then pay many times the
+    usual price to touch them. Holding a page of each block keeps the rest both free and at hand."""
+    block = 256 << 10
+    with mmap.mmap(-1, max(gib << 30, block), mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as memory:
+        for start in range(0, len(memory), block):
+            memory.madvise(mmap.MADV_DONTNEED, start, block - mmap.PAGESIZE)
+        yield
+
+
 def core_list(text: str) -> set[int]:
     spans = [[int(core) for core in span.split("-")] for span in text.split(",")]
     return {core for span in spans for core in range(span[0], span[-1] + 1)}
@@ -80,6 +94,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     option("--scale", type=float, default=1.0, help="times the usual size")
     option("--checkpoint-every", type=float, metavar="SECONDS", help="while a backlog is made")
     option("--cores", type=core_list, metavar="LIST", help="for every process, such as 0,2-3")
+    option(
+        "--warm",
+        type=int,
+        default=0,
+        metavar="GIB",
+        help="keep this much free memory from going back to a virtual machine's host",
+    )
     option(
         "--work",
         type=Path,
@@ -94,8 +115,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def set_up(args: argparse.Namespace, walpump: Path) -> Iterator[Rig]:
     if args.cores:
         os.sched_setaffinity(0, args.cores)
-    with scratch(Path("/dev/shm")) as temporary:
+    with scratch(Path("/dev/shm")) as temporary, warm_memory(args.warm):
         work = (args.work or temporary).resolve()
         work.mkdir(parents=True, exist_ok=True)
         pg_bin = (args.pg_bin or find_bin()).resolve()
-        yield Rig(walpump.resolve(), pg_bin, work, args.scale, args.checkpoint_every)
+        sizes = args.scale, args.checkpoint_every, args.warm
+        yield Rig(walpump.resolve(), pg_bin, work, *sizes, keeps_backlogs=bool(args.work))
