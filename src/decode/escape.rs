@@ -4,6 +4,27 @@ use super::Pen;
 
 const BLOCK: usize = 16;
 
+/// How each special byte is spelled. The last byte is the length.
+static ESCAPES: [[u8; 8]; 128] = {
+    let (mut table, mut byte) = ([[0; 8]; 128], 0);
+    while byte < 128 {
+        let letter = match byte {
+            b'"' | b'\\' => byte,
+            0x08 => b'b',
+            0x0c => b'f',
+            b'\n' => b'n',
+            b'\r' => b'r',
+            b'\t' => b't',
+            _ => b'u',
+        };
+        let (high, low) = (b'0' + (byte >> 4), b"0123456789abcdef"[byte as usize & 0xf]);
+        table[byte as usize] =
+            [b'\\', letter, b'0', b'0', high, low, 0, if letter == b'u' { 6 } else { 2 }];
+        byte += 1;
+    }
+    table
+};
+
 /// Appends `text` if it is ASCII that needs no escape, as most is. Returns whether it did.
 #[inline(always)]
 pub fn put_if_plain(text: &[u8], pen: &mut Pen<'_>) -> bool {
@@ -57,9 +78,6 @@ pub fn push_string(text: &[u8], out: &mut Vec<u8>) {
 #[inline]
 pub fn json_string_content(text: &[u8], out: &mut Vec<u8>) {
     // A few bytes are sooner copied one by one than through a call.
-    if text.len() < 8 {
-        return escape_bytes(text, out);
-    }
     let (clean, rest) = text.split_at(clean_prefix(text));
     out.extend_from_slice(clean);
     if !rest.is_empty() {
@@ -68,47 +86,37 @@ pub fn json_string_content(text: &[u8], out: &mut Vec<u8>) {
 }
 
 fn escape_rest(mut rest: &[u8], out: &mut Vec<u8>) {
-    // A whole block is copied and then cut back, which beats a call to copy a few bytes.
-    while let Some(block) = rest.first_chunk::<BLOCK>() {
-        let clean = clean_in_block(block);
-        out.extend_from_slice(block);
-        out.truncate(out.len() - BLOCK + clean);
-        rest = &rest[clean..];
-        if clean < BLOCK {
-            push_escape(rest[0], out);
-            rest = &rest[1..];
-        }
+    let pen = &mut Pen::new(out);
+    while let Some(window) = rest.first_chunk() {
+        escape_block(window, BLOCK, pen);
+        rest = &rest[BLOCK..];
     }
-    escape_bytes(rest, out);
+    let mut padded = [b' '; 3 * BLOCK];
+    padded[..rest.len()].copy_from_slice(rest);
+    for (window, block) in padded.array_windows().step_by(BLOCK).zip(rest.chunks(BLOCK)) {
+        escape_block(window, block.len(), pen);
+    }
 }
 
+/// Escapes the first `count` bytes of a block, whose others are plain. The window goes on past it,
+/// as a whole block is sooner copied and cut back than a few bytes are copied.
 #[inline(always)]
-fn escape_bytes(text: &[u8], out: &mut Vec<u8>) {
-    for &byte in text {
-        if is_special(byte) { push_escape(byte, out) } else { out.push(byte) }
+fn escape_block(window: &[u8; 2 * BLOCK], count: usize, pen: &mut Pen<'_>) {
+    let block_at = |at: usize| window[at..].first_chunk::<BLOCK>().expect("the window is longer");
+    let (mut found, mut from) = (specials(block_at(0)), 0);
+    while found != 0 {
+        let at = first_of(found) % BLOCK;
+        let escape = &ESCAPES[usize::from(window[at] & 0x7f)];
+        pen.put_prefix(block_at(from), at - from);
+        pen.put_prefix(escape, escape[7].into());
+        (found, from) = (found & (found - 1), at + 1);
     }
+    pen.put_prefix(block_at(from), count - from);
 }
 
 #[inline(always)]
 fn is_special(byte: u8) -> bool {
     byte < b' ' || byte == b'"' || byte == b'\\'
-}
-
-#[inline]
-fn push_escape(byte: u8, out: &mut Vec<u8>) {
-    let letter = match byte {
-        b'"' | b'\\' => byte,
-        0x08 => b'b',
-        0x0c => b'f',
-        b'\n' => b'n',
-        b'\r' => b'r',
-        b'\t' => b't',
-        _ => {
-            let low = b"0123456789abcdef"[usize::from(byte & 0xf)];
-            return out.extend_from_slice(&[b'\\', b'u', b'0', b'0', b'0' + (byte >> 4), low]);
-        }
-    };
-    out.extend_from_slice(&[b'\\', letter]);
 }
 
 /// How many leading bytes need no escape.
@@ -147,9 +155,21 @@ fn clean_prefix_plain(text: &[u8]) -> usize {
     text.iter().position(|&byte| is_special(byte)).unwrap_or(text.len())
 }
 
+#[inline(always)]
+fn clean_in_block(block: &[u8; BLOCK]) -> usize {
+    first_of(specials(block)).min(BLOCK)
+}
+
+/// The place of the first byte that [`specials`] found. NEON leaves its bits four apart.
+#[inline(always)]
+fn first_of(found: u64) -> usize {
+    found.trailing_zeros() as usize / if cfg!(target_arch = "aarch64") { 4 } else { 1 }
+}
+
+/// One bit for each byte that needs an escape.
 #[cfg(target_arch = "x86_64")]
 #[inline]
-fn clean_in_block(block: &[u8; BLOCK]) -> usize {
+fn specials(block: &[u8; BLOCK]) -> u64 {
     use std::arch::x86_64::*;
     // SAFETY: SSE2 is part of x86-64, and the unaligned load reads exactly the 16 bytes of `block`.
     let found = unsafe {
@@ -159,12 +179,12 @@ fn clean_in_block(block: &[u8; BLOCK]) -> usize {
         let backslash = _mm_cmpeq_epi8(bytes, _mm_set1_epi8(b'\\' as i8));
         _mm_movemask_epi8(_mm_or_si128(control, _mm_or_si128(quote, backslash)))
     };
-    (found as u16).trailing_zeros() as usize
+    (found as u16).into()
 }
 
 #[cfg(target_arch = "aarch64")]
 #[inline]
-fn clean_in_block(block: &[u8; BLOCK]) -> usize {
+fn specials(block: &[u8; BLOCK]) -> u64 {
     use std::arch::aarch64::*;
     // SAFETY: NEON is part of AArch64, and the load reads exactly the 16 bytes of `block`.
     let nibbles = unsafe {
@@ -177,11 +197,13 @@ fn clean_in_block(block: &[u8; BLOCK]) -> usize {
         let narrowed = vshrn_n_u16::<4>(vreinterpretq_u16_u8(found));
         vget_lane_u64::<0>(vreinterpret_u64_u8(narrowed))
     };
-    nibbles.trailing_zeros() as usize / 4
+    nibbles & 0x1111_1111_1111_1111
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-use clean_prefix_plain as clean_in_block;
+fn specials(block: &[u8; BLOCK]) -> u64 {
+    block.iter().rfold(0, |found, &byte| found << 1 | u64::from(is_special(byte)))
+}
 
 #[cfg(test)]
 mod tests {
