@@ -8,7 +8,10 @@ use std::sync::Arc;
 use super::decoding::{Decoding, Handover};
 use super::out_dir::OutDir;
 use super::pumping::pump_chunks;
-use super::{DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, SinkName, join};
+use super::{
+    CORES_FOR_ALL_STAGES, DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, SinkName,
+    join,
+};
 use crate::catalog::DescriptorLog;
 use crate::deliver::{Deliverer, Resume, Roster, Scope, Selection};
 use crate::error::{Context, Error, Result};
@@ -18,9 +21,6 @@ use crate::runtime::{Consumer, Cores, Producer, Stop};
 use crate::sink::clickhouse::Identity;
 use crate::source::segments::{WalDir, WalReader};
 use crate::wal::Lsn;
-
-/// With fewer, reading plain files is not worth a thread.
-const CORES_FOR_INTAKE: usize = 4;
 
 pub struct Drain<'a> {
     pub wal_dir: &'a Path,
@@ -45,7 +45,7 @@ impl Drain<'_> {
         let start = Mark { cursor, serves_from, tracker: Tracker::new([]) };
         let (cores, handover) = (Cores::allowed(), &Handover::default());
         // A chunk that the pump has just read itself is still in its core's cache.
-        let pump_reads = cores.count() < CORES_FOR_INTAKE && !input.is_compressed();
+        let pump_reads = cores.count() < CORES_FOR_ALL_STAGES && !input.is_compressed();
         let (free, chunks) =
             Chunk::ring(if pump_reads && out.is_none() { 1 } else { Chunk::PER_RING });
         let mut intake = Intake::new(self, &input, free);

@@ -29,7 +29,10 @@ use std::thread::ScopedJoinHandle;
 pub use observed::Observed;
 pub use output::SinkName;
 
-/// Core slots. With two cores the decoder has one to itself.
+/// With fewer, the intake and the shadow have no cores of their own.
+const CORES_FOR_ALL_STAGES: usize = 4;
+
+/// Core slots.
 const PUMP_SLOT: usize = 0;
 const DECODER_SLOT: usize = 1;
 const INTAKE_SLOT: usize = 2;

@@ -14,7 +14,9 @@ use super::run::Run;
 use super::setup::Setup;
 use super::start_up::StartUp;
 use super::state::StateDir;
-use super::{DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, join};
+use super::{
+    CORES_FOR_ALL_STAGES, DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, join,
+};
 use crate::deliver::Deliverer;
 use crate::error::{Class, Error, Result};
 use crate::pump::{Chunk, Hold, Mark, Queue};
@@ -121,7 +123,11 @@ impl Pass<'_> {
             filtered.occupancy(),
             batches.occupancy(),
         ]);
-        let cores = Cores::allowed();
+        let cores = match Cores::allowed() {
+            // A pinned stage would queue behind the shadow while another core stood idle.
+            few if few.count() < CORES_FOR_ALL_STAGES => few.pinning_only(PUMP_SLOT),
+            cores => cores,
+        };
         std::thread::scope(|scope| {
             let read = cores
                 .spawn(scope, &observed.stages, "intake", INTAKE_SLOT, || stream.run(intake, stop));

@@ -13,15 +13,24 @@ use nix::unistd::Pid;
 use super::StageTimes;
 
 /// The CPUs that this process may use.
-pub struct Cores(Vec<CoreId>);
+pub struct Cores {
+    allowed: Vec<CoreId>,
+    pinned_slots: usize,
+}
 
 impl Cores {
     pub fn allowed() -> Self {
-        Self(core_affinity::get_core_ids().unwrap_or_default())
+        let allowed = core_affinity::get_core_ids().unwrap_or_default();
+        Self { allowed, pinned_slots: usize::MAX }
+    }
+
+    /// Leaves the threads of later slots to the scheduler.
+    pub fn pinning_only(self, slot: usize) -> Self {
+        Self { pinned_slots: slot + 1, ..self }
     }
 
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.allowed.len()
     }
 
     /// Starts a thread on the core for `slot`. Slots wrap round where there are few cores. They
@@ -34,7 +43,7 @@ impl Cores {
         slot: usize,
         work: impl FnOnce() -> T + Send + 'scope,
     ) -> ScopedJoinHandle<'scope, T> {
-        let core = self.0.iter().rev().cycle().nth(slot).copied();
+        let core = self.allowed.iter().rev().cycle().take(self.pinned_slots).nth(slot).copied();
         let pinned = move || {
             core.map(core_affinity::set_for_current);
             times.count(name, work)
@@ -45,7 +54,7 @@ impl Cores {
     /// Starts a thread that may use every allowed CPU, even if its parent is pinned.
     pub fn spawn_unpinned(&self, name: &str, work: impl FnOnce() + Send + 'static) {
         let mut allowed = CpuSet::new();
-        self.0.iter().for_each(|core| _ = allowed.set(core.id));
+        self.allowed.iter().for_each(|core| _ = allowed.set(core.id));
         let unpinned = move || {
             _ = sched_setaffinity(Pid::from_raw(0), &allowed);
             work();
