@@ -10,7 +10,7 @@ use postgres_protocol::IsNull;
 use postgres_protocol::message::frontend::{self, BindError};
 
 use super::startup::{self, Parameters, Purpose};
-use super::wire::{Interrupter, Wire};
+use super::wire::Wire;
 use super::{ConnInfo, PgError, Row};
 
 /// One answer to [`Connection::send`].
@@ -73,10 +73,6 @@ impl Connection {
     /// From now on, a wait for an answer fails after this long. The connection is then of no use.
     pub fn give_up_after(&mut self, silence: Duration) {
         self.patience = Some(silence);
-    }
-
-    pub fn interrupter(&self) -> io::Result<Interrupter> {
-        self.wire.interrupter()
     }
 
     /// Runs one or more statements, and returns the rows of all of them.

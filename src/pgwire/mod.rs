@@ -27,4 +27,3 @@ pub use error::PgError;
 pub use quote::{quote_ident, quote_literal};
 pub use row::Row;
 pub use tls::crypto_provider;
-pub use wire::Interrupter;

@@ -17,16 +17,6 @@ const MIN_READ_BYTES: usize = 256 << 10;
 /// The most that the server can allocate for one message.
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
-/// Ends a connection from another thread: a call blocked on it fails.
-pub struct Interrupter(Socket);
-
-impl Interrupter {
-    pub fn interrupt(&self) {
-        // This fails only if the connection has already ended.
-        let _ = self.0.shutdown(Shutdown::Both);
-    }
-}
-
 struct Tls {
     session: ClientConnection,
     /// rustls asks for only 4 KiB at a time.
@@ -115,11 +105,7 @@ impl Wire {
         self.limit_bytes = MAX_MESSAGE_BYTES;
     }
 
-    pub fn interrupter(&self) -> io::Result<Interrupter> {
-        self.socket.try_clone().map(Interrupter)
-    }
-
-    /// Sends `farewell` if that does not block, and hangs up even if an interrupter lives on.
+    /// Sends `farewell` if that does not block, and hangs up.
     pub fn close(&mut self, farewell: &[u8]) {
         self.deadline = Some(Instant::now());
         let _ = self.send(farewell);

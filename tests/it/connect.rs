@@ -530,7 +530,7 @@ fn streamed_wal_equals_the_segment_file() {
 }
 
 #[test]
-fn a_notice_is_not_readable_and_an_interrupt_ends_the_wait() {
+fn a_notice_is_not_readable() {
     each_transport(|source, info| {
         let mut holder = Connection::open(&local(source)).unwrap();
         holder.simple("SELECT pg_advisory_lock(1)").unwrap();
@@ -540,11 +540,6 @@ fn a_notice_is_not_readable_and_an_interrupt_ends_the_wait() {
             .unwrap();
         assert!(!connection.wait_readable(Duration::ZERO).unwrap());
         assert!(!connection.wait_readable(Duration::from_millis(100)).unwrap());
-
-        let interrupter = connection.interrupter().unwrap();
-        let reader = thread::spawn(move || matches!(connection.next_reply(), Err(PgError::Io(_))));
-        interrupter.interrupt();
-        assert!(reader.join().unwrap());
     });
 }
 
