@@ -268,7 +268,7 @@ impl Sink for ClickHouse {
     }
 
     fn drop_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
-        self.leave_root(root, stamp)
+        self.unless_failed(|this| this.leave_root(root, stamp))
     }
 
     fn change_root(
