@@ -15,6 +15,7 @@ const ROWS: &[&str] = &[
     "DELETE FROM $table WHERE id BETWEEN $low AND $low + 3",
     "UPDATE $table SET id = (id + 37) % 90 WHERE id BETWEEN $low AND $low + 3",
     "INSERT INTO $table (id) VALUES ($low) ON CONFLICT (id) DO UPDATE SET id = excluded.id",
+    "MERGE INTO $table t USING generate_series($low, $high) g ON t.id = g WHEN MATCHED AND g % 2 = 0 THEN DELETE WHEN MATCHED THEN UPDATE SET body = body || 'x' WHEN NOT MATCHED THEN INSERT (id) VALUES (g)",
     "COPY $table (id) FROM PROGRAM 'seq $low $high'",
     "SELECT FROM $table WHERE id BETWEEN $low AND $high FOR KEY SHARE",
 ];
@@ -57,6 +58,15 @@ const DDL: &[&str] = &[
     "REINDEX TABLE $table",
     "REFRESH MATERIALIZED VIEW summary",
     "CREATE TEMP TABLE scratch AS TABLE $table; DROP TABLE scratch",
+    "REFRESH MATERIALIZED VIEW summary WITH NO DATA",
+    "CREATE TABLE $plain AS TABLE $renamed; ALTER TABLE $plain ADD PRIMARY KEY (id)",
+    "CREATE UNIQUE INDEX one_$plain ON $plain (id); ALTER TABLE $plain REPLICA IDENTITY USING INDEX one_$plain",
+    "ALTER TABLE $table ALTER body SET STORAGE EXTERNAL",
+    "ALTER TABLE $table ALTER body SET COMPRESSION lz4",
+    "ALTER TABLE root RENAME TO trunk; INSERT INTO trunk (id) VALUES ($low); ALTER TABLE trunk RENAME TO root",
+    "ALTER TYPE pair RENAME ATTRIBUTE $column TO $second",
+    "DROP DOMAIN amount CASCADE; CREATE DOMAIN amount AS numeric(12, 2)",
+    "TRUNCATE $table, $renamed",
     "TRUNCATE $table",
     "DROP TABLE $table",
 ];
@@ -67,6 +77,7 @@ const MAINTENANCE: &[&str] = &[
     "VACUUM FULL pg_attribute",
     "REINDEX TABLE pg_type",
     "REINDEX TABLE CONCURRENTLY $plain",
+    "CREATE INDEX CONCURRENTLY ON $plain (id)",
     "CHECKPOINT",
 ];
 
