@@ -99,7 +99,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=0,
         metavar="GIB",
-        help="keep this much free memory from going back to a virtual machine's host",
+        help="touch this much free memory before each side runs, on a virtual machine",
     )
     option(
         "--work",
@@ -115,7 +115,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def set_up(args: argparse.Namespace, walpump: Path) -> Iterator[Rig]:
     if args.cores:
         os.sched_setaffinity(0, args.cores)
-    with scratch(Path("/dev/shm")) as temporary, warm_memory(args.warm):
+    with scratch(Path("/dev/shm")) as temporary:
         work = (args.work or temporary).resolve()
         work.mkdir(parents=True, exist_ok=True)
         pg_bin = (args.pg_bin or find_bin()).resolve()
