@@ -110,8 +110,17 @@ impl Transaction {
 
     pub(super) fn note(&mut self, boundary: &Arc<Boundary>) {
         self.copied_files.extend(&boundary.copied_files);
-        let BoundaryKind::Abort { xid: aborted } = boundary.kind else {
-            return self.boundaries.push(Arc::clone(boundary));
+        let aborted = match boundary.kind {
+            BoundaryKind::Abort { xid } => xid,
+            // Only a hold needs the writers, and each boundary lists those of all before it.
+            BoundaryKind::Command { xid, rewrote_catalog, .. } => {
+                let kind = BoundaryKind::Command { xid, writers: Vec::new(), rewrote_catalog };
+                let changes = boundary.changes.clone();
+                let copied_files = Default::default();
+                let kept = Boundary { kind, changes, copied_files, ..**boundary };
+                return self.boundaries.push(Arc::new(kept));
+            }
+            _ => return self.boundaries.push(Arc::clone(boundary)),
         };
         let is_aborted = |boundary: &mut Arc<Boundary>| matches!(boundary.kind, BoundaryKind::Command { xid, .. } if !xid.precedes(aborted));
         while self.boundaries.pop_if(is_aborted).is_some() {}
