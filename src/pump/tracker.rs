@@ -17,7 +17,7 @@ use crate::wal::cluster_records::{
 };
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{Fields, Malformed};
-use crate::wal::xact::{Invalidations, Outcome};
+use crate::wal::xact::{Invalidated, Invalidations, Outcome};
 use crate::wal::{Kind, Locator, Lsn, Oid, Rmgr, Xid, heap};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,14 +66,7 @@ impl Tracker {
             self.trees.link(xid, top_xid);
         }
         if kind == Kind::IMAGE {
-            self.note_image(xid, locator.file);
-        }
-    }
-
-    #[inline(never)]
-    fn note_image(&mut self, xid: Xid, file: Oid) {
-        if let Some(tree) = self.trees.get(xid) {
-            tree.copied_files.insert(file);
+            self.trees.image_written(xid, locator.file);
         }
     }
 
@@ -172,6 +165,7 @@ impl Tracker {
             Kind::NEW_CID => self.trees.open(head.xid).wrote_catalog(head.xid, head.span.start),
             Kind::INVALIDATIONS => {
                 let messages = Invalidations::parse(record.main)?;
+                self.release_user_files(head.xid, messages.objects(cluster.major));
                 self.trees.invalidated(cluster.major, head.xid, messages);
                 let objects = messages.objects(cluster.major);
                 let made =
@@ -247,6 +241,10 @@ impl Tracker {
         if locator.file < Oid::FIRST_USER || fork != MAIN_FORK {
             return;
         }
+        // A catalog's second REINDEX takes no new lock, so in a fresh savepoint it has no xid.
+        if !xid.is_some() && self.trees.any_rewrote_catalog() {
+            self.files.insert(locator, Keep::Catalog);
+        }
         match self.trees.get(xid) {
             // The record does not name the template, whose file numbers the copy keeps.
             Some(tree) if tree.new_database == locator.database && locator.database.is_some() => {
@@ -262,6 +260,21 @@ impl Tracker {
             _ => {}
         }
         self.trees.file_created(xid, locator.file);
+    }
+
+    /// A file that was made with no xid proves to be a new relation's, before it has any page.
+    fn release_user_files(&mut self, xid: Xid, objects: impl Iterator<Item = (Oid, Invalidated)>) {
+        if self.trees.get(xid).is_some_and(|tree| tree.locked_catalog) {
+            return;
+        }
+        for (database, object) in objects {
+            if let Invalidated::Relation(oid) = object
+                && self.trees.is_unclaimed(oid)
+                && self.files.is_catalog_anywhere(oid)
+            {
+                self.files.retain(|it| (it.database, it.file) != (database, oid));
+            }
+        }
     }
 
     fn judge_file(&self, record: &mut Record<'_>, locator: Locator) {

@@ -98,6 +98,14 @@ impl Trees {
         }
     }
 
+    pub fn any_rewrote_catalog(&self) -> bool {
+        self.trees.values().any(|tree| tree.rewrote_catalog)
+    }
+
+    pub fn is_unclaimed(&self, file: Oid) -> bool {
+        self.unclaimed_files.contains(&file)
+    }
+
     pub fn has_copied(&self, top: Xid, file: Oid) -> bool {
         self.trees.get(&top).is_some_and(|tree| tree.copied_files.contains(&file))
     }
@@ -112,9 +120,23 @@ impl Trees {
         }
     }
 
+    /// A subtransaction has no xid until it writes a row or takes a new lock. Its tree is then open
+    /// already, and may be any. The others come to no harm, as the file is none of theirs.
+    fn for_author(&mut self, xid: Xid, note: impl Fn(&mut Tree)) {
+        match xid.is_some() {
+            true => self.get(xid).into_iter().for_each(note),
+            false => self.trees.values_mut().for_each(note),
+        }
+    }
+
     pub fn unlogged_file_created(&mut self, xid: Xid) {
-        if let Some(tree) = self.get(xid) {
-            tree.fresh.created_unlogged_file = true;
+        self.for_author(xid, |tree| tree.fresh.created_unlogged_file = true);
+    }
+
+    #[inline(never)]
+    pub fn image_written(&mut self, xid: Xid, file: Oid) {
+        if xid.is_some() || self.is_unclaimed(file) {
+            self.for_author(xid, |tree| _ = tree.copied_files.insert(file));
         }
     }
 

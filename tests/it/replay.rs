@@ -102,6 +102,23 @@ fn no_user_value_reaches_the_state_during_the_first_start_or_after_it() {
 }
 
 #[test]
+fn files_made_with_no_xid_are_told_apart_during_a_catalogs_rebuild() {
+    const REINDEX: &str = "REINDEX TABLE pg_largeobject_metadata";
+    each_major(|major| {
+        let source = small_segments(major).start();
+        source.sql(&format!("{TABLE} INSERT INTO t (v) VALUES ('classified')"));
+        let follower = Follower::new(&source, "null");
+        let running = follower.spawn();
+        let mut open = source.session();
+        open.run(&format!("BEGIN; {REINDEX}; SAVEPOINT s; {REINDEX}"));
+        source.sql("CREATE INDEX ON t (v)");
+        open.run("COMMIT");
+        assert_faithful(&follower, running, &["app"]);
+        follower.assert_state_lacks("classified");
+    });
+}
+
+#[test]
 fn rebuilding_and_moving_a_whole_database_keeps_user_values_out() {
     each_major(|major| {
         let (source, elsewhere) = (small_segments(major).start(), Scratch::new());

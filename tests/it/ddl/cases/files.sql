@@ -31,6 +31,17 @@ CREATE MATERIALIZED VIEW m AS TABLE t WITH NO DATA; REFRESH MATERIALIZED VIEW m;
 VACUUM FULL m; ALTER MATERIALIZED VIEW m SET TABLESPACE spare;
 -- > insert t 1,a | schema m id,v | truncate m | load m 1,a
 
+-- case: a move in a savepoint that has no xid yet emits nothing
+INSERT INTO t VALUES (1, 'a');
+CREATE MATERIALIZED VIEW m AS SELECT 1 AS n WITH NO DATA; REFRESH MATERIALIZED VIEW m;
+BEGIN; ALTER MATERIALIZED VIEW m SET TABLESPACE spare; INSERT INTO t VALUES (2, 'b');
+SAVEPOINT s; ALTER MATERIALIZED VIEW m SET TABLESPACE pg_default; COMMIT;
+BEGIN; DELETE FROM t WHERE id = 2;
+ALTER TABLE t SET UNLOGGED; ALTER TABLE t SET LOGGED; ALTER TABLE t ALTER id TYPE bigint;
+SAVEPOINT s; ALTER TABLE t SET TABLESPACE spare; COMMIT;
+-- > insert t 1,a | schema m n | truncate m | load m 1 | insert t 2,b | delete t old 2
+-- > drop t | schema t id,v | truncate t | load t 1,a | schema t id,v | truncate t | load t 1,a
+
 -- case: a rewrite gives the new values
 CREATE TABLE r (id int PRIMARY KEY, n int NOT NULL); INSERT INTO r VALUES (1, 5);
 ALTER TABLE r ALTER n TYPE bigint USING n * 10000000000;
