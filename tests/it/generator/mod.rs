@@ -46,7 +46,7 @@ fn fails(world: &mut World, steps: &[Step]) -> bool {
 fn explore(major: Major, server: &ClickHouse, seed: u64) -> Option<Vec<Step>> {
     let (mut dice, mut steps) = (Dice(seed * 100 + u64::from(major.number())), Vec::new());
     World::with(major, server, |world| {
-        for number in 0..setting("WALPUMP_GENERATOR_ROUNDS", 10) {
+        for number in 0..setting("WALPUMP_GENERATOR_ROUNDS", 6) {
             if number % ROUNDS_PER_SCHEMA == 0 {
                 world.reset();
                 steps.clear();

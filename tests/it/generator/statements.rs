@@ -2,6 +2,7 @@
 
 use crate::support::Dice;
 
+const PLAIN_TABLES: u64 = 4;
 const TYPES: &str = "int|int8|text|text|varchar(9000)|bool|numeric|numeric(12, 2)|timestamp|\
     timestamptz|int[]|jsonb|hstore|mood|pair|mood[]|pair[]|amount|float8|bytea";
 
@@ -42,6 +43,8 @@ const DDL: &[&str] = &[
     "ALTER TABLE $table SET SCHEMA other",
     "ALTER TABLE $table SET SCHEMA public",
     "ALTER TABLE $plain SET UNLOGGED; CALL fill('$plain', $low, $high); ALTER TABLE $plain SET LOGGED",
+    "ALTER TABLE $plain SET UNLOGGED; DELETE FROM $plain WHERE id > $low / 2 - 20; ALTER TABLE $plain SET LOGGED",
+    "LOCK $table",
     "ALTER TYPE mood RENAME VALUE 'm0' TO 'm2'; ALTER TYPE mood RENAME VALUE 'm1' TO 'm0'; ALTER TYPE mood RENAME VALUE 'm2' TO 'm1'",
     "ALTER TYPE pair ADD ATTRIBUTE $column int",
     "ALTER TYPE pair DROP ATTRIBUTE $column",
@@ -65,7 +68,8 @@ const DDL: &[&str] = &[
     "ALTER TABLE $table ALTER body SET COMPRESSION lz4",
     "ALTER TABLE root RENAME TO trunk; INSERT INTO trunk (id) VALUES ($low); ALTER TABLE trunk RENAME TO root",
     "ALTER TYPE pair RENAME ATTRIBUTE $column TO $second",
-    "DROP DOMAIN amount CASCADE; CREATE DOMAIN amount AS numeric(12, 2)",
+    // Not a shared type: PostgreSQL lets that be dropped under another's uncommitted column.
+    "CREATE DOMAIN brief AS int; ALTER TABLE $table ADD $column brief DEFAULT 1; CALL fill('$table', $low, $high); DROP DOMAIN brief CASCADE",
     "TRUNCATE $table, $renamed",
     "TRUNCATE $table",
     "DROP TABLE $table",
@@ -83,24 +87,26 @@ const MAINTENANCE: &[&str] = &[
 
 /// Brings back the tables that are missing, so that most statements find theirs.
 pub fn tables(dice: &mut Dice) -> Vec<String> {
-    [0, 0, 0, 0, 1, 2, 2, 2, 2].map(|index| instance(DDL[index], dice)).into()
+    [0, 0, 0, 0, 1, 2, 2, 2, 2].map(|index| instance(DDL[index], None, dice)).into()
 }
 
 pub struct Writer {
     pub number: usize,
     is_open: bool,
+    /// The table that most of the open transaction is about, as the hard cases are runs on one.
+    favourite: u64,
 }
 
 impl Writer {
     pub fn new(number: usize) -> Self {
-        Self { number, is_open: false }
+        Self { number, is_open: false, favourite: 0 }
     }
 
     pub fn statement(&mut self, dice: &mut Dice) -> String {
         let number = self.number;
         let template = match (self.is_open, dice.below(40)) {
             (false, 0..8) => {
-                self.is_open = true;
+                (self.is_open, self.favourite) = (true, dice.below(PLAIN_TABLES));
                 "BEGIN"
             }
             (false, 8..10) => pick(MAINTENANCE, dice),
@@ -120,7 +126,8 @@ impl Writer {
             (_, 15..26) => pick(DDL, dice),
             _ => pick(ROWS, dice),
         };
-        instance(template, dice)
+        let favourite = (self.is_open && dice.below(4) > 0).then_some(self.favourite);
+        instance(template, favourite, dice)
     }
 }
 
@@ -128,12 +135,13 @@ fn pick<'a>(choices: &[&'a str], dice: &mut Dice) -> &'a str {
     choices[dice.below(choices.len() as u64) as usize]
 }
 
-fn instance(template: &str, dice: &mut Dice) -> String {
+fn instance(template: &str, favourite: Option<u64>, dice: &mut Dice) -> String {
     let (part, low) = (dice.below(3), dice.below(80));
-    let (plain, leaf) = (format!("t{}", dice.below(4)), format!("leaf{part}"));
+    let (plain, leaf) =
+        (format!("t{}", favourite.unwrap_or(dice.below(PLAIN_TABLES))), format!("leaf{part}"));
     let words = [
         ("$table", pick(&[&plain, &plain, &plain, "root", &leaf], dice).to_owned()),
-        ("$renamed", format!("t{}", dice.below(4))),
+        ("$renamed", format!("t{}", dice.below(PLAIN_TABLES))),
         ("$plain", plain),
         ("$leaf", leaf),
         ("$bounds", format!("FOR VALUES FROM ({}) TO ({})", 30 * part, 30 * part + 30)),
