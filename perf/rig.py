@@ -34,7 +34,8 @@ class Rig:
     profiler: Command = ()
 
     def time(self, command: Command) -> Run:
-        return timed([*self.profiler, *command], self.work)
+        with warm_memory(self.warm_gib):
+            return timed([*self.profiler, *command], self.work)
 
     def time_walpump(self, command: Command) -> Run:
         report = self.work / "report.json"
@@ -99,7 +100,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=0,
         metavar="GIB",
-        help="touch this much free memory before each side runs, on a virtual machine",
+        help="touch this much free memory before each timed command, on a virtual machine",
     )
     option(
         "--work",

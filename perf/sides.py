@@ -12,7 +12,7 @@ from pathlib import Path
 import clickhouse
 from backlog import Backlog
 from process import Command, Run, cpu_seconds, quietly
-from rig import build_baseline, warm_memory
+from rig import build_baseline
 
 SEGMENT_BYTES = 16 << 20
 SUFFIXES = {"gzip": "gz", "lz4": "lz4", "zstd": "zst"}
@@ -140,6 +140,5 @@ def alternate(backlog: Backlog, names: list[str]) -> dict[str, list[Run]]:
         for turn in range(backlog.rig.runs):
             for name in names:
                 if turn == 0 or name != "pg_recvlogical":
-                    with warm_memory(backlog.rig.warm_gib):
-                        runs[name].append(SIDES[name](sides))
+                    runs[name].append(SIDES[name](sides))
     return runs
