@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use walpump::wal::Major;
+
 use super::{FLUSH, T, finish, source, streamed};
 use crate::support::{Follower, Stop, each_major};
 
@@ -65,7 +67,10 @@ fn what_a_rollback_has_unlocked_follows_the_changes_of_others() {
              ROLLBACK TO s; SAVEPOINT u; CREATE TABLE u (p pair); RELEASE u;
              INSERT INTO log VALUES (1)",
         );
-        b.run("ALTER TABLE t RENAME v TO w; VACUUM FULL t; ALTER TYPE pair ADD ATTRIBUTE b int");
+        b.run("ALTER TABLE t RENAME v TO w; VACUUM FULL t");
+        // On 15 the first session still has a lock on the type.
+        (if major == Major::V15 { &mut a } else { &mut b })
+            .run("ALTER TYPE pair ADD ATTRIBUTE b int");
         a.run("INSERT INTO t VALUES (2, 'b'); INSERT INTO u VALUES (ROW(3, 3)); COMMIT");
         b.run("INSERT INTO t VALUES (4, 'd'); INSERT INTO u VALUES (ROW(5, 5))");
         follower.catch_up();
