@@ -119,7 +119,7 @@ fn pump_and_queue_allocate_nothing_per_record() {
             input = chunk.push(input);
             pump.process(&mut chunk, &mut stats).unwrap();
             pump.marks().for_each(drop);
-            pump.sink().flush(chunk.filtered_end()).unwrap();
+            pump.flush().unwrap();
             let batch = batches.take().unwrap();
             for queued in batch.iter() {
                 if let Queued::Record(record) = queued {

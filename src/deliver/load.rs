@@ -115,12 +115,14 @@ impl Loads {
         &mut self,
         stream: &mut Stream<'_>,
         open: impl FnOnce() -> Vec<Xid>,
+        received: Lsn,
         patience: Duration,
     ) -> Result<()> {
         if self.group.is_none() && Instant::now() >= self.not_before {
             self.start_group(stream.tables, open);
         }
-        self.begin_if_ready(stream, false)?;
+        // A source may flush a part of a record, and the rest only many seconds later.
+        self.begin_if_ready(stream, received.max(stream.delivered))?;
         self.hear(stream, patience)
     }
 
@@ -139,7 +141,7 @@ impl Loads {
                 }
                 _ if stream.stop.requested() => self.group = None,
                 _ => {
-                    self.begin_if_ready(stream, true)?;
+                    self.begin_if_ready(stream, Lsn::MAX)?;
                     stream.output.sink.flush()?;
                     self.hear(stream, POLL)?;
                 }
@@ -198,7 +200,7 @@ impl Loads {
                 }
                 group.oids = tables.iter().map(|table| table.oid).collect();
                 group.stage = Stage::Waiting(Arc::new(snapshot), tables);
-                self.begin_if_ready(stream, false)?;
+                self.begin_if_ready(stream, stream.delivered)?;
             }
             Ok(News::Rows(Copied { table, lines, blocks })) => {
                 let Stage::Copying(_, tables) = &group.stage else {
@@ -223,12 +225,12 @@ impl Loads {
         Ok(())
     }
 
-    /// `is_due`: the stream cannot wait any longer.
-    fn begin_if_ready(&mut self, stream: &mut Stream<'_>, is_due: bool) -> Result<()> {
+    /// No commit that ends by `reached` is still to come. [`Lsn::MAX`]: the stream cannot wait.
+    fn begin_if_ready(&mut self, stream: &mut Stream<'_>, reached: Lsn) -> Result<()> {
         let Some(group) = &mut self.group else { return Ok(()) };
         let Stage::Waiting(snapshot, sources) = &group.stage else { return Ok(()) };
         // Until then a descriptor may have a name or key that the snapshot's rows have outgrown.
-        if !is_due && stream.delivered < snapshot.flushed {
+        if reached < snapshot.flushed {
             return Ok(());
         }
         let mut tables = Vec::new();

@@ -25,11 +25,11 @@ use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole,
 use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::pump::Boundary;
-use crate::reorder::{Committed, Committer};
+use crate::reorder::{Committed, Committer, Reorder};
 use crate::runtime::Stop;
 use crate::sink::Sink;
 use crate::telemetry::{RowSkip, RowSkips};
-use crate::wal::{Lsn, Oid, Xid, heap};
+use crate::wal::{Lsn, Oid, heap};
 use emit::{Emitter, Output, Step, Steps};
 use fence::Fence;
 use load::{Loads, Stream};
@@ -164,19 +164,14 @@ impl Deliverer {
         Ok(())
     }
 
-    /// Takes a step of the load, if one is owed, waiting up to `patience` for it. `open` lists the
-    /// transactions that have not committed before `position`.
-    pub fn load(
-        &mut self,
-        position: Lsn,
-        open: impl FnOnce() -> Vec<Xid>,
-        patience: Duration,
-    ) -> Result<()> {
+    /// Takes a step of the load, if one is owed, waiting up to `patience` for it.
+    pub fn load(&mut self, reorder: &Reorder, patience: Duration) -> Result<()> {
         // Up to here commits are passed over without a word to the load, so it must wait them out.
         let starts = self.databases.iter().filter_map(|&database| self.start_of(database));
         let silent_until = starts.fold(self.delivered, Lsn::max);
-        let open = || if position >= silent_until { open() } else { Vec::new() };
-        self.with_loads(|loads, stream| loads.advance(stream, open, patience))
+        let open =
+            || if reorder.position() >= silent_until { reorder.open_xids() } else { Vec::new() };
+        self.with_loads(|loads, stream| loads.advance(stream, open, reorder.received, patience))
     }
 
     pub fn is_copying(&self) -> bool {

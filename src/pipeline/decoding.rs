@@ -125,11 +125,7 @@ impl Decoding<'_> {
                 _ => [Duration::ZERO, if is_settled { IDLE } else { IMPATIENT }],
             };
             if !is_settled {
-                self.deliverer.load(
-                    self.reorder.position(),
-                    || self.reorder.open_xids(),
-                    for_load,
-                )?;
+                self.deliverer.load(&self.reorder, for_load)?;
             }
             let for_sink = self.deliverer.sink().patience().unwrap_or(IDLE);
             match batches.take_within(for_batch.min(for_sink)) {

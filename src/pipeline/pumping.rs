@@ -22,10 +22,9 @@ pub fn pump_chunks(
     {
         result = pump.process(&mut chunk, &mut observed.pump());
         pump.marks().for_each(&mut keep_mark);
-        let walked = pump.walked();
         // The publisher comes first: the decoder may be waiting for a boundary in this chunk.
         pass(chunk);
-        if pump.sink().flush(walked).is_err() {
+        if pump.flush().is_err() {
             break;
         }
     }

@@ -25,6 +25,7 @@ pub use queue::{Batch, Queue, Queued};
 pub use sink::{Head, Reason, Record, RecordSink, Verdict};
 pub use tracker::Tracker;
 
+use crate::error::Result;
 use crate::runtime::thread_cpu_time;
 use crate::telemetry::PumpStats;
 use crate::wal::Lsn;
@@ -104,6 +105,11 @@ impl<S: RecordSink> Pump<S> {
     /// The end of the filtered bytes so far.
     pub fn walked(&self) -> Lsn {
         self.framer.done()
+    }
+
+    /// Tells the sink how far the chunks so far have gone.
+    pub fn flush(&mut self) -> Result<()> {
+        self.core.sink.flush(self.walked(), self.walked() + self.carry.len())
     }
 
     /// The marks made since the last call, about one per segment.

@@ -31,6 +31,8 @@ pub struct Batch {
     boundaries: Vec<Arc<Boundary>>,
     /// Every record before this is in this batch or an earlier one.
     pub walked: Lsn,
+    /// Past `walked` if WAL so far ends inside a record.
+    pub received: Lsn,
 }
 
 impl Batch {
@@ -116,9 +118,9 @@ impl RecordSink for Queue {
         self.batch.boundaries.push(Arc::clone(boundary));
     }
 
-    fn flush(&mut self, walked: Lsn) -> Result<()> {
+    fn flush(&mut self, walked: Lsn, received: Lsn) -> Result<()> {
         let gone = || Error::retry("the decoder has stopped");
-        self.batch.walked = walked;
+        (self.batch.walked, self.batch.received) = (walked, received);
         let full = std::mem::replace(&mut self.batch, self.ring.take().ok_or_else(gone)?);
         self.batch.clear();
         self.ring.send(full).then_some(()).ok_or_else(gone)

@@ -89,8 +89,9 @@ pub trait RecordSink {
     /// A candidate boundary, before the record that raised it.
     fn boundary(&mut self, _boundary: &Arc<Boundary>) {}
 
-    /// Every record before `walked` has been dispatched. Only this call may wait or fail.
-    fn flush(&mut self, _walked: Lsn) -> Result<()> {
+    /// Every record before `walked` has been dispatched, and no other ends by `received`. Only this
+    /// call may wait or fail.
+    fn flush(&mut self, _walked: Lsn, _received: Lsn) -> Result<()> {
         Ok(())
     }
 }
@@ -126,9 +127,9 @@ impl<A: RecordSink, B: RecordSink> RecordSink for (A, B) {
         self.1.boundary(boundary);
     }
 
-    fn flush(&mut self, walked: Lsn) -> Result<()> {
-        self.0.flush(walked)?;
-        self.1.flush(walked)
+    fn flush(&mut self, walked: Lsn, received: Lsn) -> Result<()> {
+        self.0.flush(walked, received)?;
+        self.1.flush(walked, received)
     }
 }
 
@@ -160,7 +161,7 @@ impl<S: RecordSink> RecordSink for Option<S> {
         self.iter_mut().for_each(|sink| sink.boundary(boundary));
     }
 
-    fn flush(&mut self, walked: Lsn) -> Result<()> {
-        self.iter_mut().try_for_each(|sink| sink.flush(walked))
+    fn flush(&mut self, walked: Lsn, received: Lsn) -> Result<()> {
+        self.iter_mut().try_for_each(|sink| sink.flush(walked, received))
     }
 }

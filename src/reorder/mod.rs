@@ -45,6 +45,8 @@ pub struct Reorder {
     memory_bytes: usize,
     /// Every record before this has been taken.
     position: Lsn,
+    /// So has every record that ends at or before this, which may lie inside the next.
+    pub received: Lsn,
     /// When the last transaction that was taken ended, by the source's clock.
     pub time: i64,
     pub skips: RowSkips,
@@ -66,8 +68,19 @@ impl RecordSink for Reorder {
 
 impl Reorder {
     pub fn new(major: Major, spill_dir: PathBuf, position: Lsn) -> Self {
-        let (open, spare, touched, time, skips) = Default::default();
-        Self { major, spill_dir, open, spare, touched, memory_bytes: 0, position, time, skips }
+        let (open, spare, touched, memory_bytes, received, time, skips) = Default::default();
+        Self {
+            major,
+            spill_dir,
+            open,
+            spare,
+            touched,
+            memory_bytes,
+            position,
+            received,
+            time,
+            skips,
+        }
     }
 
     pub fn position(&self) -> Lsn {
@@ -101,7 +114,7 @@ impl Reorder {
         while let Some(top) = self.touched.pop() {
             self.copy_waiting(top, batch);
         }
-        self.position = batch.walked;
+        (self.position, self.received) = (batch.walked, batch.received);
         self.spill().map(|()| true)
     }
 

@@ -128,8 +128,7 @@ fn pump<S: RecordSink>(
                 assert_eq!(lsn, start + bytes.len());
                 bytes.extend_from_slice(run);
             }
-            let walked = pump.walked();
-            pump.sink().flush(walked).unwrap();
+            pump.flush().unwrap();
             after_chunk();
             result
         })

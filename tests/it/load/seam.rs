@@ -112,6 +112,25 @@ fn a_commit_that_is_in_wal_but_not_visible_yet_is_not_lost() {
     finish(&follower, running);
 }
 
+/// Commits the row `unflushed`, and keeps the source's flushed WAL ending inside an earlier record.
+fn commit_unflushed(source: &Source) -> Paused {
+    // The WAL writer flushes only the whole pages of this.
+    let mut idle = source.session();
+    let end = idle.run("BEGIN; SELECT pg_logical_emit_message(false, '', repeat('x', 20000))");
+    let idle_writer = format!(
+        "SELECT pid FROM pg_stat_activity
+         WHERE lower(wait_event) = 'walwritermain' AND '{end}' - pg_current_wal_flush_lsn() < 8192"
+    );
+    let mut writer = String::new();
+    wait_until("the whole pages are flushed", || {
+        writer = source.sql(&idle_writer);
+        !writer.is_empty()
+    });
+    let paused = Paused::new(&writer);
+    source.sql("SET synchronous_commit = off; INSERT INTO t VALUES (1, 'unflushed')");
+    paused
+}
+
 #[test]
 fn a_commit_that_is_visible_but_not_in_the_stream_yet_is_not_doubled() {
     let source = Source::new(newest());
@@ -119,9 +138,7 @@ fn a_commit_that_is_visible_but_not_in_the_stream_yet_is_not_doubled() {
     let follower = loader(&source);
     follower.catch_up();
     let mut running = follower.spawn();
-    let writer = source.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
-    let paused = Paused::new(&writer);
-    source.sql("SET synchronous_commit = off; INSERT INTO t VALUES (1, 'unflushed')");
+    let paused = commit_unflushed(&source);
     reload(&follower, "t").succeeds();
     wait_for(&follower, &mut running, "unflushed", 1);
     drop(paused);

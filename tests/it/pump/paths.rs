@@ -49,7 +49,7 @@ fn a_sink_closes_the_path_for_what_it_wants_also_behind_a_queue() {
     let mut inner = Spy::wanting([Rmgr::GIN, Rmgr::HEAP]);
     let (queue, batches) = Queue::new(&inner);
     let (queued, mut queue_pump) = wal.pump(queue);
-    queue_pump.sink().flush(wal.end()).unwrap();
+    queue_pump.flush().unwrap();
     for queued in batches.take().unwrap().iter() {
         match queued {
             Queued::Record(record) => inner.record(&record),
