@@ -12,7 +12,7 @@ use walpump::catalog::{
     Blindness, Catalog, Catalogs, Change, DescriptorLog, Entry, Event, LogContents, LogHeader,
     history,
 };
-use walpump::pump::{Batch, Chunk, Mark, Pump, Queue, RecordSink, Tracker};
+use walpump::pump::{Batch, Chunk, Mark, Pump, Queue, Tracker};
 use walpump::reorder::Reorder;
 use walpump::telemetry::PumpStats;
 use walpump::wal::page::Cluster;
@@ -32,7 +32,7 @@ static PUMPED: LazyLock<(Cluster, Lsn, Batch)> = LazyLock::new(|| {
         rest = chunk.push(rest);
         pump.process(&mut chunk, &mut PumpStats::default()).unwrap();
     }
-    pump.sink().flush(start + bytes.len()).unwrap();
+    pump.flush().unwrap();
     (cluster, start, batches.take().unwrap())
 });
 
