@@ -1,7 +1,7 @@
 //! The shadow's whole configuration, and that of our sessions in it. None comes from the source.
 
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use zerocopy::FromBytes;
@@ -92,13 +92,19 @@ const SESSION_SINCE_17: &[(&str, &str)] =
 
 /// Opens a session in the shadow whose behaviour no setting stored in the catalog can change.
 pub fn connect(state_dir: &Path, superuser: &str, database: &str) -> Result<Connection, PgError> {
+    const QUERY_CANCELED: &str = "57014";
     let state_dir = std::path::absolute(state_dir)?;
     let version = fs::read_to_string(state_dir.join(DATA_DIR).join("PG_VERSION"))?;
     let major = version.trim().parse().ok().and_then(Major::from_number);
     let recent = if major >= Some(Major::V17) { SESSION_SINCE_17 } else { &[] };
     let local = ConnInfo::local(&state_dir, PORT, superuser, database);
     let settings = SESSION.iter().chain(PRINT_SETTINGS).chain(recent);
-    Connection::open(&settings.fold(local, |info, (name, value)| info.with_setting(name, value)))
+    let info = settings.fold(local, |info, (name, value)| info.with_setting(name, value));
+    Connection::open(&info).map_err(|error| match error.sqlstate() {
+        // A shutdown ends a login with this, and calls it a timeout.
+        Some(QUERY_CANCELED) => io::Error::new(io::ErrorKind::ConnectionAborted, error).into(),
+        _ => error,
+    })
 }
 
 /// Replaces every file that configures the server in `data_dir`.

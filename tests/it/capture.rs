@@ -1,14 +1,16 @@
 //! What is read from a live shadow, against what the source says of itself.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 use std::process::Command;
 
 use walpump::catalog::{
     Catalog, Change, Identity, Missing, ObjectId, OutputFunction, RelationKind, Storage, TypeForm,
     Wanted,
 };
-use walpump::pgwire::{ConnInfo, Connection};
+use walpump::pgwire::{ConnInfo, Connection, frame};
 use walpump::shadow::{self, Binaries, Capture, Module, Owner, Printer};
 use walpump::wal::{Major, Oid, Xid};
 
@@ -433,4 +435,28 @@ fn installation_without_headers_is_told_what_to_install() {
     let owner = Owner::prepare_state_dir(&state).unwrap();
     let error = Module::build(&state, &binaries, &owner).unwrap_err();
     assert!(error.to_string().contains("postgresql-server-dev"), "{error}");
+}
+
+#[test]
+fn a_login_that_the_shadows_shutdown_cancels_may_be_tried_again() {
+    let scratch = Scratch::new();
+    let state = scratch.path();
+    fs::create_dir(state.join(shadow::DATA_DIR)).unwrap();
+    fs::write(state.join(shadow::DATA_DIR).join("PG_VERSION"), "17").unwrap();
+    let listener = UnixListener::bind(shadow::socket_path(state, shadow::PORT)).unwrap();
+    for (fields, is_lost) in [
+        ("SFATAL\0C57014\0Mcanceling authentication due to timeout\0\0", true),
+        ("SFATAL\0C28000\0Mrole does not exist\0\0", false),
+    ] {
+        let error = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let (mut client, mut answer) = (listener.accept().unwrap().0, Vec::new());
+                frame::read_untagged(&mut client, 10_000, &mut Vec::new()).unwrap();
+                frame::append(&mut answer, b'E', &[fields.as_bytes()]);
+                client.write_all(&answer).unwrap();
+            });
+            shadow::connect(state, "postgres", "app").err().unwrap()
+        });
+        assert_eq!(shadow::is_lost(&error), is_lost, "{error}");
+    }
 }

@@ -5,9 +5,11 @@ const COMPLAINTS: [&str; 5] =
 
 /// What any standby logs when it, or the server that feeds it, comes or goes, and what one
 /// logs whose tablespaces are inside its own directory.
-const ROUTINE: [&str; 9] = [
+const ROUTINE: [&str; 10] = [
     // Capture's session, when walpump is killed.
     "connection to client lost",
+    // A login that a shutdown interrupts.
+    "canceling authentication due to timeout",
     "found in pg_tblspc",
     "due to unexpected postmaster exit",
     "the database system is ",
