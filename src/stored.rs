@@ -1,19 +1,29 @@
 //! How values are kept in files: a magic line with a format version, then checksummed frames.
+//!
+//! Every released version can be read. A field that came later is marked with [`since`].
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 
 /// A frame's length, a CRC of the length, and a CRC of the body.
 const FRAME_HEADER_BYTES: usize = 12;
+/// No magic line is longer.
+const MOST_HEADER_BYTES: u64 = 64;
 
-/// What a file holds, and the version of its layout that this build reads and writes.
+thread_local! {
+    /// The version of the frame that is being read. serde has no other way to tell a field.
+    static READING: Cell<u32> = const { Cell::new(u32::MAX) };
+}
+
+/// What a file holds, and the version of its layout that this build writes.
 #[derive(Clone, Copy)]
 pub struct Format {
     pub name: &'static str,
@@ -24,6 +34,32 @@ pub enum BadFrame {
     /// The bytes end, or turn to zeros, inside it: a write that a crash cut short.
     Torn,
     Damaged,
+}
+
+/// What follows a magic line.
+pub struct Frames<'a> {
+    pub version: u32,
+    pub rest: &'a [u8],
+}
+
+impl Frames<'_> {
+    /// Reads the next frame in the layout of its version.
+    pub fn take<T: DeserializeOwned>(&mut self) -> Result<T, BadFrame> {
+        READING.set(self.version);
+        let value = take_frame(&mut self.rest);
+        READING.set(u32::MAX);
+        value
+    }
+}
+
+/// For `#[serde(deserialize_with = "since::<2, _, _>")]`: older versions lack the field, and read
+/// as its default.
+pub fn since<'de, const VERSION: u32, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    if READING.get() < VERSION { Ok(T::default()) } else { T::deserialize(deserializer) }
 }
 
 impl Format {
@@ -38,18 +74,22 @@ impl Format {
 
     /// Reads no further than a wrong header, as a file that was named by mistake may be huge.
     pub fn read(self, path: &Path) -> io::Result<Vec<u8>> {
-        let (mut file, mut bytes, header) = (File::open(path)?, Vec::new(), self.header());
-        (&file).take(header.len() as u64).read_to_end(&mut bytes)?;
-        if bytes == header {
+        let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+        (&file).take(MOST_HEADER_BYTES).read_to_end(&mut bytes)?;
+        if self.is_kind_of(&bytes) {
             file.read_to_end(&mut bytes)?;
         }
         Ok(bytes)
     }
 
-    /// The frames that follow the header.
-    pub fn open<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<&'a [u8]> {
+    /// The frames that follow the header, in this version or an older one.
+    pub fn open<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<Frames<'a>> {
         let (name, path) = (self.name, path.display());
-        bytes.strip_prefix(self.header().as_slice()).ok_or_else(|| {
+        let frames = |version| {
+            let rest = bytes.strip_prefix(Self { version, ..self }.header().as_slice())?;
+            Some(Frames { version, rest })
+        };
+        (1..=self.version).find_map(frames).ok_or_else(|| {
             Error::permanent(match self.is_kind_of(bytes) {
                 true => format!("{path} was written by a newer walpump. Upgrade this one"),
                 false => format!("{path} is damaged, or is not walpump's `{name}` file"),
@@ -70,7 +110,7 @@ impl Format {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.context(|| format!("cannot read {}", path.display()))?,
         };
-        take_frame(&mut self.open(path, &bytes)?).map(Some).map_err(|_| {
+        self.open(path, &bytes)?.take().map(Some).map_err(|_| {
             Error::permanent(format!(
                 "{} is damaged. Restore the state directory, or run `walpump remove` and start afresh",
                 path.display()
@@ -125,4 +165,23 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     File::open(path.parent().unwrap_or(&path))?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Grown(u8, #[serde(deserialize_with = "since::<2, _, _>")] Vec<u8>, u8);
+
+    #[test]
+    fn older_versions_are_read_and_newer_ones_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let [first, second] = [1, 2].map(|version| Format { name: "test", version });
+        first.save(file.path(), &(7u8, 9u8)).unwrap();
+        assert_eq!(second.load(file.path()).unwrap(), Some(Grown(7, vec![], 9)));
+        second.save(file.path(), &Grown(7, vec![8], 9)).unwrap();
+        assert_eq!(second.load(file.path()).unwrap(), Some(Grown(7, vec![8], 9)));
+        assert!(first.load::<Grown>(file.path()).unwrap_err().to_string().contains("newer"));
+    }
 }

@@ -20,7 +20,7 @@ use crate::wal::page::Cluster;
 use crate::wal::{Lsn, Oid};
 
 pub const LOG_FILE: &str = "descriptors.log";
-const FORMAT: Format = Format { name: "descriptors", version: 1 };
+const FORMAT: Format = Format { name: "descriptors", version: 2 };
 /// History is kept at least until it has this size, so that `timeline` has something to show.
 const COMPACT_FROM_BYTES: usize = 1 << 20;
 /// How soon a wait notices a stop. Progress wakes it at once.
@@ -39,6 +39,7 @@ pub struct LogContents {
     pub entries: Vec<Entry>,
     /// The length of the file without a torn tail.
     bytes: usize,
+    version: u32,
 }
 
 impl LogContents {
@@ -46,7 +47,7 @@ impl LogContents {
         let bytes = FORMAT.read(path).map_err(|error| {
             Error::usage(format!("cannot read the descriptor log {}: {error}", path.display()))
         })?;
-        let mut rest = FORMAT.open(path, &bytes)?;
+        let mut frames = FORMAT.open(path, &bytes)?;
         let damaged = |rest: &[u8]| {
             Error::permanent(format!(
                 "the descriptor log {} is damaged at byte {}. Restore the state directory, or run \
@@ -55,17 +56,19 @@ impl LogContents {
                 bytes.len() - rest.len()
             ))
         };
-        let header = stored::take_frame(&mut rest).map_err(|_| damaged(rest))?;
-        let mut entries = Vec::new();
+        let header = frames.take().map_err(|_| damaged(frames.rest))?;
+        let (mut entries, version) = (Vec::new(), frames.version);
         loop {
-            let frame = rest;
-            match stored::take_frame(&mut rest) {
-                Ok(entry) if names_one_database(&entry) => entries.push(entry),
+            let frame = frames.rest;
+            // Version 1 has one entry in each frame.
+            let read = if version == 1 { frames.take().map(|it| vec![it]) } else { frames.take() };
+            match read {
+                Ok(read) if read.iter().all(names_one_database) => entries.extend(read),
                 Err(BadFrame::Torn) => break,
                 Ok(_) | Err(BadFrame::Damaged) => return Err(damaged(frame)),
             }
         }
-        Ok(Self { header, entries, bytes: bytes.len() - rest.len() })
+        Ok(Self { header, entries, bytes: bytes.len() - frames.rest.len(), version })
     }
 
     /// Every boundary up to here is in the log, or needs no entry.
@@ -86,7 +89,7 @@ fn names_one_database(entry: &Entry) -> bool {
 fn write(path: &Path, header: LogHeader, entries: &[Entry]) -> Result<usize> {
     let mut bytes = FORMAT.header();
     stored::append_frame(&mut bytes, &header);
-    entries.iter().for_each(|entry| stored::append_frame(&mut bytes, entry));
+    entries.iter().for_each(|entry| stored::append_frame(&mut bytes, &vec![entry]));
     stored::replace(path, &bytes).context(|| cannot_write(path))?;
     Ok(bytes.len())
 }
@@ -117,18 +120,25 @@ impl Head {
 
     /// Not durable before [`Head::sync`].
     pub fn append(&mut self, entry: Entry) -> Result<()> {
+        self.append_together(vec![entry])
+    }
+
+    /// A crash leaves all of the entries or none, as they share a frame.
+    pub fn append_together(&mut self, entries: Vec<Entry>) -> Result<()> {
         let mut frame = Vec::new();
-        stored::append_frame(&mut frame, &entry);
+        stored::append_frame(&mut frame, &entries);
         let mut file = self.file.as_deref().expect("the log is open for writing");
         // Half a frame would read as damage once another entry followed it.
         let written = file.write_all(&frame).inspect_err(|_| _ = file.set_len(self.bytes as u64));
         written.context(|| cannot_write(&self.path))?;
         self.bytes += frame.len();
-        self.covered = self.covered.max(entry.at);
-        if entry.event != Event::Covered {
-            self.catalogs.apply(entry.clone());
-            self.feed.push_back(entry);
-            failpoint::reach("descriptor appended");
+        for entry in entries {
+            self.covered = self.covered.max(entry.at);
+            if entry.event != Event::Covered {
+                self.catalogs.apply(entry.clone());
+                self.feed.push_back(entry);
+                failpoint::reach("descriptor appended");
+            }
         }
         Ok(())
     }
@@ -157,16 +167,24 @@ impl DescriptorLog {
         write(path, header, &[]).map(|_| ())
     }
 
+    /// Opens the log for appending. One of an older version is first written again.
     pub fn open(path: &Path) -> Result<Self> {
-        let log = Self::read_only(path)?;
+        let mut contents = LogContents::read(path)?;
+        if contents.version < FORMAT.version {
+            contents.bytes = write(path, contents.header, &contents.entries)?;
+        }
+        let log = Self::of(path, contents);
         log.head().open_for_append()?;
         Ok(log)
     }
 
     pub fn read_only(path: &Path) -> Result<Self> {
-        let contents = LogContents::read(path)?;
+        Ok(Self::of(path, LogContents::read(path)?))
+    }
+
+    fn of(path: &Path, contents: LogContents) -> Self {
         let (covered, mut catalogs) = (contents.covered(), Catalogs::default());
-        let LogContents { header, mut entries, bytes } = contents;
+        let LogContents { header, mut entries, bytes, .. } = contents;
         // The decoder is given only entries whose database it has a catalog of.
         entries.retain(|entry| {
             let applies = match entry.event {
@@ -187,7 +205,7 @@ impl DescriptorLog {
             bytes,
             compacted_bytes: 0,
         };
-        Ok(Self { header, head: Mutex::new(head), advanced: Condvar::new() })
+        Self { header, head: Mutex::new(head), advanced: Condvar::new() }
     }
 
     pub fn head(&self) -> MutexGuard<'_, Head> {

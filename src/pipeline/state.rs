@@ -15,7 +15,7 @@ use crate::wal::page::Cluster;
 use crate::wal::{Limits, Lsn, Timeline};
 
 pub(super) const ORIGIN: Format = Format { name: "origin", version: 1 };
-pub(super) const CHECKPOINT: Format = Format { name: "checkpoint", version: 1 };
+pub(super) const CHECKPOINT: Format = Format { name: "checkpoint", version: 2 };
 
 /// What the state belongs to. It is saved before the slot is made, so no slot is ever nameless.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

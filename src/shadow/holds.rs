@@ -108,7 +108,7 @@ impl<'a> Holder<'a> {
                 let events = self.hold(boundary, &need)?;
                 failpoint::reach("catalog read");
                 let mut head = log.head();
-                events.into_iter().try_for_each(|event| head.append(entry(event)))?;
+                head.append_together(events.into_iter().map(entry).collect())?;
                 head.sync()?;
                 drop(head);
                 failpoint::reach("log synced");
@@ -216,8 +216,7 @@ impl<'a> Holder<'a> {
             if is_blind {
                 let all = Boundary::of_database(BoundaryKind::DatabaseMoved, database, published);
                 let event = head.catalogs.event(&all, objects, true);
-                head.append(entry(event))?;
-                head.append(entry(Event::Moved(about)))?;
+                head.append_together(vec![entry(event), entry(Event::Moved(about))])?;
             } else {
                 head.append(entry(Event::Attach { database: about, horizon, objects }))?;
             }

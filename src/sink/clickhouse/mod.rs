@@ -218,8 +218,7 @@ fn settings_changed(saved: &str, settings: &Settings, source: &str) -> bool {
 
 fn read_state(state: &[u8]) -> Result<State> {
     let mut frames = STATE.open(Path::new("the sink's state in the checkpoint"), state)?;
-    stored::take_frame(&mut frames)
-        .map_err(|_| Error::permanent("the sink's state in the checkpoint is damaged"))
+    frames.take().map_err(|_| Error::permanent("the sink's state in the checkpoint is damaged"))
 }
 
 fn about<T>(table: &Table, result: Result<T>) -> Result<T> {

@@ -170,7 +170,7 @@ impl JsonLines {
 
 fn read_state(state: &[u8]) -> Result<(Option<Position>, Announced)> {
     let mut frames = STATE.open(Path::new("the sink's state in the checkpoint"), state)?;
-    stored::take_frame(&mut frames).map_err(|_| {
+    frames.take().map_err(|_| {
         Error::permanent(
             "the sink's state in the checkpoint is damaged. Restore the state directory, or run \
              `walpump remove` and start afresh",
