@@ -20,13 +20,20 @@ pub struct Error(Box<Details>);
 struct Details {
     class: Class,
     message: String,
-    is_closed_pipe: bool,
+    excuse: Option<Excuse>,
+}
+
+/// Why an error is no failure of walpump's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Excuse {
+    ClosedPipe,
+    Stop,
 }
 
 impl Error {
     #[cold]
     pub fn new(class: Class, message: impl Display) -> Self {
-        Self(Box::new(Details { class, message: message.to_string(), is_closed_pipe: false }))
+        Self(Box::new(Details { class, message: message.to_string(), excuse: None }))
     }
 
     pub fn retry(message: impl Display) -> Self {
@@ -44,12 +51,23 @@ impl Error {
     /// Whoever read the output has gone, as `head` does once it has enough.
     pub fn closed_pipe(output: &str) -> Self {
         let mut error = Self::retry(format_args!("the reader of {output} has closed it"));
-        error.0.is_closed_pipe = true;
+        error.0.excuse = Some(Excuse::ClosedPipe);
         error
     }
 
     pub fn is_closed_pipe(&self) -> bool {
-        self.0.is_closed_pipe
+        self.0.excuse == Some(Excuse::ClosedPipe)
+    }
+
+    /// Work or a wait was given up only because walpump was asked to stop.
+    pub fn stopped() -> Self {
+        let mut error = Self::retry("asked to stop");
+        error.0.excuse = Some(Excuse::Stop);
+        error
+    }
+
+    pub fn is_stop(&self) -> bool {
+        self.0.excuse == Some(Excuse::Stop)
     }
 
     pub fn class(&self) -> Class {

@@ -178,7 +178,7 @@ impl<'a> Emitter<'a> {
         // Only a transaction that may take long is worth giving up.
         let is_large = committed.transaction.is_spilled();
         committed.for_each(|record| match is_large && stop.requested() {
-            true => Err(Error::retry("asked to stop")),
+            true => Err(Error::stopped()),
             false => self.record(&record),
         })?;
         let end = committed.span.start;

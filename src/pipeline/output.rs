@@ -147,7 +147,9 @@ impl ForeignPrinter for ShadowPrinter {
                     printed => return printed.map_err(Error::permanent),
                 }
             }
-            if since.elapsed() > SHADOW_PATIENCE || !self.stop.sleep(Duration::from_millis(10)) {
+            if !self.stop.sleep(Duration::from_millis(10)) {
+                return Err(Error::stopped());
+            } else if since.elapsed() > SHADOW_PATIENCE {
                 return Err(Error::retry("the shadow, which prints extension types, is not open"));
             }
         }

@@ -95,8 +95,9 @@ impl Run<'_> {
             match self.follow(state, observed) {
                 Ok(Followed::DatabaseCreated) => {}
                 Ok(Followed::Arrived) => return Ok(()),
-                // Whatever was under way gives up with an error.
-                Err(_) if self.stop.requested() && self.until.is_none() => return Ok(()),
+                Err(error) if error.is_stop() => {
+                    return self.until.map_or(Ok(()), |_| Err(stopped_early()));
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -216,6 +217,6 @@ impl Run<'_> {
                 }
             }
         }
-        Err(stopped_early())
+        Err(Error::stopped())
     }
 }

@@ -47,7 +47,7 @@ pub(super) fn next_reply<'a>(
             return Ok(connection.next_reply()?);
         }
     }
-    Err(Error::retry("asked to stop"))
+    Err(Error::stopped())
 }
 
 /// The rows that come before the end of the request, or the start of its COPY.

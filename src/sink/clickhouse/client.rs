@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::settings::Url;
-use crate::error::{Class, Error, Result};
+use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::crypto_provider;
 use crate::runtime::Stop;
 
@@ -278,7 +278,10 @@ impl Client {
         let (mut backoff, mut told) = (Duration::ZERO, None::<Instant>);
         loop {
             let error = match work(!backoff.is_zero()) {
-                Err(error) if error.class() == Class::Retry && !self.stop.requested() => error,
+                Err(error) if error.class() == Class::Retry && self.stop.requested() => {
+                    return Err(Error::stopped()).context(|| error);
+                }
+                Err(error) if error.class() == Class::Retry => error,
                 result => return result,
             };
             // One failure is often just a connection that was closed while idle.
