@@ -72,7 +72,11 @@ impl<'a> Checkpointer<'a> {
         is_last: bool,
     ) -> Result<()> {
         self.marks.extend(marks);
-        self.deliveries.extend(delivery);
+        if let Some(delivery) = delivery {
+            // While the sink is stuck, the newest stands for all that came after the oldest.
+            self.deliveries.truncate(1);
+            self.deliveries.push_back(delivery);
+        }
         let (mut next, mut answered) = (self.saved.clone(), Vec::new());
         while let Some(delivery) = self.deliveries.front_mut()
             && (delivery.barrier.is_durable)()?

@@ -5,6 +5,7 @@ mod encoder;
 mod file;
 mod layout;
 mod output;
+mod pipe;
 mod pool;
 #[cfg(test)]
 mod tests;
@@ -225,6 +226,11 @@ impl Sink for JsonLines {
     fn flush(&mut self) -> Result<()> {
         self.empty_pool()?;
         self.write(false)
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.flush()?;
+        self.output.wait_for_reader()
     }
 
     fn barrier(&mut self) -> Result<Barrier> {

@@ -1,14 +1,19 @@
 //! Where lines of JSON are written: a stream, a file or nowhere.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::file::{OutputFile, Position};
+use super::pipe::Pipe;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
+
+/// How long a stop waits for a pipe's reader. What it has not taken by then comes again.
+const READER_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -26,8 +31,7 @@ pub(super) struct Output {
 }
 
 enum Kind {
-    /// Nothing can be taken back.
-    Stream(Arc<File>),
+    Pipe(Arc<Pipe>),
     File(OutputFile),
     Null,
 }
@@ -46,19 +50,14 @@ impl Output {
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let written = match &mut self.kind {
-            Kind::Stream(stream) => stream.write_all(bytes),
+            Kind::Pipe(pipe) => pipe.write(bytes),
             Kind::File(file) => file.write(bytes),
             Kind::Null => Ok(()),
         };
         if !bytes.is_empty() {
             failpoint::reach("sink written");
         }
-        match written {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                Err(Error::closed_pipe(&self.name))
-            }
-            written => written.context(|| format!("cannot write {}", self.name)),
-        }
+        explain(written, "write", &self.name)
     }
 
     /// Removes the last `bytes` that were written, where that can be done.
@@ -74,22 +73,48 @@ impl Output {
             .context(|| format!("cannot go on writing {}", self.name))
     }
 
-    /// Makes what has been written durable, on any thread.
+    /// Makes what has been written durable, on any thread. False: a reader has yet to take it.
     pub fn syncer(&self) -> Box<dyn FnMut() -> Result<bool> + Send> {
-        let name = self.name.clone();
-        let file = match &self.kind {
-            // The shell may have put a file behind stdout.
-            Kind::Stream(stream) => {
-                stream.metadata().is_ok_and(|metadata| metadata.is_file()).then(|| stream.clone())
+        let sync: Box<dyn Fn() -> io::Result<bool> + Send> = match &self.kind {
+            Kind::Pipe(pipe) => {
+                let (pipe, bytes) = (Arc::clone(pipe), pipe.written_bytes());
+                Box::new(move || pipe.has_delivered(bytes))
             }
-            Kind::File(file) => Some(file.file().clone()),
-            Kind::Null => None,
+            Kind::File(file) => {
+                let file = Arc::clone(file.file());
+                Box::new(move || file.sync_data().map(|()| true))
+            }
+            Kind::Null => Box::new(|| Ok(true)),
         };
+        let name = self.name.clone();
         Box::new(move || {
-            let synced = file.as_deref().map_or(Ok(()), File::sync_data);
+            let synced = sync();
             failpoint::reach("sink synced");
-            synced.map(|()| true).context(|| format!("cannot sync {name}"))
+            explain(synced, "sync", &name)
         })
+    }
+
+    /// Gives a pipe's reader a moment to take the last lines, so that they need not come again.
+    pub fn wait_for_reader(&self) -> Result<()> {
+        let Kind::Pipe(pipe) = &self.kind else { return Ok(()) };
+        let since = Instant::now();
+        while !explain(pipe.has_delivered(pipe.written_bytes()), "sync", &self.name)?
+            && since.elapsed() < READER_PATIENCE
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+}
+
+fn explain<T>(result: io::Result<T>, action: &str, output: &str) -> Result<T> {
+    match result {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+        {
+            Err(Error::closed_pipe(output))
+        }
+        result => result.context(|| format!("cannot {action} {output}")),
     }
 }
 
@@ -107,7 +132,7 @@ impl Kind {
             }
             Target::File(_) | Target::Stdout => io::stdout().as_fd().try_clone_to_owned()?.into(),
         };
-        Ok((Self::Stream(Arc::new(stream)), false))
+        Ok((Self::Pipe(Arc::new(Pipe::new(stream)?)), false))
     }
 }
 

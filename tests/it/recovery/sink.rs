@@ -97,6 +97,53 @@ fn a_closed_pipe_ends_the_run_cleanly_and_its_rows_come_again() {
 }
 
 #[test]
+fn lines_that_a_reader_has_not_taken_come_again() {
+    let source = with_table(Source::builder(newest()));
+    let follower = Follower::to_file(&source);
+    let (mut running, pipe) = on_pipe(&follower);
+    source.sql(&(0..200).map(|id| format!("INSERT INTO t VALUES ({id});")).collect::<String>());
+    let mut pipe = BufReader::with_capacity(1, pipe.into_inner());
+    assert_eq!((&mut pipe).lines().take(10).count(), 10);
+    follower.wait_for_replay(&mut running);
+    running.terminate().succeeds();
+    drop(pipe);
+    fs::remove_file(follower.sink_file()).unwrap();
+    follower.catch_up();
+    let last = follower.changes().row_summaries().into_iter().rev().take(191);
+    assert!(last.eq((9..200).rev().map(|id| format!("insert t {id},null"))));
+}
+
+#[test]
+fn lines_that_a_reader_has_taken_do_not_come_again() {
+    let source = with_table(Source::builder(newest()));
+    let follower = Follower::to_file(&source);
+    let (running, pipe) = on_pipe(&follower);
+    source.sql(&bulk(0, 199));
+    let kept_open = pipe.get_ref().try_clone().unwrap();
+    assert_reads_in_order(pipe, 200);
+    running.terminate().succeeds();
+    drop(kept_open);
+    fs::remove_file(follower.sink_file()).unwrap();
+    follower.catch_up();
+    assert_eq!(follower.changes().row_summaries(), [""; 0]);
+}
+
+#[test]
+fn a_failure_during_a_stop_is_reported() {
+    let source = with_table(Source::builder(newest()));
+    let follower = Follower::to_file(&source);
+    let mut running = follower.spawn();
+    // Only the last checkpoint is left to fail.
+    running.signal(Signal::SIGSTOP);
+    let draft = follower.state().join("checkpoint.new");
+    _ = fs::remove_file(&draft);
+    symlink("/dev/full", &draft).unwrap();
+    running.signal(Signal::SIGTERM);
+    running.signal(Signal::SIGCONT);
+    running.wait().exits_with(1).says("checkpoint: No space left");
+}
+
+#[test]
 fn rotated_files_hold_each_row_once_between_them() {
     let source = with_table(small_segments(newest()));
     let follower = Follower::to_file(&source);
