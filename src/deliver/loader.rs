@@ -95,9 +95,12 @@ impl Job {
         reading.lock()?;
         self.is_armed.store(true, SeqCst);
         let snapshot = reading.snapshot()?;
+        let snapshot_end = snapshot.end;
         self.news.send(News::Snapshot(snapshot, reading.tables.clone())).map_err(|_| unwanted())?;
         let selects = self.go.recv().map_err(|_| unwanted())?;
         let keep_going = || !self.stop.requested();
-        reading.copy(&selects, &keep_going, &|copied| self.news.send(News::Rows(copied)).is_ok())
+        reading
+            .copy(&selects, &keep_going, &|copied| self.news.send(News::Rows(copied)).is_ok())?;
+        reading.finish(snapshot_end, &keep_going)
     }
 }

@@ -183,6 +183,7 @@ impl Pass<'_> {
                 Ok(false) => {}
                 Err(error) => return source_error(error).map(Some),
             }
+            self.start_up.stop_before_cut_record(&self.observed.progress());
             let StartUp { is_over, until, .. } = self.start_up;
             news.handover.set_until(until);
             self.publish(applied)?;

@@ -12,6 +12,8 @@ pub struct Progress {
     pub replayed: Lsn,
     /// Commits before this have been given to the sink, which may not have made them durable.
     pub delivered: Lsn,
+    /// No record ends after `delivered` and by this, which may lie inside the next one.
+    pub examined: Lsn,
     /// Where a restart would read from.
     pub checkpoint: Lsn,
     /// The open transaction that needs the oldest WAL.
@@ -37,6 +39,7 @@ impl Progress {
 
     pub(super) fn decoded(&mut self, reorder: &mut Reorder, skips: &mut RowSkips) {
         self.delivered = self.delivered.max(reorder.position());
+        self.examined = reorder.received;
         self.complete_at = self.complete_at.max(reorder.time);
         self.skips.absorb(&mut reorder.skips);
         self.skips.absorb(skips);

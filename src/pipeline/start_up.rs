@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Observed;
+use super::progress::Progress;
 use super::run::{Run, Until};
 use super::setup::Setup;
 use crate::catalog::{Entry, Event};
@@ -54,6 +55,17 @@ impl<'a> StartUp<'a> {
         let page = page::floor(until);
         let is_page_start = until <= page + self.setup.origin.cluster.header_bytes(page);
         self.until = Some(if is_page_start { page } else { until });
+    }
+
+    /// An idle source may have flushed a record only up to a page's end, and the rest can take many
+    /// seconds. All up to there is delivered once the records before that one are.
+    pub fn stop_before_cut_record(&mut self, progress: &Progress) {
+        if let Some(until) = self.until.filter(|&until| until == page::floor(until))
+            && progress.delivered < until
+            && until <= progress.examined
+        {
+            self.set_until(progress.delivered);
+        }
     }
 
     fn unstarted(&self) -> Vec<Oid> {

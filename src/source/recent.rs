@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{checks, session};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pgwire::replication::FromSender;
 use crate::pgwire::{ConnInfo, Connection, Reply, Row};
 use crate::wal::frame::{Framer, Records, Rejected, Span};
@@ -23,24 +23,45 @@ pub fn tables(source: &ConnInfo) -> Result<Vec<(Oid, String, String)>> {
     session::open(source)?.simple(TABLES)?.iter().map(table).collect()
 }
 
-/// The end of WAL, and whether all of it is on disk.
-fn end_of_wal(connection: &mut Connection) -> Result<(Lsn, bool)> {
+/// The end of WAL, and how much of it is on disk.
+fn end_of_wal(connection: &mut Connection) -> Result<(Lsn, Lsn)> {
     let rows =
         connection.simple("SELECT pg_current_wal_insert_lsn(), pg_current_wal_flush_lsn()")?;
     let row = session::first(&rows)?;
-    let (end, flushed): (Lsn, Lsn) = (row.get(0)?, row.get(1)?);
-    Ok((end, flushed >= end))
+    Ok((row.get(0)?, row.get(1)?))
+}
+
+/// An empty transaction's commit has the WAL writer flush, and waits for no standby.
+fn ask_for_flush(connection: &mut Connection) -> Result<()> {
+    Ok(connection.simple("SELECT pg_current_xact_id()").map(drop)?)
 }
 
 /// A position past every commit so far, which the stream is sure to reach soon.
 pub fn flush_all(source: &ConnInfo) -> Result<Lsn> {
     let mut connection = session::open(source)?;
-    let (end, is_flushed) = end_of_wal(&mut connection)?;
-    if !is_flushed {
-        // An empty transaction's commit has the WAL writer flush, and waits for no standby.
-        connection.simple("SELECT pg_current_xact_id()")?;
+    let (end, flushed) = end_of_wal(&mut connection)?;
+    if flushed < end {
+        ask_for_flush(&mut connection)?;
     }
     Ok(end)
+}
+
+/// Waits until the source has WAL up to `position` on disk.
+pub(super) fn wait_for_flush(
+    connection: &mut Connection,
+    position: Lsn,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<()> {
+    let mut has_asked = false;
+    while end_of_wal(connection)?.1 < position {
+        if !keep_going() {
+            return Err(Error::stopped());
+        } else if !std::mem::replace(&mut has_asked, true) {
+            ask_for_flush(connection)?;
+        }
+        std::thread::sleep(session::POLL / 5);
+    }
+    Ok(())
 }
 
 struct FindsCommit {
@@ -59,7 +80,8 @@ impl Records for FindsCommit {
 
 /// Reads the source's WAL up to the first commit after `position`. An idle source writes WAL too.
 pub fn has_commit_after(source: &ConnInfo, cluster: Cluster, position: Lsn) -> Result<bool> {
-    if !end_of_wal(&mut session::open(source)?)?.1 {
+    let (end, flushed) = end_of_wal(&mut session::open(source)?)?;
+    if flushed < end {
         std::thread::sleep(FLUSH_DELAY);
     }
     let mut connection = Connection::open_replication(source)?;

@@ -37,7 +37,7 @@ struct Work<'a> {
 impl Reading {
     /// `take` is called on several threads, and may wait. False ends the copy with an error.
     pub fn copy(
-        mut self,
+        &mut self,
         selects: &Selects,
         keep_going: &(dyn Fn() -> bool + Sync),
         take: &(dyn Fn(Copied) -> bool + Sync),
@@ -89,8 +89,7 @@ impl Work<'_> {
                 failed => {
                     while self.pieces.pop().is_some() {}
                     let name = &self.tables[table].name;
-                    return Err(failed
-                        .map_or_else(|it| explain(name, it), |_| Error::retry("asked to stop")));
+                    return Err(failed.map_or_else(|it| explain(name, it), |_| Error::stopped()));
                 }
             }
         }

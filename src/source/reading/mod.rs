@@ -8,10 +8,10 @@ use std::fmt::Display;
 pub use copy::{Copied, Selects};
 pub use snapshot::Snapshot;
 
-use super::session;
+use super::{recent, session};
 use crate::error::{Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row};
-use crate::wal::{Oid, Xid};
+use crate::wal::{Lsn, Oid, Xid};
 
 /// A group of tables shares a snapshot up to this many blocks, going by the planner's estimate.
 const GROUP_BLOCKS: u64 = 32 << 10;
@@ -149,6 +149,13 @@ impl Reading {
         }
         self.tables.iter_mut().zip(&rows).try_for_each(|(table, row)| table.complete(row))?;
         Ok(snapshot)
+    }
+
+    /// Lets go of the tables, then waits until no crash can undo a commit that the snapshot saw:
+    /// an asynchronous one is visible before it is on disk. A crash meanwhile ends the session.
+    pub fn finish(mut self, snapshot_end: Lsn, keep_going: &dyn Fn() -> bool) -> Result<()> {
+        self.leader.simple("COMMIT")?;
+        recent::wait_for_flush(&mut self.leader, snapshot_end, keep_going)
     }
 }
 

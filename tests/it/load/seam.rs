@@ -146,6 +146,37 @@ fn a_commit_that_is_visible_but_not_in_the_stream_yet_is_not_doubled() {
     finish(&follower, running);
 }
 
+#[test]
+fn a_loaded_row_whose_commit_a_crash_undoes_does_not_stay() {
+    let source = Source::new(newest());
+    source.sql(T);
+    let follower = loader(&source);
+    follower.catch_up();
+    let mut running = follower.spawn();
+    let paused = commit_unflushed(&source);
+    reload(&follower, "t").succeeds();
+    wait_for(&follower, &mut running, "unflushed", 1);
+    paused.kill();
+    wait_until("the source has recovered", || source.log().contains("redo done"));
+    wait_until("it takes writes", || source.try_sql_in("app", "INSERT INTO t VALUES (2)").is_ok());
+    assert_eq!(source.sql("SELECT id FROM t"), "2");
+    finish(&follower, running);
+}
+
+#[test]
+fn until_current_does_not_wait_for_the_rest_of_a_half_flushed_record() {
+    let source = Source::new(newest());
+    source.sql(T);
+    let follower = loader(&source);
+    follower.catch_up();
+    source.sql("INSERT INTO t VALUES (2, 'flushed')");
+    let _paused = commit_unflushed(&source);
+    let flushed = source.flush_lsn();
+    follower.catch_up();
+    assert_eq!(source.flush_lsn(), flushed);
+    assert_eq!(follower.changes().row_summaries().last().unwrap(), "insert t 2,flushed");
+}
+
 /// More blocks than one session reads.
 const WIDE: &str = "CREATE TABLE t (id int PRIMARY KEY, v text) WITH (fillfactor = 10);
     INSERT INTO t SELECT g, repeat('x', 500) FROM generate_series(1, 9000) g;";

@@ -57,6 +57,11 @@ impl Paused {
         kill(pid, Signal::SIGSTOP).unwrap();
         Self(pid)
     }
+
+    pub fn kill(self) {
+        kill(self.0, Signal::SIGKILL).unwrap();
+        std::mem::forget(self);
+    }
 }
 
 impl Drop for Paused {
