@@ -12,6 +12,7 @@ pub mod pgwire;
 pub mod runtime;
 pub mod telemetry;
 
+pub mod advice;
 pub mod pump;
 
 pub mod catalog;

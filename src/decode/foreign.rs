@@ -178,7 +178,7 @@ impl Waiting {
                 Error::retry(format_args!("cannot print {place}: {error}"))
             }
             Class::Usage | Class::Permanent => {
-                self.table.unreadable(Some(self.column), self.stamp, error)
+                self.table.cannot_decode(Some(self.column), self.stamp, error)
             }
         }
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::codec::{Compared, Resolver};
 use super::type_name::type_name;
 use super::{Codec, Stamp};
+use crate::advice::TableName;
 use crate::catalog::{Catalog, Charset, Missing, Relation, Storage};
 use crate::error::{Error, Result};
 use crate::wal::Oid;
@@ -117,6 +118,10 @@ impl Table {
         })
     }
 
+    pub fn full_name(&self) -> TableName<'_> {
+        TableName { database: &self.database, schema: &self.schema, name: &self.name }
+    }
+
     /// The error for a row, or for the column with this index, that cannot be decoded.
     #[cold]
     pub fn unreadable(
@@ -125,9 +130,24 @@ impl Table {
         stamp: Option<Stamp>,
         cause: impl Display,
     ) -> Error {
+        // WAL keeps the bad value after it is corrected, so only a load gets past it.
+        let reload = self.full_name().reload_command();
+        let remedy = format_args!("Correct the value on the source, run {reload} and start again");
+        self.cannot_decode(column, stamp, format_args!("{cause}. {remedy}"))
+    }
+
+    /// Like [`Self::unreadable`], where the fault need not be the value's.
+    #[cold]
+    pub fn cannot_decode(
+        &self,
+        column: Option<usize>,
+        stamp: Option<Stamp>,
+        cause_and_remedy: impl Display,
+    ) -> Error {
         Error::permanent(format_args!(
-            "cannot decode {}: {cause}. To go on without the table, add --exclude-table {self}",
-            self.place(column, stamp)
+            "cannot decode {}: {cause_and_remedy}. To go on without the table, add {}",
+            self.place(column, stamp),
+            self.full_name().exclude_option()
         ))
     }
 

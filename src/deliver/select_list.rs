@@ -1,8 +1,9 @@
 //! What to select from the source so that a row's text is what decoding it would give.
 
+use crate::advice::Problem;
 use crate::catalog::{Catalog, Column, ObjectId, TypeForm};
 use crate::decode::{Table, TableColumn};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pgwire::quote_ident;
 use crate::source::reading::SourceTable;
 use crate::wal::Oid;
@@ -15,13 +16,23 @@ pub fn is_same(table: &Table, source: &SourceTable) -> bool {
 }
 
 pub fn select_list(catalog: &Catalog, table: &Table) -> Result<String> {
-    let select = |(index, column): (usize, &TableColumn)| {
-        let type_oid = table.relation.columns[column.attnum as usize - 1].type_oid;
-        with_oids(catalog, type_oid, format!("c{}", column.attnum)).ok_or_else(|| {
-            table.unreadable(Some(index), None, "SQL cannot give the OIDs in a value of this type")
-        })
-    };
-    Ok(table.columns.iter().enumerate().map(select).collect::<Result<Vec<_>>>()?.join(","))
+    let select = |column| select_column(catalog, table, column).map_err(Error::permanent);
+    Ok(table.columns.iter().map(select).collect::<Result<Vec<_>>>()?.join(","))
+}
+
+pub fn select_column(
+    catalog: &Catalog,
+    table: &Table,
+    column: &TableColumn,
+) -> Result<String, Problem> {
+    let type_oid = table.relation.columns[column.attnum as usize - 1].type_oid;
+    with_oids(catalog, type_oid, format!("c{}", column.attnum)).ok_or_else(|| {
+        let problem = Problem::new(
+            "a load cannot read regclass or its kin inside a range or an array of composites",
+            "Give the column another type, or leave its table out with --exclude-table",
+        );
+        problem.of(&table.database, format_args!("column {} of {table}", column.name), None)
+    })
 }
 
 /// `regclass` and its kin print as OIDs in the stream, and as names in SQL.

@@ -1,12 +1,14 @@
 //! Where committed changes go.
 
 pub mod clickhouse;
+mod identity;
 mod json;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::identity::RowMatching;
 pub use self::json::{JsonLines, Target};
 use crate::decode::{Row, Stamp, Table, TableId};
 use crate::error::Result;
@@ -19,6 +21,10 @@ use crate::wal::Oid;
 pub trait Sink: Send {
     /// Comes first. Tables of `loaded_databases` are meant to have all their rows in the sink.
     fn adopt(&mut self, _followed: &BTreeSet<TableId>, _loaded_databases: &[Oid]) {}
+
+    fn row_matching(&self) -> RowMatching {
+        RowMatching::LoggedColumns
+    }
 
     /// The table is new, or its name or shape may have changed.
     fn describe(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()>;

@@ -1,6 +1,7 @@
 //! The ClickHouse table that a source table should have: name, columns and sort key.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use super::cell::Way;
@@ -8,9 +9,11 @@ use super::inventory::{Column, Existing};
 use super::kind::Kind;
 use super::settings::{Settings, TableSettings};
 use super::sql;
+use crate::advice::Problem;
 use crate::catalog::Identity;
 use crate::decode::{Table, TableColumn, TableId};
-use crate::error::{Error, Result};
+use crate::pgwire::quote_ident;
+use crate::sink::RowMatching;
 use crate::wal::Oid;
 
 /// What every table has after the source's columns, in the order that blocks have them.
@@ -22,6 +25,8 @@ pub const OWN_COLUMNS: [(&str, &str); 4] = [
 ];
 /// The OID of a row's partition.
 pub const LEAF_COLUMN: (&str, &str) = ("_leaf", "UInt32");
+/// The virtual columns that ClickHouse stores. Others, such as `_part`, give way to a real column.
+const PERSISTENT_VIRTUAL_COLUMNS: [&str; 3] = ["_block_number", "_block_offset", "_row_exists"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field {
@@ -77,6 +82,8 @@ pub struct Layout {
     pub key: Vec<usize>,
     /// WAL says which row an update or a delete is about.
     pub can_identify: bool,
+    /// `order_by` has columns outside the key, and WAL does not have their old values.
+    needs_full_identity: bool,
 }
 
 /// Columns in which a value did not fit: the owner, the column's number, and the type it had.
@@ -93,64 +100,86 @@ pub fn owner_of(table: &Table) -> TableId {
     table.root.as_deref().unwrap_or(table).id
 }
 
+fn is_reserved(column: &str) -> bool {
+    let own = OWN_COLUMNS.iter().chain([&LEAF_COLUMN]).map(|&(name, _)| name);
+    own.chain(PERSISTENT_VIRTUAL_COLUMNS).any(|name| name == column)
+}
+
+fn reserved_names(owner: &Table, columns: &[&TableColumn]) -> Problem {
+    let problem = Problem::new(
+        "a column has a name that walpump or ClickHouse reserves",
+        "Unless it is in the key, `columns` in the [clickhouse] settings can leave it out. Or rename it:",
+    );
+    columns.iter().fold(problem, |problem, TableColumn { name, .. }| {
+        let mut free = name.trim_start_matches('_').to_owned();
+        while owner.relation.columns.iter().any(|column| column.name == free) {
+            free.push('_');
+        }
+        let rename = format!("RENAME COLUMN {} TO {}", quote_ident(name), quote_ident(&free));
+        let sql = owner.full_name().alter_table(rename);
+        problem.of(&owner.database, format_args!("column {name} of {owner}"), Some(sql))
+    })
+}
+
 impl Planner {
-    pub fn plan(&self, table: &Arc<Table>, existing: Option<&Existing>) -> Result<Layout> {
+    pub fn plan(&self, table: &Arc<Table>, existing: Option<&Existing>) -> Result<Layout, Problem> {
         let owner = table.root.as_deref().unwrap_or(table);
         let (source, nothing) = (owner.to_string(), TableSettings::default());
         let settings = self.settings.tables.get(&source).unwrap_or(&nothing);
-        let refuse =
-            |why: String| Error::permanent(format!("cannot send {source} to ClickHouse: {why}"));
+        let refuse = |fault, remedy, object: &dyn Display| {
+            Problem::new(fault, remedy).of(&owner.database, object, None)
+        };
         let place = |name: &String| {
             let place = owner.columns.iter().position(|column| column.name == *name);
             place.ok_or_else(|| {
-                refuse(format!("its settings name a column {name}, which it does not have"))
+                refuse(
+                    "the [clickhouse] settings name a column that the table does not have",
+                    "Correct the settings",
+                    &format_args!("column {name} of {owner}"),
+                )
             })
         };
-        let mut key = settings.order_by.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let mut key = settings.order_by.iter().map(place).collect::<Result<Vec<_>, _>>()?;
         if !key.is_empty() && owner.key.is_empty() {
-            return Err(refuse("order_by needs a primary key to tell rows apart".into()));
+            return Err(refuse(
+                "`order_by` needs a key that tells rows apart",
+                "Take `order_by` out of the table's settings",
+                owner,
+            ));
         }
         key.extend(owner.key.iter().filter(|place| !key.contains(place)).collect::<Vec<_>>());
         let chosen = settings.columns.iter().flatten().chain(settings.types.keys());
         chosen.map(place).try_for_each(|found| found.map(|_| ()))?;
 
         let (mut fields, mut field_of) = (Vec::new(), vec![None; table.columns.len()]);
-        let mut key_fields = vec![0; key.len()];
+        let (mut key_fields, mut reserved) = (vec![0; key.len()], Vec::new());
         for (place, column) in owner.columns.iter().enumerate() {
             let in_key = key.iter().position(|&it| it == place);
             if in_key.is_none()
                 && settings.columns.as_ref().is_some_and(|only| !only.contains(&column.name))
             {
                 continue;
-            } else if OWN_COLUMNS.iter().chain([&LEAF_COLUMN]).any(|(name, _)| *name == column.name)
-            {
-                return Err(refuse(format!(
-                    "its column {} has the name of one of walpump's. Rename it, or leave it out with `columns`",
-                    column.name
-                )));
+            } else if is_reserved(&column.name) {
+                reserved.push(column);
             }
             let Some(index) = table.columns.iter().position(|it| it.name == column.name) else {
-                return Err(refuse(format!(
-                    "its partition {table} does not store column {}",
-                    column.name
-                )));
+                return Err(refuse(
+                    "a partition does not store a column of its partitioned table",
+                    "Leave the column out with `columns` in the [clickhouse] settings",
+                    &format_args!("column {} of {table}", column.name),
+                ));
             };
             in_key.inspect(|&position| key_fields[position] = fields.len());
             field_of[index] = Some(fields.len());
             let existing = existing.and_then(|existing| existing.column(column.attnum));
             fields.push(self.field(owner, column, index, settings, existing));
         }
-        let identity = table.relation.identity;
-        let is_logged = |&field: &usize| {
-            identity == Identity::Full || table.key.contains(&fields[field].column)
-        };
-        let is_identified = !key.is_empty() && identity != Identity::Nothing;
-        if key.len() > owner.key.len() && identity != Identity::Full {
-            return Err(refuse(format!(
-                "order_by has columns outside the key, so it needs: ALTER TABLE {table} REPLICA IDENTITY FULL"
-            )));
+        if !reserved.is_empty() {
+            return Err(reserved_names(owner, &reserved));
         }
-        let can_identify = is_identified && key_fields.iter().all(is_logged);
+        let needs_full_identity =
+            key.len() > owner.key.len() && table.relation.identity != Identity::Full;
+        let can_identify = !needs_full_identity && RowMatching::Key.problem(table).is_none();
         let name = settings.name.clone().unwrap_or_else(|| self.name(owner));
         Ok(Layout {
             table: Arc::clone(table),
@@ -161,6 +190,7 @@ impl Planner {
             field_of,
             key: key_fields,
             can_identify,
+            needs_full_identity,
         })
     }
 
@@ -212,6 +242,20 @@ impl Planner {
 }
 
 impl Layout {
+    /// Only a load from the source is refused for this. A new partition cannot be created with
+    /// FULL, so the stream always meets it without, and its inserts need no identity.
+    pub fn require_identity_for_order_by(&self) -> Result<(), Problem> {
+        if !self.needs_full_identity {
+            return Ok(());
+        }
+        let problem = Problem::new(
+            "`order_by` has columns outside the key, whose old values WAL lacks",
+            "Take them out of `order_by`, or run:",
+        );
+        let sql = self.table.full_name().alter_table("REPLICA IDENTITY FULL");
+        Err(problem.of(&self.table.database, &self.table, Some(sql)))
+    }
+
     pub fn is_partition(&self) -> bool {
         self.owner != self.table.id
     }

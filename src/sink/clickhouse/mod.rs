@@ -12,6 +12,7 @@ mod inventory;
 mod kind;
 mod layout;
 mod read_back;
+mod review;
 mod rows;
 mod sender;
 mod settings;
@@ -28,6 +29,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::client::PASSING_ERRORS;
 pub use self::read_back::{ReadBack, Sent, Writer};
+pub use self::review::Review;
 pub use self::settings::{Settings, Url};
 use self::{
     block::{Block, Scratch},
@@ -37,7 +39,7 @@ use self::{
     layout::{Layout, Planner, owner_of},
     sender::{Sender, Ticket},
 };
-use super::{Barrier, Sink};
+use super::{Barrier, RowMatching, Sink};
 use crate::decode::{ForeignPrinter, Row, Stamp, Table, TableId};
 use crate::error::{Context, Error, Result};
 use crate::runtime::Stop;
@@ -218,7 +220,12 @@ fn settings_changed(saved: &str, settings: &Settings, source: &str) -> bool {
 
 fn read_state(state: &[u8]) -> Result<State> {
     let mut frames = STATE.open(Path::new("the sink's state in the checkpoint"), state)?;
-    frames.take().map_err(|_| Error::permanent("the sink's state in the checkpoint is damaged"))
+    frames.take().map_err(|_| {
+        Error::permanent(
+            "the sink's state in the checkpoint is damaged. Restore the state directory, or run \
+         `walpump remove` and start afresh",
+        )
+    })
 }
 
 fn about<T>(table: &Table, result: Result<T>) -> Result<T> {
@@ -232,6 +239,10 @@ impl Sink for ClickHouse {
         let unsent = followed.iter().filter(|id| !self.state.members.contains_key(id));
         self.wanted.extend(unsent.filter(|id| loaded_databases.contains(&id.database)));
         self.awaiting.clone_from(&self.wanted);
+    }
+
+    fn row_matching(&self) -> RowMatching {
+        RowMatching::Key
     }
 
     fn describe(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {

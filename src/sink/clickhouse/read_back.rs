@@ -86,8 +86,10 @@ impl ReadBack {
             let kind: Kind = type_name.parse().map_err(|_| {
                 Error::permanent(format!(
                     "column {} of the ClickHouse table {} has been changed to {type_name}. Undo \
-                     that, or run `walpump reload {source}`",
-                    stored.name, existing.name
+                     that, or run {}",
+                    stored.name,
+                    existing.name,
+                    source.full_name().reload_command()
                 ))
             })?;
             let modifier = source.relation.columns[column.attnum as usize - 1].type_modifier;

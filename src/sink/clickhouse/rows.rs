@@ -10,6 +10,7 @@ use super::sender::Insert;
 use super::{ClickHouse, Leaf, about, version_of};
 use crate::decode::{OldRow, Op, Row, Table, TableId};
 use crate::error::{Error, Result};
+use crate::sink::RowMatching;
 use crate::wal::Lsn;
 
 /// Well below the million rows at which ClickHouse splits an insert, so each lands whole.
@@ -101,11 +102,10 @@ impl ClickHouse {
 
     #[cold]
     fn reload_keyless(&mut self, table: &Table) {
-        if self.warned.insert(table.id) {
-            eprintln!(
-                "walpump: warning: WAL does not identify the rows of {table} by its ClickHouse sort \
-                 key, so each update or delete has the whole table loaded again. Give it a primary key"
-            );
+        if let Some(problem) = RowMatching::Key.problem(table)
+            && self.warned.insert(table.id)
+        {
+            eprintln!("walpump: warning: {problem}");
         }
         self.ask_for_load(table.id);
     }
@@ -184,6 +184,6 @@ impl ClickHouse {
         let mut pieces = block.into_native(&layout);
         pieces.insert(0, format!("INSERT INTO {table} FORMAT Native\n").into_bytes());
         let commit = Some(Lsn((leaf.last_row.0 >> 64) as u64)).filter(|&lsn| lsn != Lsn::NONE);
-        self.sender.send(Insert { ticket, source: layout.table.to_string(), commit, pieces })
+        self.sender.send(Insert { ticket, source: Arc::clone(&layout.table), commit, pieces })
     }
 }

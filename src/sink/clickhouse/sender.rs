@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use super::client::Client;
 use super::sql;
+use crate::decode::Table;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::runtime::Cores;
@@ -27,7 +28,7 @@ pub type Ticket = u64;
 pub struct Insert {
     pub ticket: Ticket,
     /// The source table, for errors.
-    pub source: String,
+    pub source: Arc<Table>,
     /// The commit of the last row, unless the rows were loaded.
     pub commit: Option<Lsn>,
     /// The statement, then the data.
@@ -135,7 +136,8 @@ fn send_all(client: &Client, queue: &channel::Receiver<Insert>, shared: &Shared)
                 commit.map_or("in its load".into(), |it| format!("up to the commit at {it}"));
             format!(
                 "cannot insert the rows of {source} {place}. If its ClickHouse table was changed, \
-                 undo that or run `walpump reload {source}`"
+                 undo that or run {}",
+                source.full_name().reload_command()
             )
         })?;
         failpoint::reach("sink written");

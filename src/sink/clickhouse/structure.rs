@@ -11,13 +11,32 @@ use super::ddl::{Difference, add_clause, difference, name_aside, staging_name};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::{ClickHouse, Leaf, Load, about};
+use crate::advice::Problem;
 use crate::decode::{ForeignBatch, Stamp, Table, TableId, Value};
 use crate::error::{Error, Result};
 
+pub(super) const NAME_CLASH_REMEDY: &str = "Give one of them another `name` in the [clickhouse] settings, or leave it out with --exclude-table";
+
 impl ClickHouse {
-    fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
+    fn try_plan(&self, table: &Arc<Table>) -> Result<Layout, Problem> {
         self.planner
             .plan(table, self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing))
+    }
+
+    fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
+        self.try_plan(table).map_err(Error::permanent)
+    }
+
+    /// No remedy on the source changes a shape that is in WAL already. So one that ClickHouse cannot
+    /// take is passed over, and the load that replaces it stops the run if the fault is still there.
+    fn plan_or_ask_for_load(&mut self, table: &Arc<Table>) -> Option<Layout> {
+        let planned = self.try_plan(table).inspect_err(|Problem { fault, .. }| {
+            eprintln!(
+                "walpump: {table} will be loaded again, because at this point in WAL {fault}"
+            );
+            self.ask_for_load(table.id);
+        });
+        planned.ok()
     }
 
     /// Makes the table ready for rows under this descriptor, unless they are to be left out.
@@ -26,7 +45,7 @@ impl ClickHouse {
         if self.awaiting.contains(&table.id) || self.is_replay(table, stamp) {
             return Ok(());
         }
-        let layout = self.plan(table)?;
+        let Some(layout) = self.plan_or_ask_for_load(table) else { return Ok(()) };
         if let Some(leaf) =
             self.leaves.get_mut(&table.id).filter(|leaf| leaf.layout.is_like(&layout))
         {
@@ -166,8 +185,7 @@ impl ClickHouse {
             && (holder.source != layout.source || holder.owner.database != layout.owner.database)
         {
             return Err(Error::permanent(format!(
-                "{} and {} would both be the ClickHouse table {}. Give one of them another `name` in \
-                 the [clickhouse] settings, or leave it out",
+                "{} and {} would both be the ClickHouse table {}. {NAME_CLASH_REMEDY}",
                 holder.source, layout.source, layout.name
             )));
         }
@@ -327,7 +345,13 @@ impl ClickHouse {
         self.settle(owner_of(table))?;
         // A load from the source has no place in the stream, so a replay must not pass over it.
         let applied_before = if stamp.is_some() { version } else { 0 };
+        if stamp.is_some() && self.plan_or_ask_for_load(table).is_none() {
+            return Ok(());
+        }
         let mut layout = self.plan(table)?;
+        if stamp.is_none() {
+            layout.require_identity_for_order_by().map_err(Error::permanent)?;
+        }
         if layout.is_partition() {
             layout = self.align_root(table, applied_before)?;
         } else {

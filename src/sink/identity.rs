@@ -1,0 +1,91 @@
+//! Says why a sink cannot tell which row an update or a delete is about, and what mends that.
+
+use crate::advice::Problem;
+use crate::catalog::{Identity, Relation, RelationKind};
+use crate::decode::Table;
+
+/// How a sink finds the row that a change is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowMatching {
+    /// By whatever WAL has of the old row.
+    LoggedColumns,
+    /// By the table's key, which for a partition is its root's. Otherwise the table is loaded again.
+    Key,
+}
+
+impl RowMatching {
+    /// `None` if the sink can match the table's rows.
+    pub fn problem(self, table: &Table) -> Option<Problem> {
+        match self {
+            Self::LoggedColumns => unlogged_identity(table),
+            Self::Key => missing_key(table).or_else(|| unlogged_key(table)),
+        }
+    }
+}
+
+fn unlogged_identity(table: &Table) -> Option<Problem> {
+    const FAULT: &str =
+        "with no replica identity, updates and deletes do not say which row they change";
+    let (remedy, identity) = match &table.relation {
+        relation if relation.identity != Identity::Nothing => return None,
+        _ if !table.key.is_empty() => ("To have the primary key logged, run:", "DEFAULT"),
+        relation if relation.kind == RelationKind::MaterializedView => {
+            ("In a materialized view they come from REFRESH CONCURRENTLY. For that, run:", "FULL")
+        }
+        relation if has_deferrable_key(relation) => {
+            ("PostgreSQL does not log a deferrable primary key, so run:", "FULL")
+        }
+        _ => ("Add a primary key that is not deferrable, or run:", "FULL"),
+    };
+    Some(with_identity(Problem::new(FAULT, remedy), table, identity))
+}
+
+fn missing_key(table: &Table) -> Option<Problem> {
+    const FAULT: &str =
+        "with no key to sort by in ClickHouse, each update or delete has all rows loaded again";
+    let owner = table.root.as_deref().unwrap_or(table);
+    let remedy = match &owner.relation {
+        _ if !owner.key.is_empty() => return None,
+        relation if relation.kind == RelationKind::MaterializedView => {
+            "In a materialized view they come from REFRESH CONCURRENTLY. A plain REFRESH is streamed"
+        }
+        relation if has_deferrable_key(relation) => {
+            "A deferrable primary key does not tell rows apart. Make it again as NOT DEFERRABLE, or \
+             name a unique index on NOT NULL columns with REPLICA IDENTITY USING INDEX"
+        }
+        _ if !table.key.is_empty() => {
+            "Its partitions have keys, but only one on the partitioned table counts. Declare a \
+             primary key there, with the partition columns in it, in place of theirs"
+        }
+        _ => {
+            "Add a primary key that is not deferrable, or name a unique index on NOT NULL columns \
+             with REPLICA IDENTITY USING INDEX"
+        }
+    };
+    Some(Problem::new(FAULT, remedy).of(&owner.database, owner, None))
+}
+
+fn unlogged_key(table: &Table) -> Option<Problem> {
+    const FAULT: &str = "the replica identity leaves out ClickHouse's sort key, so each update or \
+                         delete has all rows loaded again";
+    // A partition numbers its columns in its own way.
+    let owner = table.root.as_deref().unwrap_or(table);
+    let is_in_key =
+        |name: &String| table.key.iter().any(|&place| table.columns[place].name == *name);
+    let has_owners_key = owner.key.iter().map(|&place| &owner.columns[place].name).all(is_in_key);
+    let identity = match (table.relation.identity, has_owners_key) {
+        (Identity::Full, _) | (Identity::Key, true) => return None,
+        (Identity::Nothing, true) => "DEFAULT",
+        (Identity::Key | Identity::Nothing, false) => "FULL",
+    };
+    Some(with_identity(Problem::new(FAULT, "Run:"), table, identity))
+}
+
+fn has_deferrable_key(relation: &Relation) -> bool {
+    relation.key.is_empty() && relation.key_index.is_some()
+}
+
+fn with_identity(problem: Problem, table: &Table, identity: &str) -> Problem {
+    let sql = table.full_name().alter_table(format_args!("REPLICA IDENTITY {identity}"));
+    problem.of(&table.database, table, Some(sql))
+}
