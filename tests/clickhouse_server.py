@@ -3,7 +3,8 @@
 
 A `clickhouse` on PATH is preferred. Otherwise the server is ClickHouse's embedded build, libchdb,
 which tests/run fetches. Users: `default` without a password, `walpump` with `secret`, and `limited`,
-who has only the grants that the manual lists, and unusual settings.
+who has only the grants that the manual lists, and unusual settings. Every statement is logged
+to standard error.
 """
 
 import argparse
@@ -43,6 +44,7 @@ def write_config(root: Path, port: int) -> Path:
         f"<clickhouse><path>{escape(str(root))}/data/</path>"
         f"<users_config>{escape(str(root))}/users.xml</users_config>"
         f"<listen_host>127.0.0.1</listen_host><http_port>{port}</http_port>"
+        "<logger><level>debug</level><console>true</console><async>false</async></logger>"
         "<timezone>UTC</timezone></clickhouse>"
     )
     return config
@@ -58,6 +60,7 @@ def serve_embedded(library: Path, config: Path, port: int) -> None:
         "clickhouse",
         f"--config-file={config}",
         f"--path={config.parent}/data",
+        "--log-level=debug",
         "--listen_host=127.0.0.1",
         f"--http_port={port}",
         f"--query={queries}",

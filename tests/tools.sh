@@ -82,3 +82,23 @@ install_clickhouse() {
     rm -r "$download"
     return "$status"
 }
+
+# Builds a released commit's walpump out of git history, unless it is there. The build has the
+# tests' dependencies and target directory, so only walpump itself is compiled.
+install_release() {
+    local commit=$1 target=${CARGO_TARGET_DIR:-target} tree status=0
+    local name=walpump-$commit profile=profile.dev.package.walpump
+    [[ ! -x $WALPUMP_TOOLS/$name ]] || return 0
+    mkdir -p "$WALPUMP_TOOLS" && tree=$(mktemp -d "$WALPUMP_TOOLS/build.XXXXXX") || return
+    echo "Building $name" >&2
+    # Its own name and profile keep it from replacing the current build. --examples builds
+    # nothing, but gives the dependencies the features that they have in tests.
+    git archive "$commit" | tar --extract --touch --directory "$tree" &&
+        printf '[[bin]]\nname = "%s"\npath = "src/main.rs"\n' "$name" >>"$tree/Cargo.toml" &&
+        cargo build --quiet --locked --manifest-path "$tree/Cargo.toml" --target-dir "$target" \
+            --bin "$name" --examples --config "$profile.opt-level=0" \
+            --config "$profile.debug=false" --config "$profile.incremental=false" &&
+        mv "$target/debug/$name" "$tree" && mv "$tree/$name" "$WALPUMP_TOOLS" || status=$?
+    rm -r "$tree"
+    return "$status"
+}

@@ -24,5 +24,6 @@ mod shadow_rels;
 mod source_settings;
 mod tools;
 mod tuples;
+mod upgrade;
 mod verify;
 mod verify_clickhouse;

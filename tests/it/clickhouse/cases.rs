@@ -1,5 +1,6 @@
 //! Runs the scripts in `cases/`. Each case has a schema of its own, with two rows in a table `t`.
 //! `-- then` divides it into phases: the first is there to be loaded, and the rest are streamed.
+//! `-- reloads of t: 1` allows one load of `t` in that phase, beyond its initial one.
 
 use std::os::unix::process::ExitStatusExt;
 
@@ -19,26 +20,39 @@ const BIG: &str = "CREATE FUNCTION big(seed int) RETURNS text
 const T: &str =
     "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b');";
 
-/// A script for each phase of all the file's cases.
-fn phases(file: &str) -> Vec<String> {
-    let mut phases = vec![BIG.to_owned()];
+/// One phase of all a file's cases.
+#[derive(Default)]
+struct Phase {
+    script: String,
+    reloads: Vec<(String, usize)>,
+}
+
+fn phases(file: &str) -> Vec<Phase> {
+    let mut phases = vec![Phase { script: BIG.to_owned(), reloads: Vec::new() }];
     for case in file.split("-- case: ").skip(1) {
         let (schema, script) = case.split_once('\n').unwrap();
-        phases[0] += &format!("CREATE SCHEMA {schema}; SET search_path = {schema};");
+        phases[0].script += &format!("CREATE SCHEMA {schema}; SET search_path = {schema};");
         // Partitions bring their own tables.
-        phases[0] += if file == PARTITIONS { "" } else { T };
+        phases[0].script += if file == PARTITIONS { "" } else { T };
         for (number, part) in script.split("-- then\n").enumerate() {
-            phases.resize(phases.len().max(number + 1), String::new());
-            phases[number] += &format!("SET search_path = {schema}, public;\n{part}");
+            phases.resize_with(phases.len().max(number + 1), Phase::default);
+            phases[number].script += &format!("SET search_path = {schema}, public;\n{part}");
+            phases[number].reloads.extend(stated_reloads(schema, part));
         }
     }
     phases
 }
 
-fn check_phases(follower: &Follower, server: &ClickHouse, phases: &[String]) {
+fn stated_reloads(schema: &str, script: &str) -> impl Iterator<Item = (String, usize)> {
+    let lines = script.lines().filter_map(|it| it.strip_prefix("-- reloads of ")?.split_once(": "));
+    lines.map(move |(table, times)| (format!("{schema}.{table}"), times.parse().unwrap()))
+}
+
+fn check_phases(follower: &Follower, server: &ClickHouse, phases: &[Phase]) {
     for (number, phase) in phases.iter().enumerate() {
         println!("phase {number}");
-        follower.source().sql(phase);
+        phase.reloads.iter().for_each(|(table, times)| server.allow_reloads(table, *times));
+        follower.source().sql(&phase.script);
         follower.catch_up();
         assert_equal(follower.source(), server);
     }
@@ -56,7 +70,7 @@ fn tables_follow_ddl_on_every_major_and_dropped_ones_are_kept() {
             "a\nb\nlast"
         );
         assert_eq!(columns(&server, "retyped__t"), "id Int64, v Nullable(Int32)");
-        server.sql("DROP DATABASE sink SYNC");
+        server.clear();
     });
 }
 
@@ -65,7 +79,10 @@ fn tables_follow_every_change_that_the_json_lines_do() {
     let (source, server) = (ddl::source(newest()), ClickHouse::new());
     let follower = follow(&source, &server);
     let running = follower.spawn();
-    ddl::cases::run_cases(&source, &ddl::cases::FILES);
+    for case in ddl::cases::run_cases(&source, &ddl::cases::FILES) {
+        stated_reloads(&case.schema, case.script)
+            .for_each(|(table, times)| server.allow_reloads(&table, times));
+    }
     running.terminate().succeeds();
     follower.catch_up();
     assert_equal(&source, &server);
@@ -79,10 +96,6 @@ fn rows_keep_their_identity_and_their_untouched_values() {
     check_phases(&follower, &server, &phases(ROWS));
     let look_ups = proxy.count("`untouched__doc` FINAL");
     assert!((1..30).contains(&look_ups), "{look_ups} look-ups for hundreds of rows");
-    // A second load would make up for any mistake.
-    for table in ["untouched__doc", "large_key__doc", "moved__t", "one_position__t"] {
-        assert_eq!(proxy.count(&format!("AND `sink`.`{table}`")), 0, "{table} was loaded again");
-    }
 }
 
 /// Loses replies, dies between steps, and at last starts again from the first checkpoint.
@@ -93,7 +106,9 @@ fn check_repetition(file: &str) {
     check_phases(&follower, &server, &phases[..1]);
     let old = follower.twin().with_load();
     for phase in &phases[1..] {
-        source.sql(phase);
+        // A load that the kill keeps out of the checkpoint is done again.
+        phase.reloads.iter().for_each(|(table, times)| server.allow_reloads(table, 2 * times));
+        source.sql(&phase.script);
         let killed = until_current(&follower).env("WALPUMP_FAILPOINT", "sink written:2").run();
         assert_eq!(killed.status.signal(), Some(9), "{killed:#?}");
         follower.catch_up();
@@ -101,6 +116,11 @@ fn check_repetition(file: &str) {
     }
     assert!(proxy.count("EXCHANGE TABLES") > 0);
     let before = tables(&server, "%");
+    // So is every load since the old checkpoint, under whichever name its table has now.
+    for (table, _) in phases[1..].iter().flat_map(|phase| &phase.reloads) {
+        let (schema, _) = table.split_once('.').unwrap();
+        server.allow_reloads(&format!("{schema}.*"), usize::MAX);
+    }
     old.catch_up();
     assert_equal(&source, &server);
     assert_eq!(tables(&server, "%"), before);

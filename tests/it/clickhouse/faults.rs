@@ -76,6 +76,7 @@ fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
     server.sql("ALTER TABLE sink.t ADD CONSTRAINT small CHECK id < 4");
     source.sql("INSERT INTO t VALUES (4, 'd', 4)");
     running.wait().exits_with(3).says("`walpump reload public.t`");
+    server.allow_reloads("public.t", 1);
     Walpump::new("reload").arg("public.t").option("--state", follower.state()).run().succeeds();
     follower.catch_up();
     assert_equal(&source, &server);
@@ -127,13 +128,9 @@ fn one_bad_table_is_named_once_set_aside_and_loaded_alone() {
 
     until_current(&follower).option("--exclude-table", "public.u").run().succeeds();
     assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "2");
+    server.allow_reloads("public.u", 1);
     follower.catch_up();
     assert_equal(&source, &server);
-    assert_eq!(
-        server.sql("SELECT _xid > 0 FROM sink.t FINAL WHERE id = 2"),
-        "1",
-        "t was loaded too"
-    );
     let verify = Walpump::new("verify").option("--state", follower.state());
     verify.env("CLICKHOUSE_PASSWORD", ClickHouse::PASSWORD).run().succeeds();
 }
@@ -145,6 +142,7 @@ fn a_table_that_was_dropped_by_hand_gets_its_rows_back() {
     follower.catch_up();
     for (id, damage) in [(2, "DROP TABLE sink.t SYNC"), (3, "DROP DATABASE sink SYNC")] {
         server.sql(damage);
+        server.allow_reloads("public.t", 1);
         source.sql(&format!("INSERT INTO t VALUES ({id}, 'b')"));
         follower.catch_up();
         assert_equal(&source, &server);
@@ -199,6 +197,8 @@ fn tables_equal_the_source_whatever_is_killed_and_whenever() {
         server.kill();
         server.start();
     };
+    // Havoc asks for these, and a kill can make it do one again.
+    server.allow_reloads("public.stock", usize::MAX);
     Havoc::begin(&follower).with_sink_server(&restart).wreak();
     assert_equal(&source, &server);
 }

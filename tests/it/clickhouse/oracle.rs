@@ -115,7 +115,7 @@ fn is_emptied_root(source: &Source, server: &ClickHouse, table: &str) -> bool {
     source.sql(&is_emptied) == "t"
 }
 
-/// Every table, column and value. walpump must have caught up.
+/// Every table, column and value, with no more loads than were allowed. walpump must have caught up.
 #[track_caller]
 pub fn assert_equal(source: &Source, server: &ClickHouse) {
     let (mut in_sink, mut faults) = (sink_tables(server), String::new());
@@ -140,4 +140,5 @@ pub fn assert_equal(source: &Source, server: &ClickHouse) {
         "ClickHouse differs from the source:\n{faults}\n{}",
         server.sql(&notes)
     );
+    server.assert_reloads_were_allowed();
 }

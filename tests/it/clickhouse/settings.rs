@@ -57,9 +57,13 @@ fn settings_choose_name_columns_types_order_and_views() {
     run_with(&follower, SETTINGS)
         .exits_with(3)
         .says("256 in column n of public.t in the row with id = 3");
+    server.allow_reloads("public.t", 1);
     run_with(&follower, &SETTINGS.replace("UInt8", "Int64")).succeeds();
+    server.assert_reloads_were_allowed();
     assert_eq!(server.sql("SELECT n FROM plain.chosen ORDER BY id"), "255\n3\n256");
 
+    // `views` is a setting of every table.
+    server.allow_reloads("public.*", 1);
     run_with(&follower, "").succeeds();
     assert_equal(&source, &server);
 }
@@ -98,6 +102,7 @@ fn a_change_that_clickhouse_cannot_take_is_refused_before_any_of_it_is_applied()
     source.sql("ALTER TABLE t DROP n, ADD n int DEFAULT 256");
     run_with(&follower, narrow).exits_with(3).says("new column n does not fit");
     assert_eq!(server.sql("SELECT id, n FROM sink.t"), "1\t2");
+    server.allow_reloads("public.t", 1);
     follower.catch_up();
 
     source.sql("BEGIN; ALTER TABLE a.u DROP n; ALTER TABLE a.u RENAME TO b; COMMIT");

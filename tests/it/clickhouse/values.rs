@@ -125,6 +125,8 @@ fn a_value_that_does_not_fit_widens_its_column_wherever_it_turns_up() {
     let follower = follow(&source, &server);
     follower.catch_up();
     source.sql(&format!("{after} ALTER TABLE rewritten ALTER id TYPE date USING 'infinity'"));
+    server.allow_reloads("public.streamed*", 1);
+    server.allow_reloads("public.rewritten", 1);
     follower.catch_up().says("NaN in column v of public.streamed0 in the row with v = NaN");
     assert_equal(&source, &server);
     assert_eq!(columns(&server, "streamed0"), "v String");

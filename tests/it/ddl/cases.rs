@@ -1,5 +1,5 @@
 //! Runs the scripts in `cases/`. Each case has a schema of its own with an empty table `t`, and
-//! lists the lines that it must give after `-- >`.
+//! lists the lines that it must give after `-- >`. `-- reloads of` is for the ClickHouse tests.
 
 use std::ops::Range;
 
@@ -19,7 +19,8 @@ const LONG: &str = "CREATE FUNCTION public.long() RETURNS text
 
 pub struct Case {
     title: &'static str,
-    schema: String,
+    pub schema: String,
+    pub script: &'static str,
     expected: Vec<&'static str>,
     commits: Range<Lsn>,
 }
@@ -38,14 +39,14 @@ pub fn run_cases(source: &Source, files: &[&'static str]) -> Vec<Case> {
             position_after(&format!("CREATE SCHEMA {schema}; SET search_path = {schema}; {T}"));
         let lines = script.lines().filter_map(|line| line.strip_prefix("-- > "));
         let expected = lines.flat_map(|line| line.split(" | ")).collect();
-        Case { title, schema, expected, commits: from..position_after(script) }
+        Case { title, schema, script, expected, commits: from..position_after(script) }
     };
     texts.enumerate().map(run).collect()
 }
 
 pub fn check_cases(cases: &[Case], changes: &Changes) {
     let (changes, mut faults) = (streamed(changes), String::new());
-    for Case { title, schema, expected, commits } in cases {
+    for Case { title, schema, expected, commits, .. } in cases {
         let own = changes.only(|line| commits.contains(&line.lsn("commit_lsn")));
         let bare = |summary: &String| summary.replacen(&format!(" {schema}."), " ", 1);
         let found: Vec<_> = own.summaries().iter().map(bare).collect();

@@ -72,7 +72,7 @@ pub struct World<'a> {
 
 impl World<'_> {
     pub fn with<T>(major: Major, server: &ClickHouse, work: impl FnOnce(&mut World) -> T) -> T {
-        server.sql("DROP DATABASE IF EXISTS sink SYNC");
+        server.clear();
         let source = &ddl::source(major);
         let (file, replica) = (Follower::to_file(source).with_load(), follow(source, server));
         file.catch_up();
@@ -138,6 +138,7 @@ impl World<'_> {
         self.file.catch_up();
         lasting(self.file.changes()).replay().assert_equals(self.source, "app", |_| true);
         self.replica.catch_up();
+        self.server.allow_reloads("*", usize::MAX);
         oracle::assert_equal(self.source, self.server);
         self.file.assert_clean_shadow_log();
         self.replica.assert_clean_shadow_log();

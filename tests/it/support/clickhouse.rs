@@ -1,18 +1,24 @@
 //! A throwaway ClickHouse server, as `tests/clickhouse_server.py` runs it.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::{self, Child, Command, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::thread;
 
+use super::reloads::Reloads;
 use super::system::{self, DEADLINE, Scratch};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clickhouse_server.py");
+const LOG: &str = "server.log";
 
-/// Killed on drop.
+/// Killed on drop, which also fails the test if a table was loaded more often than it allows.
 pub struct ClickHouse {
     server: Mutex<Option<Child>>,
+    /// The unread part of the server's log, and what the rest has shown.
+    reloads: Mutex<(BufReader<File>, Reloads)>,
     port: u16,
     dir: Scratch,
 }
@@ -28,7 +34,10 @@ impl ClickHouse {
     pub const PASSWORD: &'static str = "secret";
 
     pub fn new() -> Self {
-        let server = Self { server: Mutex::new(None), port: free_port(), dir: Scratch::new() };
+        let dir = Scratch::new();
+        let log = BufReader::new(File::create_new(dir.join(LOG)).unwrap());
+        let reloads = Mutex::new((log, Reloads::default()));
+        let server = Self { server: Mutex::new(None), reloads, port: free_port(), dir };
         server.start();
         server
     }
@@ -61,10 +70,38 @@ impl ClickHouse {
         if reply.status().is_success() { Ok(text) } else { Err(text) }
     }
 
+    /// Lets each table that matches be loaded from the source this often beyond its initial load,
+    /// until the next comparison. The pattern is a `schema.table`, and may end in `*`.
+    pub fn allow_reloads(&self, pattern: &str, times: usize) {
+        self.reloads().1.allow(pattern, times);
+    }
+
+    /// Ends the allowances. The oracle calls this at each comparison.
+    #[track_caller]
+    pub fn assert_reloads_were_allowed(&self) {
+        let excess = self.reloads().1.take_excess();
+        assert!(excess.is_empty(), "loaded again, beyond `allow_reloads`: {excess:?}");
+    }
+
+    /// Drops the database `sink` and forgets its loads, so that another source can start afresh.
+    pub fn clear(&self) {
+        self.sql("DROP DATABASE IF EXISTS sink SYNC");
+        self.reloads().1 = Reloads::default();
+    }
+
+    fn reloads(&self) -> MutexGuard<'_, (BufReader<File>, Reloads)> {
+        let mut guard = self.reloads.lock().unwrap();
+        let (log, reloads) = &mut *guard;
+        for line in log.split(b'\n') {
+            reloads.read_line(&String::from_utf8_lossy(&line.unwrap()));
+        }
+        guard
+    }
+
     /// Starts it again after [`Self::kill`], on the same port and data, and waits until it answers.
     pub fn start(&self) {
-        let path = self.dir.join("server.log");
-        let log = File::create(&path).unwrap();
+        let path = self.dir.join(LOG);
+        let log = File::options().append(true).open(&path).unwrap();
         let mut command = Command::new("python3");
         command.arg(SCRIPT).arg(self.dir.path()).arg(self.port.to_string()).stdin(Stdio::null());
         command.stdout(log.try_clone().unwrap()).stderr(log);
@@ -72,7 +109,8 @@ impl ClickHouse {
         assert!(server.is_none(), "ClickHouse is running already");
         let child = server.insert(command.spawn().expect("python3, which tests/run installs"));
         system::wait_until("ClickHouse answers", || {
-            assert!(!system::has_exited(child), "ClickHouse exited:\n{}", system::read_text(&path));
+            let has_exited = system::has_exited(child);
+            assert!(!has_exited, "ClickHouse exited:\n{}", system::tail(&system::read_text(&path)));
             self.try_sql("SELECT 1").is_ok()
         });
     }
@@ -90,6 +128,9 @@ impl ClickHouse {
 impl Drop for ClickHouse {
     fn drop(&mut self) {
         self.kill();
+        if !thread::panicking() {
+            self.assert_reloads_were_allowed();
+        }
     }
 }
 

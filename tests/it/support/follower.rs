@@ -98,7 +98,12 @@ impl<'a> Follower<'a> {
 
     /// `walpump run`, to which more arguments can be added.
     pub fn command(&self) -> Walpump {
-        self.arguments(Walpump::new("run")).option("--pg-bin", pg_bin(self.source.major()))
+        self.with_run_options(Walpump::new("run"))
+    }
+
+    /// Like [`Self::arguments`], and names the shadow's programs too.
+    pub fn with_run_options(&self, run: Walpump) -> Walpump {
+        self.arguments(run).option("--pg-bin", pg_bin(self.source.major()))
     }
 
     /// Adds the source, state, sink and report to `run`.

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::panic::{self, AssertUnwindSafe};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use walpump::wal::Major;
@@ -51,9 +51,13 @@ fn named_major(word: &str) -> Major {
     major
 }
 
+/// Where `tests/run` puts what it downloads and builds.
+pub(super) fn tools_dir() -> PathBuf {
+    env::var_os("WALPUMP_TOOLS").unwrap_or_else(|| "/var/tmp/walpump-tools".into()).into()
+}
+
 fn find_bin(major: Major) -> Option<PathBuf> {
-    let tools = env::var_os("WALPUMP_TOOLS").unwrap_or_else(|| "/var/tmp/walpump-tools".into());
     let debian = PathBuf::from(format!("/usr/lib/postgresql/{major}/bin"));
-    let conda = Path::new(&tools).join(format!("pg{major}/bin"));
+    let conda = tools_dir().join(format!("pg{major}/bin"));
     [debian, conda].into_iter().find(|bin| bin.join("postgres").exists())
 }

@@ -6,6 +6,7 @@ mod dice;
 mod fixtures;
 mod follower;
 mod majors;
+mod reloads;
 mod replica;
 mod session;
 mod shadow_log;
@@ -16,7 +17,7 @@ pub mod values;
 mod wal_writer;
 mod walpump;
 
-pub use self::walpump::{Outcome, Running, Walpump, run_as_user};
+pub use self::walpump::{Outcome, Running, Walpump, releases, run_as_user};
 pub use changes::{Changes, Line};
 pub use clickhouse::ClickHouse;
 pub use dice::Dice;

@@ -9,8 +9,13 @@ use std::{env, thread};
 use nix::sys::signal::Signal;
 use walpump::wal::Major;
 
-use super::majors::pg_bin;
+use super::majors::{pg_bin, tools_dir};
 use super::system::{self, DEADLINE, Scratch};
+
+/// The commits whose states the current binary must resume.
+pub fn releases() -> impl Iterator<Item = &'static str> {
+    include_str!("../../released.txt").lines()
+}
 
 /// A command line. It can be run more than once, and has an empty home directory.
 pub struct Walpump {
@@ -20,8 +25,18 @@ pub struct Walpump {
 
 impl Walpump {
     pub fn new(subcommand: &str) -> Self {
-        let home = Scratch::new();
-        let mut command = system::command(env!("CARGO_BIN_EXE_walpump"));
+        Self::of(env!("CARGO_BIN_EXE_walpump").as_ref(), subcommand)
+    }
+
+    /// Like [`Self::new`], with the binary of one of the [`releases`].
+    pub fn released(commit: &str, subcommand: &str) -> Self {
+        let binary = tools_dir().join(format!("walpump-{commit}"));
+        assert!(binary.exists(), "{} is not built: run tests/run", binary.display());
+        Self::of(&binary, subcommand)
+    }
+
+    fn of(binary: &Path, subcommand: &str) -> Self {
+        let (home, mut command) = (Scratch::new(), system::command(binary));
         command.arg(subcommand).env("HOME", home.path());
         Self { command, _home: home }
     }

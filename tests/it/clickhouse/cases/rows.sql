@@ -46,16 +46,20 @@ UPDATE doc SET x = 1;
 -- then
 UPDATE doc SET b = false;
 -- then
+-- reloads of doc: 1
 UPDATE doc SET d = 'infinity';
 
 -- case: keyless
 CREATE TABLE log (n int, body text); INSERT INTO log VALUES (1, big(1)), (1, big(1));
 CREATE TABLE late (id int PRIMARY KEY DEFERRABLE); ALTER TABLE late REPLICA IDENTITY FULL; INSERT INTO late VALUES (1), (2);
 -- then
+-- reloads of late: 1
 INSERT INTO log SELECT 2, 'same' FROM generate_series(1, 3); UPDATE late SET id = id + 1;
 -- then
+-- reloads of log: 1
 DELETE FROM log WHERE ctid = (SELECT min(ctid) FROM log WHERE n = 2); UPDATE log SET n = 5 WHERE n = 1;
 -- then
+-- reloads of t: 1
 ALTER TABLE t REPLICA IDENTITY NOTHING; UPDATE t SET id = 5 WHERE id = 1;
 
 -- case: odd
@@ -67,6 +71,7 @@ UPDATE "a`b\'; DROP --é{x:y}" SET "k`\" = 2;
 ALTER TABLE t RENAME v TO "new
 line"; ALTER TABLE t ADD "a.b" int[] DEFAULT '{1}', ADD "a.c" int[] DEFAULT '{}', ADD a int; INSERT INTO t VALUES (3);
 -- then
+-- reloads of ../': 1
 ALTER TABLE "a`b\'; DROP --é{x:y}" RENAME "se lect" TO "%s ?"; ALTER TABLE "a`b\'; DROP --é{x:y}" RENAME TO "../'";
 DROP TABLE "таблица с очень длинным названием"; ALTER TABLE t DROP a;
 -- then

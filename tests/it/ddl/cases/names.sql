@@ -33,6 +33,7 @@ COMMIT;
 -- > schema u n | schema u id,v | schema t n | insert t 1 | insert u 2,b
 
 -- case: two columns swap names
+-- reloads of t: 1
 BEGIN;
 INSERT INTO t VALUES (1, 'a');
 ALTER TABLE t RENAME id TO x; ALTER TABLE t RENAME v TO id; ALTER TABLE t RENAME x TO v;
@@ -41,6 +42,7 @@ COMMIT;
 -- > insert t 1,a | schema t v,id | update t 1,b
 
 -- case: each row has the label that it was written under
+-- reloads of u: 2
 CREATE TYPE mood AS ENUM ('a'); CREATE TABLE u (m mood[]);
 BEGIN;
 INSERT INTO u VALUES ('{a}'); ALTER TYPE mood RENAME VALUE 'a' TO 'b'; INSERT INTO u VALUES ('{b}');

@@ -16,6 +16,7 @@ BEGIN; CREATE TABLE brief (id int PRIMARY KEY); INSERT INTO brief VALUES (1); DR
 -- > schema brief id | insert brief 1 | drop brief
 
 -- case: old rows keep the default that a column was added with
+-- reloads of t: 1
 INSERT INTO t VALUES (1, 'old');
 BEGIN;
 ALTER TABLE t ADD n int DEFAULT 1, ADD j jsonb DEFAULT '{"k": [1]}', ADD a int[] DEFAULT '{1,NULL}';
@@ -93,12 +94,14 @@ INSERT INTO u VALUES ('(2,fine)');
 -- > schema u p | insert u (1,ok) | insert u (2,fine)
 
 -- case: a composite type gains a field between rows
+-- reloads of u: 1
 CREATE TYPE pair AS (a int); CREATE TABLE u (p pair);
 BEGIN; INSERT INTO u VALUES ('(1)'); TRUNCATE u;
 ALTER TYPE pair ADD ATTRIBUTE b text; INSERT INTO u VALUES ('(2,b)'); COMMIT;
 -- > schema u p | insert u (1) | truncate u | insert u (2,b)
 
 -- case: a key is built concurrently, rebuilt concurrently and dropped concurrently
+-- reloads of k: 2
 CREATE TABLE k (id int NOT NULL, v text);
 CREATE UNIQUE INDEX CONCURRENTLY k_id ON k (id);
 ALTER TABLE k REPLICA IDENTITY USING INDEX k_id;
@@ -111,6 +114,7 @@ INSERT INTO k VALUES (4, 'b');
 -- > schema k id,v | insert k 4,b
 
 -- case: a partition gets its key from its parent
+-- reloads of p: 2
 CREATE TABLE p (id int NOT NULL) PARTITION BY LIST (id);
 CREATE TABLE p1 PARTITION OF p DEFAULT;
 ALTER TABLE p ADD PRIMARY KEY (id);
@@ -118,11 +122,14 @@ INSERT INTO p VALUES (1); DELETE FROM p;
 -- > schema p1 id | schema p1 id | insert p1 1 | delete p1 old 1
 
 -- case: a key is replaced
+-- reloads of t: 1
 INSERT INTO t VALUES (1, 'a');
 BEGIN; ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v); UPDATE t SET v = 'b'; COMMIT;
 -- > insert t 1,a | schema t id,v | update t 1,b old a
 
 -- case: a partition has its own column order
+-- reloads of p: 1
+-- reloads of p2: 1
 CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
 CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
 CREATE TABLE p2 (v text, id int NOT NULL); INSERT INTO p2 VALUES ('before', 11);
