@@ -1,6 +1,7 @@
 //! Turns stored tuples into values, under a table's descriptor.
 
 mod codec;
+mod contradiction;
 mod copy_text;
 pub mod escape;
 mod foreign;

@@ -5,7 +5,7 @@ use super::toast::{Pointer, recycle};
 use super::tuple::{Attribute, Attributes, Stored};
 use super::{BadValue, NewRow, OldRow, Op, Row, Table, TableColumn};
 use crate::catalog::Missing;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Value<'a> {
@@ -55,8 +55,17 @@ trait Visit: FnMut(usize, Value<'_>) -> Result<(), BadValue> {}
 
 impl<F: FnMut(usize, Value<'_>) -> Result<(), BadValue>> Visit for F {}
 
-/// A fault, with the index of its column if it has one.
-type Fault = (Option<usize>, BadValue);
+enum Fault {
+    /// With the index of its column, if it has one.
+    Unreadable(Option<usize>, BadValue),
+    /// The table's descriptor rules the row out.
+    Contradiction(BadValue),
+}
+
+#[cold]
+fn forbidden_null(column: &TableColumn) -> Fault {
+    Fault::Contradiction(format!("column {} is NOT NULL, but has no value", column.name).into())
+}
 
 #[derive(Default)]
 pub struct RowReader {
@@ -101,9 +110,18 @@ impl RowReader {
     #[inline]
     fn finish(&mut self, table: &Table, row: &Row<'_>, read: Result<(), Fault>) -> Result<()> {
         recycle(&mut self.buffer);
-        read.map_err(|(column, cause)| {
-            table.unreadable(column, row.stamp, format!("{cause}{}", self.name_row(table, row)))
-        })
+        read.map_err(|fault| self.explain(table, row, fault))
+    }
+
+    #[cold]
+    fn explain(&mut self, table: &Table, row: &Row<'_>, fault: Fault) -> Error {
+        let name = self.name_row(table, row);
+        match fault {
+            Fault::Unreadable(column, cause) => {
+                table.unreadable(column, row.stamp, format!("{cause}{name}"))
+            }
+            Fault::Contradiction(cause) => table.contradicted(row.stamp, format!("{cause}{name}")),
+        }
     }
 
     /// Such as " in the row with id = 3". Empty if none of the key can be read.
@@ -145,11 +163,14 @@ impl RowReader {
     #[inline(always)]
     fn text(&mut self, table: &Table, line: &[u8], mut visit: impl Visit) -> Result<(), Fault> {
         let mut fields = Fields::new(line, table.columns.len());
-        for index in 0..table.columns.len() {
-            let fault = |cause| (Some(index), cause);
-            visit(index, fields.take(&mut self.buffer).map_err(fault)?).map_err(fault)?;
+        for (index, column) in table.columns.iter().enumerate() {
+            let fault = |cause| Fault::Unreadable(Some(index), cause);
+            match fields.take(&mut self.buffer).map_err(fault)? {
+                Value::Null if !column.nullable => return Err(forbidden_null(column)),
+                value => visit(index, value).map_err(fault)?,
+            }
         }
-        fields.finish().map_err(|cause| (None, cause))
+        fields.finish().map_err(|cause| Fault::Unreadable(None, cause))
     }
 
     #[inline(always)]
@@ -161,10 +182,11 @@ impl RowReader {
         part: Part,
         mut visit: impl Visit,
     ) -> Result<(), Fault> {
-        let mut attributes = Attributes::new(tuple).map_err(|cause| (None, cause))?;
+        let row_fault = |cause| Fault::Unreadable(None, cause);
+        let mut attributes = Attributes::new(tuple).map_err(row_fault)?;
         let mut old = None;
         for (index, column) in table.columns.iter().enumerate() {
-            let fault = |cause| (Some(index), cause);
+            let fault = |cause| Fault::Unreadable(Some(index), cause);
             let value = match advance(&mut attributes, table, column).map_err(fault)? {
                 Attribute::Stored(Stored::OutOfLine(pointer)) if part == Part::New => {
                     self.out_of_line(table, column, row, pointer, &mut old).map_err(fault)?
@@ -173,14 +195,19 @@ impl RowReader {
                     Value::Datum(stored.content(&mut self.buffer).map_err(fault)?)
                 }
                 Attribute::Null | Attribute::Absent if part == Part::OldKey => continue,
-                Attribute::Null => Value::Null,
-                Attribute::Absent => column.missing_value().map_err(fault)?,
+                Attribute::Absent if column.missing.is_some() => {
+                    column.missing_value().map_err(fault)?
+                }
+                // An old row may be from before the constraint.
+                Attribute::Null | Attribute::Absent if column.nullable || part != Part::New => {
+                    Value::Null
+                }
+                Attribute::Null | Attribute::Absent => return Err(forbidden_null(column)),
             };
             visit(index, value).map_err(fault)?;
         }
-        skip_to(&mut attributes, table, table.relation.columns.len())
-            .and_then(|()| attributes.finish())
-            .map_err(|cause| (None, cause))
+        skip_to(&mut attributes, table, table.relation.columns.len()).map_err(row_fault)?;
+        attributes.finish().map_err(Fault::Contradiction)
     }
 
     /// `old` is how far the old row has been read for earlier columns.

@@ -71,6 +71,7 @@ impl Output {
         if table.relation.identity == Identity::Nothing && matches!(op, Op::Update | Op::Delete) {
             self.warn_of_identity(table);
         }
+        table.check_old_row(op, old, stamp)?;
         self.rows += 1;
         self.sink.row(table, &Row { op, stamp: Some(stamp), new, old, toast: &self.toast })
     }

@@ -42,6 +42,7 @@ fn keyed_from(
     let named = |oid| last_named.get(&oid).copied().unwrap_or(Lsn::NONE);
     match (before.map(|table| &table.relation), after) {
         (Some(old), Some(new)) if (&old.key, old.identity) == (&new.key, new.identity) => Lsn::NONE,
+        (None, Some(new)) if new.identity == Identity::Nothing && new.key.is_empty() => Lsn::NONE,
         (None, Some(new)) if new.identity != Identity::Full => named(new.key_index),
         _ => named(oid),
     }
@@ -114,7 +115,10 @@ impl Fence<'_> {
             let at = match (id, &object) {
                 (ObjectId::Relation(_), Some(_)) if file.is_none() => Some(self.from),
                 (ObjectId::Relation(oid), _) => {
-                    named(Some(oid)).into_iter().chain(named(transient.map(|it| it.file))).min()
+                    // A TOAST table that is rewritten alone is named only by its new file's number.
+                    let toast = object.as_ref().and_then(|it| it.relation()?.toast_file);
+                    let files = [transient, toast].map(|file| file.map(|it| it.file));
+                    files.into_iter().chain([Some(oid)]).filter_map(named).min()
                 }
                 (_, object) => object.is_some().then_some(self.from),
             };
@@ -190,6 +194,14 @@ impl Fence<'_> {
                 return stop(oid, "a column's type changed");
             }
             unchecked.insert(newly_dropped(catalog, oid, before.as_deref()));
+        }
+        let columns = catalog.relation(oid).into_iter().flat_map(|it| it.columns.iter().zip(1..));
+        let mut required =
+            columns.filter(|(it, _)| !(it.nullable || it.is_virtual || it.is_dropped()));
+        if required.any(|(it, attnum)| {
+            it.missing.is_none() && tuples.iter().any(|tuple| decode::is_null(tuple, attnum))
+        }) {
+            return stop(oid, "it has a NULL in a column that was then made NOT NULL");
         }
         let is_lost = |&attnum: &i16| tuples.iter().any(|tuple| !decode::is_null(tuple, attnum));
         match dropped_columns[&record.locator].iter().any(is_lost) {

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Boundary, BoundaryKind, Changes};
+use crate::stored::since;
 use crate::wal::xact::{Invalidated, Invalidations, Outcome};
 use crate::wal::{Lsn, Major, Oid, Xid};
 
@@ -19,7 +20,7 @@ pub(super) struct Tree {
     pub locked_chosen_in: Oid,
     /// It is filling this database from a template, through WAL.
     pub new_database: Oid,
-    /// Relations that it locked exclusively or created: only these can change shape.
+    /// Relations that it locked exclusively or created.
     pub owned: BTreeSet<Oid>,
     pub created_file: bool,
     pub copied_files: BTreeSet<Oid>,
@@ -31,10 +32,14 @@ pub(super) struct Tree {
     fresh: Changes,
     /// What each command boundary named, with the xid of the row after it.
     named: Vec<(Xid, Changes)>,
+    /// It has written a catalog row since its last invalidations.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    command_wrote: bool,
 }
 
 impl Tree {
     pub fn wrote_catalog(&mut self, xid: Xid, at: Lsn) {
+        self.command_wrote = true;
         if self.writers.is_empty() {
             self.first_touch = at;
         }
@@ -145,10 +150,14 @@ impl Trees {
     }
 
     pub fn invalidated(&mut self, major: Major, xid: Xid, messages: Invalidations<'_>) {
-        // ANALYZE and VACUUM update catalogs in place, which logs no catalog write.
         let top = self.top(xid);
         let tree = self.trees.get_mut(&top).filter(|tree| !tree.writers.is_empty());
         let Some(tree) = tree else { return };
+        // A command can change a table with no exclusive lock, as DROP INDEX CONCURRENTLY does.
+        // ANALYZE and VACUUM name tables too, but write no catalog row other than statistics: they
+        // update `pg_class` in place.
+        let may_alter =
+            std::mem::take(&mut tree.command_wrote) && !messages.include_statistics(major);
         for (database, object) in messages.objects(major) {
             tree.database = database;
             match object {
@@ -159,7 +168,8 @@ impl Trees {
                         tree.owned.insert(oid);
                     }
                     // A new index can become a table's key under a weaker lock.
-                    if tree.owned.contains(&oid) || tree.created_file && oid >= Oid::FIRST_USER {
+                    let is_suspect = (may_alter || tree.created_file) && oid >= Oid::FIRST_USER;
+                    if is_suspect || tree.owned.contains(&oid) {
                         tree.fresh.relations.insert(oid);
                         tree.fresh.created_file |= tree.created_file;
                     }

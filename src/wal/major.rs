@@ -12,11 +12,12 @@ pub enum Major {
     V18,
 }
 
-/// Ids of the catalog caches that are keyed by an object's OID.
+/// Ids of catalog caches. All but `statistics` are keyed by an object's OID.
 pub struct Caches {
     pub labels: i8,
     pub schemas: i8,
     pub partition_keys: i8,
+    pub statistics: i8,
     pub types: i8,
 }
 
@@ -52,9 +53,11 @@ impl Major {
     pub fn caches(self) -> Caches {
         match self {
             Self::V15 | Self::V16 | Self::V17 => {
-                Caches { labels: 23, schemas: 36, partition_keys: 43, types: 80 }
+                Caches { labels: 23, schemas: 36, partition_keys: 43, statistics: 63, types: 80 }
             }
-            Self::V18 => Caches { labels: 23, schemas: 38, partition_keys: 45, types: 82 },
+            Self::V18 => {
+                Caches { labels: 23, schemas: 38, partition_keys: 45, statistics: 65, types: 82 }
+            }
         }
     }
 

@@ -113,6 +113,11 @@ impl<'a> Invalidations<'a> {
         self.0.is_empty()
     }
 
+    /// Whether they name a row of `pg_statistic`.
+    pub fn include_statistics(&self, major: Major) -> bool {
+        items::<Message>(self.0).any(|message| message.cache == major.caches().statistics)
+    }
+
     /// The objects that walpump keeps track of, each with its database.
     pub fn objects(&self, major: Major) -> impl Iterator<Item = (Oid, Invalidated)> + use<'a> {
         const RELATION_CACHE: i8 = -2;

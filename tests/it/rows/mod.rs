@@ -5,6 +5,7 @@ mod offline;
 pub mod reuse;
 mod transactions;
 pub mod types;
+mod unlocked;
 mod workload;
 
 use crate::support::{Follower, Source};
