@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Charset, Object, ObjectId, Relation, Type, TypeForm};
+use super::{Change, Charset, Hierarchy, Object, ObjectId, Relation, Type, TypeForm};
 use crate::wal::{Locator, Major, Oid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub struct Catalog {
     pub database: Database,
     objects: HashMap<ObjectId, Object>,
     files: HashMap<Locator, FileRole>,
+    /// The table of each file that another access method than heap fills.
+    non_heap_files: HashMap<Locator, Oid>,
     /// The table of each key's index.
     keyed: HashMap<Oid, Oid>,
 }
@@ -40,8 +42,8 @@ fn files(oid: Oid, relation: &Relation) -> impl Iterator<Item = (Locator, FileRo
 
 impl Catalog {
     pub fn new(database: Database) -> Self {
-        let (objects, files, keyed) = Default::default();
-        Self { database, objects, files, keyed }
+        let (objects, files, non_heap_files, keyed) = Default::default();
+        Self { database, objects, files, non_heap_files, keyed }
     }
 
     /// Returns what the object was before.
@@ -53,6 +55,9 @@ impl Catalog {
         let ObjectId::Relation(oid) = id else { return before };
         if let Some(Object::Relation(old)) = &before {
             self.keyed.remove(&old.key_index);
+            if !old.non_heap_files.is_empty() {
+                self.non_heap_files.retain(|_, table| *table != oid);
+            }
             for (file, role) in files(oid, old) {
                 // A rewrite swaps files, so another relation may have taken this one already.
                 if self.files.get(&file) == Some(&role) {
@@ -62,6 +67,7 @@ impl Catalog {
         }
         if let Some(Object::Relation(new)) = self.objects.get(&id) {
             self.files.extend(files(oid, new));
+            self.non_heap_files.extend(new.non_heap_files.iter().map(|&file| (file, oid)));
             self.keyed.extend(new.key_index.is_some().then_some((new.key_index, oid)));
         }
         before
@@ -90,11 +96,8 @@ impl Catalog {
             .take(self.objects.len())
     }
 
-    /// A relation's schema and name, then those of each table that it is a partition of.
     pub fn names(&self, oid: Oid) -> Vec<(&str, &str)> {
-        self.lineage(oid)
-            .map(|(_, it)| (self.schema(it.schema).unwrap_or_default(), it.name.as_str()))
-            .collect()
+        Hierarchy::names(self, oid)
     }
 
     pub fn type_(&self, oid: Oid) -> Option<&Arc<Type>> {
@@ -124,6 +127,10 @@ impl Catalog {
         self.files.get(&locator).copied()
     }
 
+    pub fn is_non_heap(&self, file: Locator) -> bool {
+        self.non_heap_files.contains_key(&file)
+    }
+
     pub fn table_keyed_by(&self, index: Oid) -> Option<Oid> {
         self.keyed.get(&index).copied()
     }
@@ -148,5 +155,15 @@ impl Catalog {
             }
         }
         reached
+    }
+}
+
+impl Hierarchy for Catalog {
+    fn name(&self, oid: Oid) -> Option<(&str, &str)> {
+        self.relation(oid).map(|it| (self.schema(it.schema).unwrap_or_default(), it.name.as_str()))
+    }
+
+    fn parents(&self, oid: Oid) -> &[Oid] {
+        self.relation(oid).map_or(&[], |it| it.parents())
     }
 }

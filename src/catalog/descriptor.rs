@@ -53,7 +53,11 @@ impl Descriptor {
     fn table_changes(&self, now: &Self) -> Vec<String> {
         let (old, new) = (&self.table, &now.table);
         let file = match (old.file, new.file) {
-            (Some(_), None) => Some("made unlogged".into()),
+            (Some(_), None) if new.non_heap_files.is_empty() => Some("made unlogged".into()),
+            (Some(_), None) => Some("given an access method other than heap".into()),
+            (None, Some(file)) if !old.non_heap_files.is_empty() => {
+                Some(format!("given the heap access method, in file {file}"))
+            }
             (None, Some(file)) => Some(format!("made logged, in file {file}")),
             (old, file) => file.filter(|_| old != file).map(|file| format!("new file {file}")),
         };
@@ -69,6 +73,8 @@ impl Descriptor {
             file,
             toast.map(|file| format!("new TOAST file {file}")),
             parent,
+            (old.inherits != new.inherits)
+                .then(|| format!("parents from {} to {}", self.inherits(), now.inherits())),
             (old.key != new.key).then(|| format!("key from {} to {}", self.key(), now.key())),
             changed("replica identity", identity(old), identity(new)),
         ];
@@ -108,9 +114,17 @@ impl Descriptor {
     fn key(&self) -> String {
         let numbered = || self.table.columns.iter().zip(1..=i16::MAX);
         let name = |key: &i16| Some(numbered().find(|(_, number)| number == key)?.0.name.as_str());
-        let names: Vec<_> = self.table.key.iter().filter_map(name).collect();
-        if names.is_empty() { "none".into() } else { format!("({})", names.join(", ")) }
+        list(self.table.key.iter().filter_map(name).map(String::from))
     }
+
+    fn inherits(&self) -> String {
+        list(self.table.inherits.iter().map(|&oid| self.name(ObjectId::Relation(oid))))
+    }
+}
+
+fn list(names: impl Iterator<Item = String>) -> String {
+    let names = Vec::from_iter(names);
+    if names.is_empty() { "none".into() } else { format!("({})", names.join(", ")) }
 }
 
 impl fmt::Display for Descriptor {

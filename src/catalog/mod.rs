@@ -1,13 +1,14 @@
 //! Descriptors, and their history.
 //!
 //! A table's descriptor is its [`Relation`] and every object that this reaches: types, schemas and
-//! partition parents. Each object is stored once, so a renamed schema is one change.
+//! parents. Each object is stored once, so a renamed schema is one change.
 
 mod catalogs;
 mod charset;
 mod database;
 mod descriptor;
 mod entry;
+mod hierarchy;
 pub mod history;
 mod log;
 mod objects;
@@ -16,6 +17,7 @@ pub use catalogs::{Catalogs, Followed, Need, Wanted};
 pub use charset::Charset;
 pub use database::{Catalog, Database, FileRole};
 pub use entry::{Blindness, Entry, Event};
+pub use hierarchy::Hierarchy;
 pub use log::{DescriptorLog, Head, LOG_FILE, LogContents, LogHeader};
 pub use objects::{
     Change, Column, Identity, Missing, Object, ObjectId, OutputFunction, Relation, RelationKind,

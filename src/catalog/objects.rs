@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::stored::since;
 use crate::wal::{Locator, Oid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub struct Relation {
     pub schema: Oid,
     pub name: String,
     pub kind: RelationKind,
-    /// `None` unless it has rows of its own that WAL logs.
+    /// `None` unless it has heap rows of its own that WAL logs.
     pub file: Option<Locator>,
     pub toast_file: Option<Locator>,
     pub identity: Identity,
@@ -60,6 +61,12 @@ pub struct Relation {
     pub row_type: Oid,
     /// By number, dropped ones included.
     pub columns: Vec<Column>,
+    /// Its parents by plain inheritance. A partition has none.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub inherits: Vec<Oid>,
+    /// Its logged files, if its access method is not heap. They may still get heap records.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub non_heap_files: Vec<Locator>,
 }
 
 /// How a value lies in a tuple.
@@ -139,6 +146,13 @@ pub struct OutputFunction {
     pub symbol: String,
 }
 
+impl Relation {
+    /// The table that it is a partition of, or those that it inherits from.
+    pub fn parents(&self) -> &[Oid] {
+        if self.parent.is_some() { std::slice::from_ref(&self.parent) } else { &self.inherits }
+    }
+}
+
 impl Column {
     pub fn is_dropped(&self) -> bool {
         !self.type_oid.is_some()
@@ -167,7 +181,7 @@ impl Object {
         match self {
             Self::Relation(relation) => {
                 let live = relation.columns.iter().filter(|column| !column.is_dropped());
-                let others = [relation.parent, relation.rewrite_of].into_iter();
+                let others = relation.parents().iter().copied().chain([relation.rewrite_of]);
                 (live.map(|column| ObjectId::Type(column.type_oid)))
                     .chain(others.filter(|oid| oid.is_some()).map(ObjectId::Relation))
                     .chain([ObjectId::Schema(relation.schema)])

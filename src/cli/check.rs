@@ -46,7 +46,7 @@ impl Args {
             self.check_shadow(major),
             self.check_shadow_rels(source, &databases),
             self.check_load(source, &databases),
-            patterns::warn_of_strays(source, &databases, &self.follow.tables.selection(), sink),
+            patterns::warn_of_selection(source, &databases, &self.follow.tables.selection(), sink),
             check_sink(sink),
         ];
         let errors = outcomes.into_iter().filter_map(Result::err).filter(|it| !it.is_closed_pipe());
@@ -98,7 +98,7 @@ impl Args {
         let all = tables::list(source)
             .context(|| format!("cannot list the tables of database {database}"))?;
         let selection = self.follow.tables.selection();
-        let is_selected = |table: &&Listed| table.has_rows && selection.selects(&table.names(&all));
+        let is_selected = |table: &&Listed| table.has_rows && selection.selects(&all, table.oid);
         let selected: Vec<_> = all.values().filter(is_selected).collect();
         let mut problems = Vec::new();
         for table in &selected {

@@ -30,8 +30,9 @@ impl Args {
         let id = |table: &history::KnownTable| TableId { database: table.database, oid: table.oid };
         let is_followed = |table: &history::KnownTable| {
             let is_selected =
-                |(schema, name): &(String, String)| roster.selection.selects(&[(schema, name)]);
-            roster.tables.contains(&id(table)) || table.names.iter().any(is_selected)
+                |(schema, name): &(String, String)| roster.selection.matches(&[(schema, name)]);
+            roster.tables.contains(&id(table))
+                || table.names.iter().any(is_selected) && !roster.was_excluded(id(table))
         };
         if !is_followed(tables[0]) {
             let table = &self.named.table;

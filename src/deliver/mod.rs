@@ -5,9 +5,11 @@ mod fence;
 mod load;
 mod loader;
 mod lookup;
+mod past_matches;
 mod select_list;
 mod selection;
 mod tables;
+mod working_tables;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -21,7 +23,7 @@ pub use select_list::{is_same, select_list};
 pub use selection::{Pattern, Selection};
 pub use tables::{Owed, Roster, is_visible};
 
-use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Need};
+use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Hierarchy, Need};
 use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::pump::Boundary;
@@ -230,21 +232,20 @@ impl Deliverer {
         self.tables.catalogs.databases.get(&database)?.start
     }
 
-    /// With other `--table` patterns than before, tables are chosen afresh by name.
     fn select(&mut self, selection: Selection) -> Result<()> {
-        let is_new = self.tables.roster.selection.include != selection.include;
-        self.tables.roster.selection = selection;
-        for &id in &*Arc::clone(&self.tables.roster.tables) {
-            let followed = self.tables.catalogs.databases.get(&id.database);
-            let names = followed.map(|it| it.catalog.names(id.oid)).unwrap_or_default();
-            let selection = &self.tables.roster.selection;
-            let is_selected =
-                if is_new { selection.selects(&names) } else { !selection.excludes(&names) };
-            if !is_selected || !self.databases.contains(&id.database) {
-                self.tables.set_followed(id, false);
-            }
+        self.tables.select(selection, &self.databases);
+        for database in self.databases.clone() {
+            self.note_names(database, BTreeSet::new());
+            self.enrol(database)?;
         }
-        self.databases.clone().into_iter().try_for_each(|database| self.enrol(database))
+        Ok(())
+    }
+
+    /// Matches the options against every relation of the database, and those that `changed`.
+    fn note_names(&mut self, database: Oid, mut changed: BTreeSet<Oid>) {
+        let Some(followed) = self.tables.catalogs.databases.get(&database) else { return };
+        changed.extend(followed.catalog.relations().map(|(oid, _)| oid));
+        self.tables.note_matches(database, &changed);
     }
 
     /// Adds the tables that came to be without their transactions being emitted.
@@ -290,10 +291,11 @@ impl Deliverer {
 
     fn apply_unemitted(&mut self, entry: Entry) -> Result<()> {
         let database = entry.database;
-        let (mut before, mut ends_blindness) = (Vec::new(), false);
+        let (mut before, mut affected, mut ends_blindness) = (Vec::new(), BTreeSet::new(), false);
         if let Event::Commit { top, changes, .. } = &entry.event {
             ends_blindness = !top.is_some() && self.blindness(database).is_some();
-            for oid in self.tables.affected_by(database, changes) {
+            affected = self.tables.affected_by(database, changes);
+            for &oid in &affected {
                 let id = TableId { database, oid };
                 if self.tables.follows(id) && self.tables.relation(id).is_some() {
                     before.push(self.tables.table(id)?);
@@ -306,8 +308,10 @@ impl Deliverer {
         }
         self.tables.catalogs.apply(entry);
         self.tables.forget_plans();
+        self.note_names(database, affected);
         for old in before {
-            if !self.tables.relation(old.id).is_some_and(|relation| is_visible(relation)) {
+            let has_rows = self.tables.relation(old.id).is_some_and(|it| is_visible(it));
+            if !(has_rows && self.tables.is_wanted(old.id)) {
                 self.tables.set_followed(old.id, false);
                 self.output.sink.drop_table(&old, None, self.tables.has_root_of(&old))?;
                 self.output.sink.commit()?;
@@ -407,7 +411,7 @@ impl Deliverer {
                 // It may be the new file of any changed table. A new table is enrolled later.
                 None => catalog.relations().map(|(oid, _)| oid).find(is_unknown),
             };
-            let Some((schema, name)) = suspect.map(|oid| catalog.names(oid)[0]) else {
+            let Some((schema, name)) = suspect.and_then(|oid| catalog.name(oid)) else {
                 return Ok(());
             };
             Err(Error::permanent(format!(

@@ -5,6 +5,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::working_tables::{self, Tool};
+use crate::catalog::Hierarchy;
+use crate::wal::Oid;
+
 /// `schema.table`, where `*` stands for any text. A part in double quotes is taken as it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -39,6 +43,10 @@ impl Part {
         }
     }
 
+    fn is_exact(&self) -> bool {
+        !matches!(self, Self::Wild(wild) if wild.contains('*'))
+    }
+
     /// Unquoted text matches as typed, and as SQL would fold it.
     fn matches(&self, name: &str) -> bool {
         match self {
@@ -61,6 +69,23 @@ fn glob(pattern: &str, name: &str) -> bool {
 impl Pattern {
     pub fn matches(&self, schema: &str, table: &str) -> bool {
         self.parts[0].matches(schema) && self.parts[1].matches(table)
+    }
+
+    pub fn matches_any(&self, names: &Names<'_>) -> bool {
+        names.iter().any(|(schema, table)| self.matches(schema, table))
+    }
+
+    /// Whether it has no wildcard.
+    pub fn is_exact(&self) -> bool {
+        self.parts.iter().all(Part::is_exact)
+    }
+
+    /// Whether a match with the tool's working table is meant. pg_repack has a schema to itself.
+    fn is_meant_for(&self, tool: Tool) -> bool {
+        match tool {
+            Tool::Repack => self.parts[0].is_exact(),
+            Tool::Squeeze => self.is_exact(),
+        }
     }
 }
 
@@ -111,22 +136,26 @@ pub struct Selection {
     pub exclude: Vec<Pattern>,
 }
 
-/// A table's schema and name, then those of each table that it is a partition of.
+/// A table's schema and name, then those of its ancestors.
 pub type Names<'a> = [(&'a str, &'a str)];
-
-fn any_matches(patterns: &[Pattern], names: &Names<'_>) -> bool {
-    patterns
-        .iter()
-        .any(|pattern| names.iter().any(|(schema, table)| pattern.matches(schema, table)))
-}
 
 impl Selection {
     pub fn excludes(&self, names: &Names<'_>) -> bool {
-        any_matches(&self.exclude, names)
+        self.exclude.iter().any(|pattern| pattern.matches_any(names))
     }
 
-    pub fn selects(&self, names: &Names<'_>) -> bool {
-        (self.include.is_empty() || any_matches(&self.include, names)) && !self.excludes(names)
+    /// Goes by the patterns alone.
+    pub fn matches(&self, names: &Names<'_>) -> bool {
+        (self.include.is_empty() || self.include.iter().any(|it| it.matches_any(names)))
+            && !self.excludes(names)
+    }
+
+    /// Whether the table is chosen under its present name.
+    pub fn selects(&self, tables: &impl Hierarchy, oid: Oid) -> bool {
+        let names = tables.names(oid);
+        let is_named =
+            |tool| self.include.iter().any(|it| it.is_meant_for(tool) && it.matches_any(&names));
+        self.matches(&names) && working_tables::made_by(tables, oid).is_none_or(is_named)
     }
 }
 

@@ -7,12 +7,14 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Selection;
+use super::past_matches::PastMatches;
 use crate::catalog::{
-    Catalog, Catalogs, Change, FileRole, Object, ObjectId, Relation, RelationKind,
+    Catalog, Catalogs, Change, FileRole, Hierarchy, Object, ObjectId, Relation, RelationKind,
 };
 use crate::decode::{Table, TableId};
 use crate::error::Result;
 use crate::source::reading::Snapshot;
+use crate::stored::since;
 use crate::telemetry::RowSkip;
 use crate::wal::{Locator, Lsn, Oid, Xid};
 
@@ -30,6 +32,26 @@ pub struct Roster {
     pub loaded_at: Arc<BTreeMap<TableId, Lsn>>,
     /// Those whose load has the changes of commits that the stream has yet to pass.
     seams: Arc<BTreeMap<TableId, Arc<Snapshot>>>,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    past_matches: PastMatches,
+}
+
+impl Roster {
+    /// Whether an `--exclude-table` has stayed with the table since it matched.
+    pub fn was_excluded(&self, id: TableId) -> bool {
+        self.past_matches.excludes(id)
+    }
+
+    /// Whether the table belongs in the roster, if WAL has its rows.
+    pub fn wants(&self, catalog: &Catalog, oid: Oid) -> bool {
+        let (database, ancestry) = (catalog.database.oid, catalog.ancestry(oid));
+        let mut ids = ancestry.iter().map(|&oid| TableId { database, oid });
+        let was_selected =
+            |id| self.tables.contains(&id) || self.past_matches.selects_children_of(id);
+        !ids.clone().any(|id| self.was_excluded(id))
+            && !self.selection.excludes(&catalog.names(oid))
+            && (ids.any(was_selected) || self.selection.selects(catalog, oid))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -211,11 +233,32 @@ impl Tables {
         }
     }
 
-    /// Whether the table belongs in the roster under its present name.
     pub fn is_wanted(&self, id: TableId) -> bool {
-        let names = self.catalog(id.database).names(id.oid);
-        let selection = &self.roster.selection;
-        if self.follows(id) { !selection.excludes(&names) } else { selection.selects(&names) }
+        self.roster.wants(self.catalog(id.database), id.oid)
+    }
+
+    /// Unfollows what a start with these options leaves out. With other `--table` patterns than
+    /// before, tables are chosen afresh by name.
+    pub fn select(&mut self, selection: Selection, databases: &[Oid]) {
+        let is_new = self.roster.selection.include != selection.include;
+        self.roster.past_matches.reselect(&self.roster.selection, &selection);
+        self.roster.selection = selection;
+        for &id in &*Arc::clone(&self.roster.tables) {
+            let is_selected = match self.catalogs.databases.get(&id.database) {
+                Some(it) if is_new && !self.roster.selection.selects(&it.catalog, id.oid) => false,
+                Some(_) => self.is_wanted(id),
+                None => !is_new,
+            };
+            if !is_selected || !databases.contains(&id.database) {
+                self.set_followed(id, false);
+            }
+        }
+    }
+
+    /// Takes note of the names that these relations have now, or that they are gone.
+    pub fn note_matches(&mut self, database: Oid, oids: &BTreeSet<Oid>) {
+        let (roster, catalog) = (&mut self.roster, &self.catalogs.databases[&database].catalog);
+        oids.iter().for_each(|&oid| roster.past_matches.update(&roster.selection, catalog, oid));
     }
 
     /// The tables whose descriptors `changes` will touch.
@@ -223,8 +266,11 @@ impl Tables {
         let catalog = self.catalog(database);
         let is_shared = |(id, new): &&Change| match (catalog.get(*id), new) {
             (Some(old), Some(new)) if old == new => false,
-            (Some(Object::Relation(old)), Some(_)) => {
-                old.kind == RelationKind::Partitioned || catalog.type_(old.row_type).is_some()
+            (Some(Object::Relation(old)), Some(Object::Relation(new))) => {
+                // Inheritance children are selected by their ancestors' names.
+                (old.schema, &old.name, &old.inherits) != (new.schema, &new.name, &new.inherits)
+                    || old.kind == RelationKind::Partitioned
+                    || catalog.type_(old.row_type).is_some()
             }
             (old, new) => old.is_some() && new.is_some(),
         };
@@ -235,6 +281,7 @@ impl Tables {
 
     pub fn apply(&mut self, database: Oid, changes: Vec<Change>, affected: &BTreeSet<Oid>) {
         self.catalogs.commit(database, changes);
+        self.note_matches(database, affected);
         affected.iter().for_each(|&oid| _ = self.built.remove(&TableId { database, oid }));
         self.targets.clear();
     }
@@ -254,12 +301,15 @@ impl Tables {
         let database = file.database;
         let followed = self.catalogs.databases.get(&database);
         let target = match followed.and_then(|it| it.catalog.file(file)) {
+            None if followed.is_some_and(|it| it.catalog.is_non_heap(file)) => {
+                Target::Skip(RowSkip::UnselectedTable)
+            }
             None => Target::Unknown,
             Some(role @ (FileRole::Rows(oid) | FileRole::Toast(oid))) => {
                 let rewritten = self.catalog(database).relation(oid).map(|it| it.rewrite_of);
                 let rewritten = rewritten.filter(|oid| oid.is_some());
                 let id = TableId { database, oid: rewritten.unwrap_or(oid) };
-                // SET LOGGED fills a table that is not in the stream yet.
+                // SET LOGGED or SET ACCESS METHOD fills a table that is not in the stream yet.
                 let joins =
                     self.relation(id).is_some_and(|it| it.file.is_none()) && self.is_wanted(id);
                 match role {

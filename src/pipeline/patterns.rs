@@ -1,13 +1,15 @@
 //! Holds the table names that the operator gave against the source's tables.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use super::SinkName;
 use crate::deliver::{Pattern, Selection};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::chosen::{self, Choice};
-use crate::source::tables;
+use crate::source::tables::{self, Listed};
+use crate::wal::Oid;
 
 /// Refuses patterns that match nothing, or match what the shadow cannot keep.
 pub fn check_shadow_rels(
@@ -30,13 +32,28 @@ pub fn check_shadow_rels(
     })
 }
 
-/// Names each pattern and table setting that has no table. It may be mistyped, or only early.
-pub fn warn_of_strays(
+/// Warns where the options will not give what they seem to ask for.
+pub fn warn_of_selection(
     source: &ConnInfo,
     databases: &[String],
     selection: &Selection,
     sink: &SinkName,
 ) -> Result<()> {
+    let mut listings = Vec::new();
+    for database in databases {
+        let all = tables::list(&source.with_database(database))?;
+        let selected = all.values().filter(|it| selection.selects(&all, it.oid));
+        let non_heap =
+            selected.filter_map(|it| Some(format!("{it} ({})", it.non_heap_method.as_ref()?)));
+        warn_of_left_out("only the heap access method can be decoded", database, non_heap);
+        listings.push(all);
+    }
+    warn_of_strays(&listings, selection, sink);
+    Ok(())
+}
+
+/// Names each pattern and table setting that has no table. It may be mistyped, or only early.
+fn warn_of_strays(listings: &[BTreeMap<Oid, Listed>], selection: &Selection, sink: &SinkName) {
     let included = selection.include.iter().map(|pattern| ("--table", pattern));
     let excluded = selection.exclude.iter().map(|pattern| ("--exclude-table", pattern));
     let mut patterns: Vec<_> = included.chain(excluded).collect();
@@ -44,42 +61,40 @@ pub fn warn_of_strays(
         SinkName::ClickHouse(_, settings) => settings.tables.keys().collect(),
         _ => Vec::new(),
     };
-    for database in databases {
-        if patterns.is_empty() && settings.is_empty() {
-            break;
-        }
-        let all = tables::list(&source.with_database(database))?;
-        for table in all.values() {
-            let names = table.names(&all);
-            patterns.retain(|(_, pattern)| !pattern.matches(names[0].0, names[0].1));
-            // A partition takes its root's settings.
-            settings.retain(|&name| names.len() > 1 || *name != table.to_string());
-        }
+    for table in listings.iter().flat_map(BTreeMap::values) {
+        patterns.retain(|(_, pattern)| !pattern.matches(&table.schema, &table.name));
+        // A partition takes its root's settings.
+        settings.retain(|&name| table.is_partition || *name != table.to_string());
     }
     let patterns = patterns.iter().map(|(flag, pattern)| format!("{flag} {pattern}"));
     let settings = settings.iter().map(|name| format!("[clickhouse.tables.{name:?}]"));
     for stray in patterns.chain(settings) {
-        eprintln!("walpump: warning: {stray} applies to no table so far. Check its spelling");
+        eprintln!(
+            "walpump: warning: {stray} applies to no table by its present name. Check its \
+             spelling, but keep it if its table was renamed, as it stays with that table"
+        );
     }
-    Ok(())
 }
 
 /// Otherwise a partitioned table would seem whole without its unlogged and foreign partitions.
 pub fn warn_of_unfollowable(source: &ConnInfo, database: &str, selection: &Selection) {
-    const MOST_NAMED: usize = 10;
     // If it cannot be listed, its load will say what is wrong.
     let all = tables::list(&source.with_database(database)).unwrap_or_default();
-    let left_out =
-        all.values().filter(|it| it.is_unfollowable && selection.selects(&it.names(&all)));
-    let mut names: Vec<_> = left_out.map(ToString::to_string).collect();
+    let left_out = all.values().filter(|it| it.is_unfollowable && selection.selects(&all, it.oid));
+    let names = left_out.map(ToString::to_string);
+    warn_of_left_out("unlogged and foreign tables put no rows in WAL", database, names);
+}
+
+fn warn_of_left_out(reason: &str, database: &str, names: impl Iterator<Item = String>) {
+    const MOST_NAMED: usize = 10;
+    let mut names = Vec::from_iter(names);
     if names.len() > MOST_NAMED {
         let more = names.drain(MOST_NAMED..).count();
         names.push(format!("and {more} more"));
     }
     if !names.is_empty() {
         eprintln!(
-            "walpump: warning: unlogged and foreign tables put no rows in WAL, so these in database \
-             {database} are not followed: {}",
+            "walpump: warning: {reason}, so these in database {database} are not followed: {}",
             names.join(", ")
         );
     }

@@ -67,7 +67,7 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     }
     let followed = Vec::from_iter(databases.followed.iter().map(|(_, name)| name.clone()));
     // Advice is no reason to fail a start.
-    _ = patterns::warn_of_strays(run.source, &followed, run.selection, run.sink);
+    _ = patterns::warn_of_selection(run.source, &followed, run.selection, run.sink);
     let mut names = facts.databases;
     let logged = |(&oid, it): (_, &Followed)| (oid, it.catalog.database.name.clone());
     names.extend(log.head().catalogs.databases.iter().map(logged));

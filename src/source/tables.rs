@@ -3,30 +3,37 @@
 use std::collections::BTreeMap;
 
 use super::session;
+use crate::catalog::Hierarchy;
 use crate::error::Result;
 use crate::pgwire::{ConnInfo, Row, quote_ident};
 use crate::wal::Oid;
 
 const TABLES: &str = "
     SELECT c.oid, nspname, relname,
-           CASE WHEN relispartition THEN (SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid) END,
-           relkind IN ('r', 'm') AND relpersistence = 'p',
+           array_to_string(ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid), ' '),
+           is_logged AND method IS NULL,
            has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
            row_security_active(c.oid),
            relkind = 'm' OR relreplident = 'f' OR relreplident = 'd' AND has_primary
                OR relreplident = 'i' AND has_chosen,
-           has_primary, relkind = 'f' OR relkind = 'r' AND relpersistence = 'u'
+           has_primary, relkind = 'f' OR relkind = 'r' AND relpersistence = 'u',
+           relispartition, CASE WHEN is_logged THEN method END
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
         SELECT count(*) FILTER (WHERE indisprimary) > 0 AS has_primary,
                count(*) FILTER (WHERE indisreplident) > 0 AS has_chosen
-        FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate) keys
+        FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate) keys, LATERAL (
+        SELECT relkind IN ('r', 'm') AND relpersistence = 'p' AS is_logged,
+               (SELECT amname FROM pg_am WHERE oid = relam
+                AND amhandler <> 'pg_catalog.heap_tableam_handler'::regproc) AS method) storage
     WHERE c.oid >= 16384 AND relkind IN ('r', 'm', 'p', 'f')";
 
 pub struct Listed {
-    schema: String,
-    name: String,
-    parent: Option<Oid>,
-    /// WAL logs rows under its own name.
+    pub oid: Oid,
+    pub schema: String,
+    pub name: String,
+    parents: Vec<Oid>,
+    pub is_partition: bool,
+    /// WAL logs heap rows under its own name.
     pub has_rows: bool,
     pub may_select: bool,
     pub has_row_security: bool,
@@ -34,28 +41,29 @@ pub struct Listed {
     pub has_primary_key: bool,
     /// It is unlogged or foreign: it has rows, but WAL does not.
     pub is_unfollowable: bool,
+    /// Its access method, if it is logged and that is not heap.
+    pub non_heap_method: Option<String>,
 }
 
 impl Listed {
     fn read(row: &Row) -> Result<(Oid, Self)> {
+        let parents =
+            row.get::<String>(3)?.split_whitespace().map(str::parse).collect::<Result<_, _>>();
         let table = Self {
+            oid: row.get(0)?,
             schema: row.get(1)?,
             name: row.get(2)?,
-            parent: row.opt(3)?,
+            parents: parents.map_err(|_| session::unexpected_answer())?,
             has_rows: row.flag(4)?,
             may_select: row.flag(5)?,
             has_row_security: row.flag(6)?,
             has_identity: row.flag(7)?,
             has_primary_key: row.flag(8)?,
             is_unfollowable: row.flag(9)?,
+            is_partition: row.flag(10)?,
+            non_heap_method: row.opt(11)?,
         };
-        Ok((row.get(0)?, table))
-    }
-
-    /// Its schema and name, then those of each table that it is a partition of.
-    pub fn names<'a>(&'a self, all: &'a BTreeMap<Oid, Self>) -> Vec<(&'a str, &'a str)> {
-        let lineage = std::iter::successors(Some(self), |table| all.get(&table.parent?));
-        lineage.take(all.len() + 1).map(|table| (&*table.schema, &*table.name)).collect()
+        Ok((table.oid, table))
     }
 
     pub fn quoted_schema(&self) -> String {
@@ -70,6 +78,16 @@ impl Listed {
 impl std::fmt::Display for Listed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}.{}", self.schema, self.name)
+    }
+}
+
+impl Hierarchy for BTreeMap<Oid, Listed> {
+    fn name(&self, oid: Oid) -> Option<(&str, &str)> {
+        self.get(&oid).map(|table| (&*table.schema, &*table.name))
+    }
+
+    fn parents(&self, oid: Oid) -> &[Oid] {
+        self.get(&oid).map_or(&[], |table| &table.parents)
     }
 }
 

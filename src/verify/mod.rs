@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use differences::Differences;
 
-use crate::catalog::{Catalogs, LOG_FILE, LogContents};
+use crate::catalog::{Catalogs, Hierarchy, LOG_FILE, LogContents};
 use crate::decode::TableId;
 use crate::deliver::{Roster, Selection};
 use crate::error::{Error, Result};
@@ -24,7 +24,7 @@ use crate::pgwire::ConnInfo;
 use crate::pipeline::SinkName;
 use crate::pipeline::state::{Checkpoint, Origin};
 use crate::pipeline::status;
-use crate::source::{checks, recent};
+use crate::source::{checks, recent, tables};
 use crate::wal::{Oid, SystemId};
 use clickhouse::Replica;
 use expected::Expected;
@@ -151,15 +151,17 @@ impl<'a> Verify<'a> {
             };
             let source = self.source.with_database(now);
             let place = if started > 1 { format!(" in {now}") } else { String::new() };
-            for (oid, schema, table) in recent::tables(&source)? {
-                let (id, mut names) = (TableId { database, oid }, catalog.names(oid));
-                if catalog.relation(oid).is_none() {
-                    names = vec![(&schema, &table)];
-                }
+            let listed = tables::list(&source)?;
+            for table in listed.values().filter(|table| table.has_rows) {
+                let (id, oid) = (TableId { database, oid: table.oid }, table.oid);
                 let is_followed = roster.tables.contains(&id);
+                let (names, is_selected) = match catalog.relation(oid) {
+                    Some(_) => (catalog.names(oid), roster.wants(catalog, oid)),
+                    None => (listed.names(oid), roster.selection.selects(&listed, oid)),
+                };
                 if findings.contains_key(&id)
-                    || !self.wanted.selects(&names)
-                    || !(is_followed || roster.selection.selects(&names))
+                    || !self.wanted.matches(&names)
+                    || !(is_followed || is_selected)
                 {
                     continue;
                 }
@@ -168,7 +170,7 @@ impl<'a> Verify<'a> {
                     (is_followed && !is_owed && catalog.relation(oid).is_some()).then_some(oid),
                 );
                 let verdict = if is_owed { Verdict::Loading } else { Verdict::Altered };
-                findings.insert(id, Finding { name: format!("{schema}.{table}{place}"), verdict });
+                findings.insert(id, Finding { name: format!("{table}{place}"), verdict });
             }
             expected.read(&source, catalog, &oids)?;
         }

@@ -70,6 +70,8 @@ fn relation(oid: Oid, parent: Oid, types: &[Oid]) -> Change {
         parent,
         rewrite_of: Oid::NONE,
         row_type: Oid::NONE,
+        inherits: Vec::new(),
+        non_heap_files: Vec::new(),
         columns: types.iter().zip('a'..).map(column).collect(),
     };
     (ObjectId::Relation(oid), Some(Object::Relation(relation.into())))

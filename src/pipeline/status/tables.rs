@@ -72,7 +72,7 @@ impl Tables {
             followed.start.is_some()
                 && stored.all(|(oid, _)| {
                     roster.tables.contains(&TableId { database, oid })
-                        || !roster.selection.selects(&catalog.names(oid))
+                        || !roster.wants(catalog, oid)
                 })
         };
         Self {

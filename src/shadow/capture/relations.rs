@@ -1,5 +1,8 @@
 //! Reads relations from `pg_class`, `pg_index` and `pg_attribute`.
 
+use std::fmt::Display;
+use std::str::FromStr;
+
 use super::{bytea, damaged, missing, name, storage};
 use crate::catalog::{Charset, Column, Database, Identity, Relation, RelationKind};
 use crate::pgwire::{PgError, Row};
@@ -14,10 +17,13 @@ pub const CLASSES: &str = "
 SELECT c.oid, c.relnamespace, (SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace),
     c.relname, c.relkind, c.relpersistence, c.reltablespace, c.relfilenode,
     toast.reltablespace, toast.relfilenode, c.relreplident,
-    CASE WHEN c.relispartition THEN (SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid) END,
+    array_to_string(ARRAY(SELECT inhparent FROM pg_inherits
+        WHERE inhrelid = c.oid ORDER BY inhseqno), ' '),
     c.relrewrite, c.reltype,
     array_to_string(ARRAY(SELECT conkey[1] FROM pg_constraint
-        WHERE conrelid = c.oid AND contype = 'n' AND NOT convalidated), ' ')
+        WHERE conrelid = c.oid AND contype = 'n' AND NOT convalidated), ' '),
+    c.relispartition,
+    (SELECT amhandler <> 'pg_catalog.heap_tableam_handler'::regproc FROM pg_am WHERE oid = c.relam)
 FROM pg_class c LEFT JOIN LATERAL (
     SELECT reltablespace, relfilenode FROM pg_class WHERE oid = c.reltoastrelid OFFSET 0
 ) toast ON true
@@ -72,19 +78,27 @@ pub fn parse(
         Ok(file.map(|file| Locator { tablespace, database: database.oid, file }))
     };
     let (identity, key_index, key) = identity(class.get(10)?, indexes)?;
+    let (mut files, mut non_heap_files) = ([locator(6)?, locator(8)?], Vec::new());
+    if is_set(class, 16) {
+        non_heap_files.extend(files.iter_mut().filter_map(Option::take));
+    }
+    let mut inherits = numbers(class, 11)?;
+    let parent = if class.flag(15)? { inherits.pop() } else { None };
     Ok(Relation {
         schema: class.get(1)?,
         name: name(class, 3, &database.charset),
         kind,
-        file: locator(6)?,
-        toast_file: locator(8)?,
+        file: files[0],
+        toast_file: files[1],
         identity,
         key,
         key_index,
-        parent: class.opt(11)?.unwrap_or(Oid::NONE),
+        parent: parent.unwrap_or(Oid::NONE),
         rewrite_of: class.get(12)?,
         row_type: class.get(13)?,
         columns: parse_columns(columns, &numbers(class, 14)?, &database.charset)?,
+        inherits,
+        non_heap_files,
     })
 }
 
@@ -147,8 +161,8 @@ fn is_set(row: &Row, column: usize) -> bool {
     matches!(row.flag(column), Ok(true))
 }
 
-/// Column numbers with spaces between them.
-fn numbers(row: &Row, column: usize) -> Result<Vec<i16>, PgError> {
+/// Numbers with spaces between them.
+fn numbers<T: FromStr<Err: Display>>(row: &Row, column: usize) -> Result<Vec<T>, PgError> {
     let text: String = row.get(column)?;
     text.split_whitespace().map(|number| number.parse().map_err(damaged)).collect()
 }

@@ -70,6 +70,8 @@ fn table(oid: u32, codec: Codec) -> Arc<Table> {
         parent: Oid::NONE,
         rewrite_of: Oid::NONE,
         row_type: Oid::NONE,
+        inherits: Vec::new(),
+        non_heap_files: Vec::new(),
         columns: vec![column],
     };
     let (name, type_name) = ("n".into(), "integer".into());

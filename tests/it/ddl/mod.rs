@@ -5,6 +5,8 @@ mod concurrent;
 mod databases;
 mod fence;
 mod holds;
+mod inheritance;
+mod left_out;
 mod log;
 mod random;
 mod selection;
