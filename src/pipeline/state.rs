@@ -10,7 +10,7 @@ use crate::deliver::{Pattern, Resume};
 use crate::error::{Context, Error, Result};
 use crate::pump::Mark;
 use crate::shadow::Owner;
-use crate::stored::Format;
+use crate::stored::{self, Format};
 use crate::wal::page::Cluster;
 use crate::wal::{Limits, Lsn, Timeline};
 
@@ -98,6 +98,9 @@ impl StateDir {
     }
 
     pub fn save_origin(&self, origin: &Origin) -> Result<()> {
+        // If a power cut took a new state directory, nothing would name the slot that is made next.
+        // A directory that cannot be read or synced is none that walpump has made.
+        self.path.ancestors().for_each(|dir| _ = stored::sync_parent(dir));
         ORIGIN.save(&self.path.join(ORIGIN.name), origin)
     }
 
