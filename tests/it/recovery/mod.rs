@@ -4,6 +4,7 @@ mod crash;
 mod environment;
 mod failover;
 pub mod havoc;
+mod power;
 mod retention;
 pub mod sink;
 pub mod workload;

@@ -170,7 +170,13 @@ impl<'a> Follower<'a> {
     pub fn assert_clean_shadow_log(&self) {
         let log = self.shadow_log();
         assert!(log.contains("ready to accept read-only connections"), "the shadow never opened");
-        assert_eq!(shadow_log::first_complaint(&log), None);
+        self.assert_no_shadow_complaint();
+    }
+
+    /// Like [`Self::assert_clean_shadow_log`], for a shadow that may not have opened.
+    #[track_caller]
+    pub fn assert_no_shadow_complaint(&self) {
+        assert_eq!(shadow_log::first_complaint(&self.shadow_log()), None);
     }
 
     /// Compares every catalog that the shadow keeps. It must be running, and have caught up.

@@ -91,8 +91,17 @@ impl Walpump {
     /// Starts in the background.
     pub fn spawn(&mut self) -> Running {
         let output = Scratch::new();
-        let file = |name| File::create(output.join(name)).unwrap();
-        let child = self.command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
+        self.spawn_with(File::create(output.join("stdout")).unwrap(), output)
+    }
+
+    /// Like [`Self::spawn`], with standard output going to `stdout`.
+    pub fn spawn_into(&mut self, stdout: File) -> Running {
+        self.spawn_with(stdout, Scratch::new())
+    }
+
+    fn spawn_with(&mut self, stdout: File, output: Scratch) -> Running {
+        let stderr = File::create(output.join("stderr")).unwrap();
+        let child = self.command.stdout(stdout).stderr(stderr).spawn().unwrap();
         Running { child, output }
     }
 }
