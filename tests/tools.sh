@@ -62,6 +62,13 @@ install_postgres() {
     fi
 }
 
+# One test runs pg_repack, which Debian packages for PostgreSQL 15.
+install_repack() {
+    local bin=/usr/lib/postgresql/15/bin
+    [[ -x $bin/postgres ]] || install_debian_postgres 15 || return
+    install_postgres 15 && { [[ -x $bin/pg_repack ]] || install_debian postgresql-15-repack; }
+}
+
 # Fetches ClickHouse's embedded build, unless there is a server. tests/clickhouse_server.py runs either.
 install_clickhouse() {
     local dir=$WALPUMP_TOOLS/chdb package=@chdb/lib-linux-x64-gnu download status=0

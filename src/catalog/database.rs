@@ -96,10 +96,6 @@ impl Catalog {
             .take(self.objects.len())
     }
 
-    pub fn names(&self, oid: Oid) -> Vec<(&str, &str)> {
-        Hierarchy::names(self, oid)
-    }
-
     pub fn type_(&self, oid: Oid) -> Option<&Arc<Type>> {
         match self.get(ObjectId::Type(oid))? {
             Object::Type(type_) => Some(type_),

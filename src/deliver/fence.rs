@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::emit::{Step, Steps};
 use super::tables::Tables;
-use crate::catalog::{Catalog, Change, FileRole, Identity, Object, ObjectId, Relation};
+use crate::catalog::{Catalog, Change, FileRole, Hierarchy, Identity, Object, ObjectId, Relation};
 use crate::decode::{self, Table, TableId};
 use crate::error::{Error, Result};
 use crate::reorder::{Committed, RowRecord};
@@ -152,7 +152,7 @@ impl Fence<'_> {
         let catalog = tables.catalog(self.committed.outcome.database);
         let stop = |oid: Oid, why: &str| {
             let before = changed[&oid].before.as_ref().map(ToString::to_string);
-            let name = catalog.names(oid).first().map(|(schema, name)| format!("{schema}.{name}"));
+            let name = catalog.name(oid).map(|(schema, name)| format!("{schema}.{name}"));
             Err(self.ambiguous(
                 &name.or(before).unwrap_or_else(|| oid.to_string()),
                 record.lsn,

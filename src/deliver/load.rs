@@ -110,6 +110,14 @@ impl Loads {
         self.group.take_if(|group| group.database == id.database && group.oids.contains(&id.oid));
     }
 
+    /// No load is owed any more, perhaps because the last table that needed one was dropped.
+    pub fn call_off(&mut self) {
+        if self.cursor.take().is_some() {
+            (self.group, self.complaint) = (None, None);
+            self.source.progress.clear();
+        }
+    }
+
     /// Takes one step, waiting up to `patience` for it.
     pub fn advance(
         &mut self,

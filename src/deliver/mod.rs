@@ -135,6 +135,9 @@ impl Deliverer {
         if !self.is_settled() {
             self.catch_up(self.delivered)?;
         }
+        if let Some(loads) = self.loads.as_mut().filter(|_| !self.tables.owes_rows()) {
+            loads.call_off();
+        }
         self.tables.forget_seams_before(self.delivered);
         Ok(())
     }
@@ -245,6 +248,7 @@ impl Deliverer {
     fn note_names(&mut self, database: Oid, mut changed: BTreeSet<Oid>) {
         let Some(followed) = self.tables.catalogs.databases.get(&database) else { return };
         changed.extend(followed.catalog.relations().map(|(oid, _)| oid));
+        self.output.sink.catalog_changed(&followed.catalog, &changed);
         self.tables.note_matches(database, &changed);
     }
 

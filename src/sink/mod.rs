@@ -10,6 +10,7 @@ use std::time::Duration;
 
 pub use self::identity::RowMatching;
 pub use self::json::{JsonLines, Target};
+use crate::catalog::Catalog;
 use crate::decode::{Row, Stamp, Table, TableId};
 use crate::error::Result;
 use crate::wal::Oid;
@@ -19,7 +20,13 @@ use crate::wal::Oid;
 /// Each call names the table as it is at that point. The same `Arc` means the same descriptor, and
 /// another may still have the same name and shape.
 pub trait Sink: Send {
-    /// Comes first. Tables of `loaded_databases` are meant to have all their rows in the sink.
+    /// These relations, followed or not, are new, changed or gone. A start names all that there are.
+    /// Returns other tables that must be described because of it.
+    fn catalog_changed(&mut self, _catalog: &Catalog, _oids: &BTreeSet<Oid>) -> Vec<TableId> {
+        Vec::new()
+    }
+
+    /// Comes before any rows. Tables of `loaded_databases` are meant to have all their rows in the sink.
     fn adopt(&mut self, _followed: &BTreeSet<TableId>, _loaded_databases: &[Oid]) {}
 
     fn row_matching(&self) -> RowMatching {

@@ -57,11 +57,18 @@ impl LoadProgress {
         }
     }
 
+    /// No table is left, and none is being copied.
+    pub fn clear(&self) {
+        let (load, bar) = &mut *self.0.lock().expect("no holder panics");
+        (load.tables_left, load.table, load.obstacle) = (0, None, None);
+        bar.take().inspect(|bar| bar.finish_and_clear());
+    }
+
     /// Ends a group of `tables`.
     pub fn finish(&self, tables: usize, left: usize) {
-        let (load, bar) = &mut *self.0.lock().expect("no holder panics");
-        (load.tables_done, load.tables_left, load.table) = (load.tables_done + tables, left, None);
-        bar.take().inspect(|bar| bar.finish_and_clear());
+        self.clear();
+        let (load, _) = &mut *self.0.lock().expect("no holder panics");
+        (load.tables_done, load.tables_left) = (load.tables_done + tables, left);
         if left == 0 {
             eprintln!(
                 "walpump: load done: tables {}, rows {}",

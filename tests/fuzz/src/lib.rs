@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use std::{env, fs, process};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use walpump::catalog::{Catalog, DescriptorLog, OutputFunction, Storage};
+use walpump::catalog::{Catalog, DescriptorLog, Hierarchy, OutputFunction, Storage};
 use walpump::decode::{ForeignPrinter, Table};
 use walpump::deliver::{Deliverer, Resume, Roster, Scope, Selection};
 use walpump::error::Result;

@@ -6,6 +6,7 @@ mod http;
 mod identity;
 pub mod oracle;
 mod proxy;
+mod repack;
 mod settings;
 mod values;
 
