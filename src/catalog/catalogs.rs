@@ -80,7 +80,7 @@ impl Catalogs {
         let database = entry.database;
         let Some(followed) = self.databases.get_mut(&database) else { return };
         match entry.event {
-            Event::Covered => {}
+            Event::Covered | Event::OpenAtSegment { .. } => {}
             Event::Attach { objects, .. } => self.commit(database, objects),
             Event::Start { from } => followed.start = Some(from),
             Event::Command { top, xid, own, reached } => {

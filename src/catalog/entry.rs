@@ -64,6 +64,12 @@ pub enum Event {
     Dropped,
     /// The database is no longer followed.
     Detached,
+    /// The transactions that had rows before a segment began, and had not ended. It belongs to no
+    /// database, and only a drain that starts at that segment reads it.
+    OpenAtSegment {
+        start: Lsn,
+        xids: Vec<Xid>,
+    },
 }
 
 /// What is unknown from an uncaptured commit until the next capture of everything.

@@ -146,6 +146,7 @@ impl Teller<'_> {
                 self.enforce(at, Xid::NONE, vec!["its database was dropped".into()]);
             }
             Event::Covered
+            | Event::OpenAtSegment { .. }
             | Event::Start { .. }
             | Event::Moved(_)
             | Event::Dropped

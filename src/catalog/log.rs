@@ -17,7 +17,7 @@ use crate::failpoint;
 use crate::runtime::Stop;
 use crate::stored::{self, BadFrame, Format};
 use crate::wal::page::Cluster;
-use crate::wal::{Lsn, Oid};
+use crate::wal::{Lsn, Oid, Xid};
 
 pub const LOG_FILE: &str = "descriptors.log";
 const FORMAT: Format = Format { name: "descriptors", version: 2 };
@@ -74,6 +74,26 @@ impl LogContents {
     /// Every boundary up to here is in the log, or needs no entry.
     pub fn covered(&self) -> Lsn {
         self.entries.iter().map(|entry| entry.at).fold(self.header.from, Lsn::max)
+    }
+
+    /// The transactions that commit into the stream, and have rows before the segment that begins
+    /// at `segment`. `None` if the log does not say.
+    pub fn open_at(&self, segment: Lsn) -> Option<Vec<Xid>> {
+        let mut precedes_streams = true;
+        for Entry { at, event, .. } in &self.entries {
+            match event {
+                Event::OpenAtSegment { start, xids } if *start == segment => {
+                    return Some(xids.clone());
+                }
+                // What was open at a first capture is never emitted. Compaction restates the
+                // capture at the log's start, which says nothing of what was open there.
+                Event::Attach { .. } => {
+                    precedes_streams &= *at >= segment && *at > self.header.from
+                }
+                _ => {}
+            }
+        }
+        precedes_streams.then(Vec::new)
     }
 }
 
@@ -134,7 +154,7 @@ impl Head {
         self.bytes += frame.len();
         for entry in entries {
             self.covered = self.covered.max(entry.at);
-            if entry.event != Event::Covered {
+            if entry.database.is_some() {
                 self.catalogs.apply(entry.clone());
                 self.feed.push_back(entry);
                 failpoint::reach("descriptor appended");
@@ -182,7 +202,8 @@ impl DescriptorLog {
         Ok(Self::of(path, LogContents::read(path)?))
     }
 
-    fn of(path: &Path, contents: LogContents) -> Self {
+    /// A log that is only read.
+    pub fn of(path: &Path, contents: LogContents) -> Self {
         let (covered, mut catalogs) = (contents.covered(), Catalogs::default());
         let LogContents { header, mut entries, bytes, .. } = contents;
         // The decoder is given only entries whose database it has a catalog of.
@@ -239,6 +260,14 @@ impl DescriptorLog {
         Ok(true)
     }
 
+    /// Notes the transactions that were open when a segment began.
+    pub fn note_open(&self, start: Lsn, xids: Vec<Xid>) -> Result<()> {
+        let mut head = self.head();
+        // The decoder may be ahead of the boundaries, which an entry at `start` would claim to cover.
+        let at = head.covered;
+        head.append(Entry { at, database: Oid::NONE, event: Event::OpenAtSegment { start, xids } })
+    }
+
     pub fn take_feed(&self, into: &mut VecDeque<Entry>) {
         into.append(&mut self.head().feed);
     }
@@ -264,16 +293,19 @@ impl DescriptorLog {
         if head.bytes < COMPACT_FROM_BYTES + 2 * head.compacted_bytes {
             return Ok(());
         }
-        let (mut past, mut later) = (Catalogs::default(), Vec::new());
+        let (mut past, mut later, mut segments) = (Catalogs::default(), Vec::new(), Vec::new());
+        let first_segment = self.header.cluster.segment_size.floor(resume);
         for entry in LogContents::read(&head.path)?.entries {
             match entry.event {
                 Event::Covered => {}
+                Event::OpenAtSegment { start, .. } if start < first_segment => {}
+                Event::OpenAtSegment { .. } => segments.push(entry),
                 _ if entry.at <= resume && later.is_empty() => past.apply(entry),
                 _ => later.push(entry),
             }
         }
         let covered = Entry { at: head.covered, database: Oid::NONE, event: Event::Covered };
-        let entries = [past.restate(resume), later, vec![covered]].concat();
+        let entries = [past.restate(resume), later, segments, vec![covered]].concat();
         head.bytes = write(&head.path, LogHeader { from: resume, ..self.header }, &entries)?;
         head.compacted_bytes = head.bytes;
         head.open_for_append()

@@ -111,7 +111,10 @@ impl Output {
                 self.row(table, insert, stamp, NewRow::Tuple(&new), OldRow::None)?;
                 self.speculative = new;
             }
-            RowChange::Retract | RowChange::ToastChunk(_) | RowChange::Truncate(_) => {}
+            RowChange::Retract => self.skips.count(RowSkip::NoRow),
+            RowChange::ToastChunk(_) | RowChange::Truncate(_) => {
+                return Err(damaged(stamp.lsn, "it is not a row, though its file holds rows"));
+            }
         }
         self.toast.clear();
         Ok(())
@@ -279,7 +282,10 @@ impl<'a> Emitter<'a> {
                 self.output.skips.count(RowSkip::NoTable);
                 Ok(())
             }
-            (Target::Toast, _) => Ok(()),
+            (Target::Toast, _) => {
+                self.output.skips.count(RowSkip::NoRow);
+                Ok(())
+            }
         }
     }
 
@@ -293,7 +299,10 @@ impl<'a> Emitter<'a> {
     fn truncate(&mut self, id: TableId, stamp: Stamp) -> Result<()> {
         match self.tables.emits(id) {
             true => self.output.sink.truncate(&self.tables.table(id)?, Some(stamp)),
-            false => Ok(()),
+            false => {
+                self.output.skips.count(self.tables.why_skipped(id));
+                Ok(())
+            }
         }
     }
 

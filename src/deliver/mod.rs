@@ -2,6 +2,7 @@
 
 mod emit;
 mod fence;
+mod gaps;
 mod load;
 mod loader;
 mod lookup;
@@ -26,12 +27,13 @@ pub use tables::{Owed, Roster, is_visible};
 use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Hierarchy, Need};
 use crate::decode::TableId;
 use crate::error::{Error, Result};
-use crate::pump::Boundary;
+use crate::pump::{Boundary, Head};
 use crate::reorder::{Committed, Committer, Reorder};
 use crate::runtime::Stop;
 use crate::sink::Sink;
 use crate::telemetry::{RowSkip, RowSkips};
-use crate::wal::{Lsn, Oid, heap};
+use crate::wal::frame::Span;
+use crate::wal::{Lsn, Oid, Xid, heap};
 use emit::{Emitter, Output, Step, Steps};
 use fence::Fence;
 use load::{Loads, Stream};
@@ -55,6 +57,10 @@ pub struct Deliverer {
     /// Ends the emission of a transaction, and so the run.
     run_stop: Stop,
     in_transaction: bool,
+    /// The next segment whose open transactions go in the log. Earlier ones are there already, and
+    /// WAL that is read again can start inside a transaction.
+    next_segment: Lsn,
+    warned_of_partial: bool,
 }
 
 /// What to deliver.
@@ -85,6 +91,10 @@ impl Deliverer {
             catalogs.apply(entry);
         }
         let loads_at_first = load.as_ref().map(|it| it.loads_at_first.clone()).unwrap_or_default();
+        let next_segment = match load {
+            Some(_) => log.header.cluster.segment_size.ceil(delivered + 1),
+            None => Lsn::MAX,
+        };
         let mut deliverer = Self {
             log,
             ahead,
@@ -97,6 +107,8 @@ impl Deliverer {
             pass_stop: Stop::default(),
             run_stop,
             in_transaction: false,
+            next_segment,
+            warned_of_partial: false,
         };
         deliverer.select(selection)?;
         let Tables { roster, loads_at_first, .. } = &deliverer.tables;
@@ -343,8 +355,14 @@ impl Deliverer {
             |boundary: &Arc<Boundary>| !is_emitted || catalogs.need(boundary) != Need::Nothing;
         // A restart or a load takes in entries early, and what they drop then looks unknown.
         catalogs.has_timeline(committed.outcome.xid)
+            // A drain can start after the commands that this commit's entry is for.
+            || !boundaries.is_empty() && self.has_entry_at(committed.span.end)
             || boundaries.iter().any(needs)
             || self.blindness(committed.outcome.database).is_some()
+    }
+
+    fn has_entry_at(&self, lsn: Lsn) -> bool {
+        self.ahead.iter().take_while(|entry| entry.at <= lsn).any(|entry| entry.at == lsn)
     }
 
     fn blindness(&self, database: Oid) -> Option<&Blindness> {
@@ -443,6 +461,12 @@ impl Committer for Deliverer {
         } else if span.start >= self.until && self.can_stop()? {
             self.delivered = span.start;
             return Ok(false);
+        } else if !database.is_some() {
+            // Under `logical` every commit names its database.
+            return Err(self.rows_unlogged(format_args!(
+                "the commit at {} was written under a wal_level below logical",
+                span.start
+            )));
         }
         let is_emitted =
             |this: &Self| this.start_of(database).is_some_and(|start| span.end > start);
@@ -456,15 +480,18 @@ impl Committer for Deliverer {
                 return Ok(false);
             }
             self.catch_up(span.start + 1)?;
-            if is_emitted(self) {
+            if is_emitted(self) && committed.partial.is_none() {
                 (steps, fence) = self.steps(committed)?;
             }
         }
-        if is_emitted(self) {
-            self.emit(committed, steps, fence)?;
-        } else {
+        if !is_emitted(self) {
             self.skip(committed, RowSkip::BeforeStart)?;
             self.catch_up(span.end)?;
+        } else if let Some(partial) = committed.partial {
+            self.leave_out(committed, partial)?;
+            self.catch_up(span.end)?;
+        } else {
+            self.emit(committed, steps, fence)?;
         }
         self.delivered = span.end;
         Ok(true)
@@ -479,5 +506,29 @@ impl Committer for Deliverer {
         }
         Ok(self.log.wait_covered(boundary.at, &self.pass_stop)?
             && self.catch_up(boundary.at).map(|()| true)?)
+    }
+
+    fn tupleless(&mut self, head: &Head) -> Result<()> {
+        self.explain_tupleless(head)
+    }
+
+    fn low_wal_level(&mut self, span: Span, level: &str) -> Result<bool> {
+        if span.end <= self.delivered {
+            return Ok(true);
+        } else if span.start >= self.until && self.can_stop()? {
+            return Ok(false);
+        }
+        Err(self.rows_unlogged(format_args!("the source's wal_level is {level} at {}", span.start)))
+    }
+
+    #[inline]
+    fn next_segment(&self) -> Lsn {
+        self.next_segment
+    }
+
+    fn open_at_segment(&mut self, xids: Vec<Xid>) -> Result<()> {
+        self.log.note_open(self.next_segment, xids)?;
+        self.next_segment += self.log.header.cluster.segment_size.bytes();
+        Ok(())
     }
 }

@@ -163,7 +163,7 @@ impl Tables {
             && self.roster.seams.get(&id).is_none_or(|snapshot| !snapshot.sees(xid, commit))
     }
 
-    fn why_skipped(&self, id: TableId) -> RowSkip {
+    pub fn why_skipped(&self, id: TableId) -> RowSkip {
         match self.roster.owed.get(&id) {
             _ if !self.follows(id) => RowSkip::UnselectedTable,
             Some(Owed::Rows) => RowSkip::AwaitingLoad,

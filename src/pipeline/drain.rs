@@ -12,11 +12,11 @@ use super::{
     CORES_FOR_ALL_STAGES, DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, SinkName,
     join,
 };
-use crate::catalog::DescriptorLog;
+use crate::catalog::{DescriptorLog, LogContents};
 use crate::deliver::{Deliverer, Resume, Roster, Scope, Selection};
 use crate::error::{Context, Error, Result};
 use crate::pump::{Chunk, Mark, Queue, Tracker};
-use crate::reorder::Reorder;
+use crate::reorder::{EarlierTransactions, Reorder};
 use crate::runtime::{Consumer, Cores, Producer, Stop};
 use crate::sink::clickhouse::Identity;
 use crate::source::segments::{WalDir, WalReader};
@@ -38,8 +38,8 @@ impl Drain<'_> {
     pub fn run(&self, observed: &Observed) -> Result<()> {
         let input = WalDir::open(self.wal_dir)?;
         let cluster = input.cluster();
-        let mut deliverer =
-            self.descriptors.map(|path| self.deliverer(path, &input)).transpose()?;
+        let decoder = self.descriptors.map(|path| self.decoder(path, &input)).transpose()?;
+        let (mut deliverer, reorder) = decoder.unzip();
         let out = self.out.map(|out| OutDir::create(out, self.wal_dir, &input)).transpose()?;
         let (cursor, serves_from) = (input.first_cursor()?, input.start());
         let start = Mark { cursor, serves_from, tracker: Tracker::new([]) };
@@ -61,8 +61,7 @@ impl Drain<'_> {
                     )
                 }
             };
-            let decoding = deliverer.as_mut().map(|deliverer| {
-                let reorder = Reorder::new(cluster.major, std::env::temp_dir(), serves_from);
+            let decoding = deliverer.as_mut().zip(reorder).map(|(deliverer, reorder)| {
                 let (queue, batches) = Queue::new(&reorder);
                 let decoding = Decoding { deliverer, reorder, observed, handover, requests: None };
                 (
@@ -103,8 +102,14 @@ impl Drain<'_> {
         }
     }
 
-    fn deliverer(&self, path: &Path, input: &WalDir) -> Result<Deliverer> {
-        let log = DescriptorLog::read_only(path)?;
+    fn decoder(&self, path: &Path, input: &WalDir) -> Result<(Deliverer, Reorder)> {
+        let contents = LogContents::read(path)?;
+        let mut reorder = Reorder::new(input.cluster().major, std::env::temp_dir(), input.start());
+        reorder.earlier = Some(EarlierTransactions::new(contents.open_at(input.start())));
+        Ok((self.deliverer(DescriptorLog::of(path, contents), path, input)?, reorder))
+    }
+
+    fn deliverer(&self, log: DescriptorLog, path: &Path, input: &WalDir) -> Result<Deliverer> {
         let (name, start, covered) = (path.display(), input.start(), log.head().covered());
         if log.header.cluster != input.cluster() {
             return Err(Error::permanent(format!("{name} is of another cluster than this WAL")));
@@ -120,10 +125,6 @@ impl Drain<'_> {
                 log.header.from,
                 input.name_at(log.header.from)
             )));
-        } else if start > log.header.from {
-            eprintln!(
-                "walpump: a transaction that began before {start} will lack its earlier rows"
-            );
         }
         if let SinkName::File(sink) = self.sink {
             let segments = input.starts_after(Lsn::NONE).filter_map(|start| input.path_at(start));

@@ -2,6 +2,7 @@
 //!
 //! A record stays in the batch that brought it, unless its transaction outlasts that batch.
 
+mod earlier;
 mod transaction;
 
 use std::path::PathBuf;
@@ -9,15 +10,17 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+pub use earlier::{EarlierTransactions, Partial};
 pub use transaction::{Committed, RowRecord, Transaction};
 
 use crate::error::{Context, Error, Result};
-use crate::pump::{Batch, Boundary, Queued, Record, RecordSink};
+use crate::pump::{Batch, Boundary, Head, Queued, Record, RecordSink};
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::cluster_records::RunningXacts;
+use crate::wal::frame::Span;
 use crate::wal::record::{Fields, Malformed};
 use crate::wal::xact::Outcome;
-use crate::wal::{Kind, Lsn, Major, Oid, Xid, heap};
+use crate::wal::{Kind, Lsn, Major, Oid, Xid, heap, level};
 
 /// Open transactions may hold this much between them. Past it the largest goes to disk.
 const MEMORY_BYTES: usize = 48 << 20;
@@ -32,6 +35,18 @@ pub trait Committer {
 
     /// A boundary that belongs to no transaction. False: as for `commit`.
     fn pass(&mut self, boundary: &Boundary) -> Result<bool>;
+
+    /// An insert or update that carries no tuple, and so is not held.
+    fn tupleless(&mut self, head: &Head) -> Result<()>;
+
+    /// A record that states a `wal_level` below `logical`. False: as for `commit`.
+    fn low_wal_level(&mut self, span: Span, level: &str) -> Result<bool>;
+
+    /// The start of the next segment whose open transactions are wanted.
+    fn next_segment(&self) -> Lsn;
+
+    /// The transactions that were open there.
+    fn open_at_segment(&mut self, xids: Vec<Xid>) -> Result<()>;
 }
 
 pub struct Reorder {
@@ -50,6 +65,8 @@ pub struct Reorder {
     /// When the last transaction that was taken ended, by the source's clock.
     pub time: i64,
     pub skips: RowSkips,
+    /// In a drain, until every transaction from before its first segment has ended.
+    pub earlier: Option<EarlierTransactions>,
 }
 
 impl RecordSink for Reorder {
@@ -58,6 +75,7 @@ impl RecordSink for Reorder {
         heap::changes_rows(kind)
             || matches!(kind, K::COMMIT | K::COMMIT_PREPARED | K::ABORT | K::ABORT_PREPARED)
             || kind == K::RUNNING_XACTS
+            || level::is_stated_by(self.major, kind)
     }
 
     /// Copies a row record to its transaction.
@@ -80,6 +98,7 @@ impl Reorder {
             received,
             time,
             skips,
+            earlier: None,
         }
     }
 
@@ -101,7 +120,7 @@ impl Reorder {
         for (index, queued) in batch.iter().enumerate() {
             let goes_on = match queued {
                 Queued::Record(record) if heap::changes_rows(record.head.kind) => {
-                    self.row(&record, index, committer);
+                    self.row(&record, index, committer)?;
                     true
                 }
                 Queued::Record(record) => self.outcome(&record, batch, committer)?,
@@ -115,7 +134,19 @@ impl Reorder {
             self.copy_waiting(top, batch);
         }
         (self.position, self.received) = (batch.walked, batch.received);
+        self.cross_segments(self.position, committer)?;
         self.spill().map(|()| true)
+    }
+
+    /// Reports the segments that began by `lsn`. It must be called before a transaction ends.
+    #[inline]
+    fn cross_segments(&self, lsn: Lsn, committer: &mut impl Committer) -> Result<()> {
+        while committer.next_segment() <= lsn {
+            let start = committer.next_segment();
+            let open = self.open.iter().filter(|(_, open)| open.first < start);
+            committer.open_at_segment(open.map(|(&xid, _)| xid).collect())?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -125,11 +156,16 @@ impl Reorder {
     }
 
     #[inline]
-    fn row(&mut self, record: &Record<'_>, index: usize, committer: &impl Committer) {
+    fn row(
+        &mut self,
+        record: &Record<'_>,
+        index: usize,
+        committer: &mut impl Committer,
+    ) -> Result<()> {
         let head = &record.head;
         let database = match head.kind {
             Kind::TRUNCATE => Fields(record.main).take().unwrap_or_default(),
-            _ if head.locator.file < Oid::FIRST_USER => return,
+            _ if head.locator.file < Oid::FIRST_USER => return Ok(()),
             _ => head.locator.database,
         };
         if !committer.follows(database) {
@@ -140,7 +176,10 @@ impl Reorder {
             if waiting.len() == 1 {
                 self.touched.push(record.top);
             }
+        } else {
+            committer.tupleless(head)?;
         }
+        Ok(())
     }
 
     fn boundary(
@@ -153,6 +192,8 @@ impl Reorder {
         } else if boundary.kind.is_about_database() {
             return committer.pass(boundary);
         }
+        // Its `first` may be set before a segment's start, though it has nothing there.
+        self.cross_segments(boundary.at, committer)?;
         // A commit's boundary is raised again only if the commit record is read again.
         let first = boundary.at.min(self.position);
         self.transaction(boundary.top, first).note(boundary);
@@ -170,20 +211,27 @@ impl Reorder {
             Error::permanent(format!("malformed record at {}: {why}", head.span.start))
         };
         self.position = head.span.start;
+        self.cross_segments(self.position, committer)?;
         if head.kind == Kind::RUNNING_XACTS {
-            // A crash of the source leaves transactions with neither commit nor abort.
-            let oldest = Fields(record.main).take::<RunningXacts>().map_err(malformed)?.oldest;
-            let lost: Vec<_> =
-                self.open.keys().copied().filter(|top| top.precedes(oldest)).collect();
-            lost.into_iter().for_each(|top| self.end(top));
+            self.expire(&Fields(record.main).take().map_err(malformed)?);
             return Ok(true);
+        } else if level::is_stated_by(self.major, head.kind) {
+            let level = level::below_logical(record.main).map_err(malformed)?;
+            return level.map_or(Ok(true), |level| committer.low_wal_level(head.span, level));
         }
         self.time = Fields(record.main).take().map_err(malformed)?;
+        let is_commit = matches!(head.kind, Kind::COMMIT | Kind::COMMIT_PREPARED);
+        let major = self.major;
+        let outcome = || Outcome::parse(major, head.xid, head.info, record.main).map_err(malformed);
+        let partial = match self.earlier.is_some() && is_commit {
+            true => self.judge_partial(&outcome()?, head.span, batch)?,
+            false => None,
+        };
         let Some(transaction) = self.open.get_mut(&record.top) else { return Ok(true) };
-        let outcome =
-            Outcome::parse(self.major, head.xid, head.info, record.main).map_err(malformed)?;
-        if matches!(head.kind, Kind::COMMIT | Kind::COMMIT_PREPARED) {
-            if !committer.commit(Committed { outcome, span: head.span, transaction, batch })? {
+        let outcome = outcome()?;
+        if is_commit {
+            let committed = Committed { outcome, span: head.span, transaction, partial, batch };
+            if !committer.commit(committed)? {
                 return Ok(false);
             }
         } else if outcome.xid != record.top {
@@ -195,6 +243,36 @@ impl Reorder {
         self.position = head.span.end;
         self.end(record.top);
         Ok(true)
+    }
+
+    /// Ends the transactions that a crash of the source left with neither commit nor abort.
+    fn expire(&mut self, running: &RunningXacts) {
+        let lost = self.open.keys().copied().filter(|top| top.precedes(running.oldest));
+        Vec::from_iter(lost).into_iter().for_each(|top| self.end(top));
+        self.earlier.take_if(|earlier| earlier.end_with(running));
+    }
+
+    /// Whether a transaction that commits may have records before the first that was read.
+    fn judge_partial(
+        &mut self,
+        outcome: &Outcome<'_>,
+        span: Span,
+        batch: &Batch,
+    ) -> Result<Option<Partial>> {
+        let mut partial = self.earlier.as_ref().and_then(|earlier| earlier.judge(outcome.xid));
+        // Only a subtransaction's first record names its top. Without that it was held by itself.
+        for subxid in outcome.subxids() {
+            let Some(transaction) = self.open.get(&subxid) else { continue };
+            partial = Some(Partial::Certain);
+            Committed { outcome: *outcome, span, transaction, partial, batch }.for_each(|_| {
+                self.skips.count(RowSkip::BeforeFirstSegment);
+                Ok(())
+            })?;
+            self.end(subxid);
+            // So that the commit is reported.
+            self.transaction(outcome.xid, span.start);
+        }
+        Ok(partial)
     }
 
     fn copy_waiting(&mut self, top: Xid, batch: &Batch) {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use super::Partial;
 use crate::error::{Context, Result};
 use crate::pump::{Batch, Boundary, BoundaryKind, Record};
 use crate::wal::frame::Span;
@@ -155,6 +156,8 @@ pub struct Committed<'a> {
     /// The commit record.
     pub span: Span,
     pub transaction: &'a Transaction,
+    /// It may have records before the first that was read.
+    pub partial: Option<Partial>,
     pub(super) batch: &'a Batch,
 }
 

@@ -1,6 +1,6 @@
 //! Learns what the source is, and reports all that keeps it from serving us, each with its fix.
 
-use super::session;
+use super::{session, wal_level};
 use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row, quote_ident};
 use crate::wal::page::Cluster;
@@ -159,7 +159,7 @@ impl Server {
     }
 
     fn problems(&self, role: &str, needs_slot: bool) -> Vec<String> {
-        let Self { version, wal_level, slots, max_slots, .. } = self;
+        let Self { version, slots, max_slots, .. } = self;
         let mut problems = Vec::new();
         if Major::from_number(*version).is_none() {
             problems.push(format!("It runs PostgreSQL {version}. walpump reads 15 to 18."));
@@ -170,12 +170,7 @@ impl Server {
         if self.is_standby {
             problems.push("It is a standby. Point --source at the primary.".into());
         }
-        if wal_level != "logical" {
-            problems.push(format!(
-                "wal_level is {wal_level}, which leaves row data out of WAL:\n    \
-                 ALTER SYSTEM SET wal_level = logical;{RESTART}"
-            ));
-        }
+        problems.extend(wal_level::problem(&self.wal_level, !needs_slot));
         if !self.may_replicate {
             problems.push(format!(
                 "Role {role} may not read WAL:\n    ALTER ROLE {} REPLICATION;",

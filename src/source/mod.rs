@@ -12,6 +12,7 @@ pub mod slot;
 pub mod standing;
 pub mod stream;
 pub mod tables;
+pub mod wal_level;
 pub mod writers;
 
 pub use session::PRINT_SETTINGS;

@@ -9,7 +9,7 @@ use crossbeam::channel::RecvTimeoutError;
 use zerocopy::IntoBytes;
 
 use super::session::{self, GIVE_UP_AFTER, POLL};
-use super::{checks, slot};
+use super::{checks, slot, wal_level};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::replication::{FromSender, StandbyStatus};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
@@ -54,7 +54,7 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// Connects, and makes sure that this is still our cluster, and a primary.
+    /// Connects, and makes sure that this is still our cluster, a primary, and logging rows.
     pub fn open(
         source: &'a ConnInfo,
         cluster: Cluster,
@@ -72,6 +72,7 @@ impl<'a> Stream<'a> {
         if connection.parameter("in_hot_standby") == Some("on") {
             return Err(Error::retry("the source is a standby, and has yet to be promoted"));
         }
+        wal_level::check(&mut connection)?;
         let history = history(&mut connection, timeline)?;
         positions.source.advance(flush);
         Ok(Self {

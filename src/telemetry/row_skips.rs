@@ -10,8 +10,12 @@ pub enum RowSkip {
     AlreadyLoaded,
     /// It committed before its database's stream began.
     BeforeStart,
+    /// Its transaction began before the first segment of a drain.
+    BeforeFirstSegment,
     /// WAL is being read again after a restart.
     AlreadyDelivered,
+    /// It changes no row: it copies or deletes TOAST chunks, or takes back an `ON CONFLICT` insert.
+    NoRow,
     /// Its file belongs to no followed table: a catalog that has moved, for example.
     NoTable,
 }
@@ -23,7 +27,9 @@ const NAMES: [&str; RowSkip::NoTable as usize + 1] = [
     "awaiting_load",
     "already_loaded",
     "before_start",
+    "before_first_segment",
     "already_delivered",
+    "no_row",
     "no_table",
 ];
 

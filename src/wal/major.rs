@@ -61,6 +61,13 @@ impl Major {
         }
     }
 
+    pub fn checkpoint_has_wal_level(self) -> bool {
+        match self {
+            Self::V15 | Self::V16 => false,
+            Self::V17 | Self::V18 => true,
+        }
+    }
+
     /// The size of one dropped-statistics item in a commit or abort record.
     pub fn stats_item_bytes(self) -> usize {
         match self {

@@ -6,6 +6,7 @@ pub mod frame;
 pub mod heap;
 mod history;
 mod ids;
+pub mod level;
 mod limits;
 mod lsn;
 mod major;

@@ -1,5 +1,6 @@
 //! Committed rows, from a source's WAL to JSON lines.
 
+mod gaps;
 mod identity;
 mod offline;
 pub mod reuse;
