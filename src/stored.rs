@@ -92,7 +92,9 @@ impl Format {
         (1..=self.version).find_map(frames).ok_or_else(|| {
             Error::permanent(match self.is_kind_of(bytes) {
                 true => format!("{path} was written by a newer walpump. Upgrade this one"),
-                false => format!("{path} is damaged, or is not walpump's `{name}` file"),
+                false => format!(
+                    "{path} is damaged, or is not walpump's `{name}` file. Check the path, or restore \
+                     the state directory, or run `walpump remove` and start afresh"),
             })
         })
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
+use crate::error::Error;
 use crate::pgwire::quote_ident;
 
 const MOST_NAMED: usize = 10;
@@ -53,6 +54,12 @@ impl Problem {
     }
 }
 
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self::permanent(problem)
+    }
+}
+
 /// A long list of objects is cut short, but never the SQL, which has to mend them all.
 impl Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -64,7 +71,8 @@ impl Display for Problem {
             format!("{} in database {database}", named.join(", "))
         };
         let lists = Vec::from_iter(self.by_database.iter().map(list)).join("; ");
-        write!(f, "{}: {lists}. {}", self.fault, self.remedy)?;
+        let colon = if lists.is_empty() { "" } else { ": " };
+        write!(f, "{}{colon}{lists}. {}", self.fault, self.remedy)?;
         for (database, Affected { statements, .. }) in &self.by_database {
             if self.by_database.len() > 1 && !statements.is_empty() {
                 write!(f, "\n    \\connect {}", quote_ident(database))?;

@@ -53,6 +53,7 @@ pub struct Relation {
     pub identity: Identity,
     /// The columns of the replica identity index, or else of an immediate primary key, in index order.
     pub key: Vec<i16>,
+    /// The index of `key`, or of a deferrable primary key, which leaves `key` empty.
     pub key_index: Oid,
     /// The table that this is a partition of.
     pub parent: Oid,
@@ -147,6 +148,10 @@ pub struct OutputFunction {
 }
 
 impl Relation {
+    pub fn has_deferrable_key(&self) -> bool {
+        self.key.is_empty() && self.key_index.is_some()
+    }
+
     /// The table that it is a partition of, or those that it inherits from.
     pub fn parents(&self) -> &[Oid] {
         if self.parent.is_some() { std::slice::from_ref(&self.parent) } else { &self.inherits }

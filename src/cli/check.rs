@@ -1,14 +1,18 @@
 //! `walpump check`.
 
+mod tables;
+
+use self::tables::TableCheck;
 use super::destination::require_writable;
 use super::follow::FollowArgs;
 use super::print;
+use crate::advice::Problem;
 use crate::error::{Context, Error, Result};
-use crate::pgwire::{ConnInfo, quote_ident};
-use crate::pipeline::{SinkName, patterns};
-use crate::shadow::{Binaries, Module};
-use crate::source::checks;
-use crate::source::tables::{self, Listed};
+use crate::pgwire::ConnInfo;
+use crate::pipeline::{SinkName, home_database, patterns};
+use crate::shadow::{Binaries, Libraries, Module};
+use crate::sink::clickhouse::Review;
+use crate::source::checks::{self, SourceFacts};
 use crate::wal::Major;
 
 /// Check that a first `run` would work, and change nothing
@@ -42,12 +46,13 @@ impl Args {
                 "database {name} does not exist. It would be followed once it is created"
             ));
         }
+        let (mut libraries, mut clickhouse) = (None, None);
         let outcomes = [
-            self.check_shadow(major),
+            self.check_shadow(major).map(|found| libraries = found),
+            self.check_sink(source, sink, &facts).map(|review| clickhouse = review),
             self.check_shadow_rels(source, &databases),
-            self.check_load(source, &databases),
+            self.check_tables(source, &databases, sink, libraries, clickhouse),
             patterns::warn_of_selection(source, &databases, &self.follow.tables.selection(), sink),
-            check_sink(sink),
         ];
         let errors = outcomes.into_iter().filter_map(Result::err).filter(|it| !it.is_closed_pipe());
         match errors.reduce(|all, next| Error::new(all.class(), format!("{all}\nAlso, {next}"))) {
@@ -64,80 +69,77 @@ impl Args {
         print("ok: the shadow can keep what --shadow-rel chooses\n")
     }
 
-    fn check_load(&self, source: &ConnInfo, databases: &[String]) -> Result<()> {
-        let mut problems = Vec::new();
-        for name in databases {
-            problems.extend(self.check_tables(&source.with_database(name))?);
-        }
-        if problems.is_empty() {
-            return Ok(());
-        }
-        Err(Error::permanent(format!(
-            "the load would fail. Fix this, or use --exclude-table or --initial-load none:\n- {}",
-            problems.join("\n- ")
-        )))
-    }
-
-    fn check_shadow(&self, major: Major) -> Result<()> {
+    /// Returns the libraries that the shadow could print with, which needs the module.
+    fn check_shadow(&self, major: Major) -> Result<Option<Libraries>> {
         let binaries = Binaries::find(major, self.follow.pg_bin.as_deref())?;
         print(&format!("ok: the shadow's binaries are in {}\n", binaries.dir().display()))?;
         match (!self.follow.no_module).then(|| Module::try_build(&binaries)) {
-            Some(Ok(())) => print("ok: the shadow's module builds\n")?,
+            Some(Ok(())) => {
+                print("ok: the shadow's module builds\n")?;
+                return Ok(Some(Libraries::of(&binaries)));
+            }
             Some(Err(error)) => warn(format!(
                 "{error}. Without it, schema changes are captured at commit, and values of \
                  extension types cannot be printed"
             )),
             None => {}
         }
-        Ok(())
+        Ok(None)
     }
 
-    /// Warns of tables without a key, and returns what would stop the load.
-    fn check_tables(&self, source: &ConnInfo) -> Result<Vec<String>> {
-        let (database, role) = (source.database(), quote_ident(source.user()));
-        let all = tables::list(source)
-            .context(|| format!("cannot list the tables of database {database}"))?;
-        let selection = self.follow.tables.selection();
-        let is_selected = |table: &&Listed| table.has_rows && selection.selects(&all, table.oid);
-        let selected: Vec<_> = all.values().filter(is_selected).collect();
-        let mut problems = Vec::new();
-        for table in &selected {
-            let (name, quoted) = (format!("{table} in database {database}"), table.quoted());
-            if !table.has_identity {
-                let (or, identity) = match table.has_primary_key {
-                    true => ("Run", "DEFAULT"),
-                    false => ("Give it a primary key that is not deferrable, or run", "FULL"),
-                };
-                warn(format!(
-                    "{name} has no usable key, so its updates and deletes will not say which row \
-                     they change. {or}:\n    ALTER TABLE {quoted} REPLICA IDENTITY {identity};"
-                ));
+    fn check_sink(
+        &self,
+        source: &ConnInfo,
+        sink: &SinkName,
+        facts: &SourceFacts,
+    ) -> Result<Option<Review>> {
+        sink.check()?;
+        match sink {
+            SinkName::ClickHouse(url, settings) => {
+                let home = home_database(source, &self.follow.databases(source), &facts.databases);
+                let mut review = Review::new(settings, facts.cluster.system, home);
+                review.read_tables(url)?;
+                print(&format!("ok: ClickHouse answers at {url}\n"))?;
+                return Ok(Some(review));
             }
-            if self.follow.loads() && !table.may_select {
-                problems.push(format!(
-                    "The role may not read {name}:\n    GRANT USAGE ON SCHEMA {} TO {role}; \
-                     GRANT SELECT ON {quoted} TO {role};",
-                    table.quoted_schema()
-                ));
-            }
-            if self.follow.loads() && table.has_row_security {
-                problems.push(format!(
-                    "Row security may hide rows of {name}:\n    ALTER ROLE {role} BYPASSRLS;"
-                ));
-            }
+            // Its directory may be the state's, which `run` makes.
+            SinkName::File(file) => require_writable("--sink", file, None).unwrap_or_else(warn),
+            SinkName::Stdout | SinkName::Null => {}
         }
-        print(&format!("tables selected in database {database}: {}\n", selected.len()))?;
-        Ok(problems)
+        Ok(None)
     }
-}
 
-fn check_sink(sink: &SinkName) -> Result<()> {
-    sink.check()?;
-    match sink {
-        SinkName::ClickHouse(url, _) => print(&format!("ok: ClickHouse answers at {url}\n"))?,
-        // Its directory may be the state's, which `run` makes.
-        SinkName::File(file) => require_writable("--sink", file, None).unwrap_or_else(warn),
-        SinkName::Stdout | SinkName::Null => {}
+    /// Reports each kind of problem once, with all the tables that have it.
+    fn check_tables(
+        &self,
+        source: &ConnInfo,
+        databases: &[String],
+        sink: &SinkName,
+        libraries: Option<Libraries>,
+        clickhouse: Option<Review>,
+    ) -> Result<()> {
+        let mut check = TableCheck {
+            selection: self.follow.tables.selection(),
+            loads: self.follow.loads(),
+            row_matching: sink.row_matching(),
+            libraries,
+            clickhouse,
+            stops: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let mut counts = String::new();
+        for name in databases {
+            let count = (check.database(&source.with_database(name)))
+                .context(|| format!("cannot list the tables of database {name}"))?;
+            counts += &format!("tables selected in database {name}: {count}\n");
+        }
+        check.future_tables(source)?;
+        Problem::merge(check.warnings).into_iter().for_each(warn);
+        let stops = Problem::merge(check.stops).into_iter().map(|it| format!("\n- {it}"));
+        let printed = print(&counts);
+        match stops.collect::<String>() {
+            none if none.is_empty() => printed,
+            stops => Err(Error::permanent(format!("a run would stop:{stops}"))),
+        }
     }
-    Ok(())
 }

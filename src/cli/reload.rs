@@ -2,7 +2,7 @@
 
 use super::tables::NamedTable;
 use crate::catalog::history;
-use crate::catalog::{LOG_FILE, LogContents};
+use crate::catalog::{Catalogs, LOG_FILE, LogContents};
 use crate::decode::TableId;
 use crate::deliver::find_tables;
 use crate::error::{Error, Result};
@@ -24,14 +24,19 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let roster = Checkpoint::of(&self.named.state)?.resume.roster;
-        let known =
-            history::known_tables(&LogContents::read(&self.named.state.join(LOG_FILE))?.entries);
+        let entries = LogContents::read(&self.named.state.join(LOG_FILE))?.entries;
+        let (known, mut catalogs) = (history::known_tables(&entries), Catalogs::default());
+        entries.into_iter().for_each(|entry| catalogs.apply(entry));
         let tables = find_tables(&known, &self.named.table, self.named.database.as_deref())?;
         let id = |table: &history::KnownTable| TableId { database: table.database, oid: table.oid };
         let is_followed = |table: &history::KnownTable| {
             let is_selected =
                 |(schema, name): &(String, String)| roster.selection.matches(&[(schema, name)]);
+            // The checkpoint lacks a partition that a stuck transaction makes.
+            let followed = catalogs.databases.get(&table.database);
             roster.tables.contains(&id(table))
+                || followed
+                    .is_some_and(|it| table.name.is_some() && roster.wants(&it.catalog, table.oid))
                 || table.names.iter().any(is_selected) && !roster.was_excluded(id(table))
         };
         if !is_followed(tables[0]) {

@@ -99,11 +99,11 @@ fn load(load: &LoadStatus) -> String {
     text
 }
 
-fn attention(Attention { database, table, reason }: &Attention) -> String {
+fn attention(Attention { database, table, reason, advice }: &Attention) -> String {
     let reason = match reason {
         Reason::LastError => "is named by the last error",
         Reason::AwaitingLoad => "awaits its load",
-        Reason::NoReplicaIdentity => "has no replica identity; `walpump check` gives the fix",
+        Reason::NoReplicaIdentity => "has no usable replica identity",
     };
-    format!("{table} in database {database} {reason}")
+    advice.clone().unwrap_or_else(|| format!("{table} in database {database} {reason}"))
 }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use super::unless_empty;
+use crate::advice::with_state_dir;
 use crate::deliver::{Pattern, Selection};
 use crate::error::{Error, Result};
 use crate::verify::{Finding, Verdict, Verify};
@@ -33,8 +34,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        self.compare().map_err(|error| with_state_dir(error, &self.state))
+    }
+
+    fn compare(&self) -> Result<()> {
         let has_patterns = !self.table.is_empty();
-        let wanted = Selection { include: self.table, exclude: Vec::new() };
+        let wanted = Selection { include: self.table.clone(), exclude: Vec::new() };
         let (source, sink) = (unless_empty(&self.source), unless_empty(&self.sink));
         let findings = Verify::new(&self.state, source, sink, wanted)?.run()?;
         if findings.is_empty() && has_patterns {

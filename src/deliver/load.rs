@@ -263,7 +263,7 @@ impl Loads {
         }
         let catalog = stream.tables.catalog(group.database);
         let selects =
-            tables.iter().map(|table| select_list(catalog, table)).collect::<Result<_>>()?;
+            tables.iter().map(|table| select_list(catalog, table)).collect::<Result<_, _>>()?;
         _ = group.loader.go.send(selects);
         for table in &tables {
             stream.tables.owe(table.id, Owed::Rows);

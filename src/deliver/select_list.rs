@@ -3,7 +3,6 @@
 use crate::advice::Problem;
 use crate::catalog::{Catalog, Column, ObjectId, TypeForm};
 use crate::decode::{Table, TableColumn};
-use crate::error::{Error, Result};
 use crate::pgwire::quote_ident;
 use crate::source::reading::SourceTable;
 use crate::wal::Oid;
@@ -15,24 +14,18 @@ pub fn is_same(table: &Table, source: &SourceTable) -> bool {
         && types.eq(source.types.iter().copied())
 }
 
-pub fn select_list(catalog: &Catalog, table: &Table) -> Result<String> {
-    let select = |column| select_column(catalog, table, column).map_err(Error::permanent);
-    Ok(table.columns.iter().map(select).collect::<Result<Vec<_>>>()?.join(","))
-}
-
-pub fn select_column(
-    catalog: &Catalog,
-    table: &Table,
-    column: &TableColumn,
-) -> Result<String, Problem> {
-    let type_oid = table.relation.columns[column.attnum as usize - 1].type_oid;
-    with_oids(catalog, type_oid, format!("c{}", column.attnum)).ok_or_else(|| {
-        let problem = Problem::new(
-            "a load cannot read regclass or its kin inside a range or an array of composites",
-            "Give the column another type, or leave its table out with --exclude-table",
-        );
-        problem.of(&table.database, format_args!("column {} of {table}", column.name), None)
-    })
+pub fn select_list(catalog: &Catalog, table: &Table) -> Result<String, Problem> {
+    let select = |column: &TableColumn| {
+        let type_oid = table.relation.columns[column.attnum as usize - 1].type_oid;
+        with_oids(catalog, type_oid, format!("c{}", column.attnum)).ok_or_else(|| {
+            let problem = Problem::new(
+                "a load cannot read regclass or its kin inside a range or an array of composites",
+                "Give the column another type, or leave its table out with --exclude-table",
+            );
+            problem.of(&table.database, format_args!("column {} of {table}", column.name), None)
+        })
+    };
+    Ok(table.columns.iter().map(select).collect::<Result<Vec<_>, _>>()?.join(","))
 }
 
 /// `regclass` and its kin print as OIDs in the stream, and as names in SQL.

@@ -51,6 +51,17 @@ impl PgError {
         ))
     }
 
+    /// A login fails so if the database's encoding is MULE_INTERNAL, which has no way to UTF-8.
+    fn remedy_for_unsupported(&self) -> &'static str {
+        match self {
+            Self::Server { hint: Some(_), .. } => "",
+            _ if self.to_string().contains("MULE_INTERNAL") => {
+                ". Follow another database, or restore this one with another encoding"
+            }
+            _ => ". Check that the source is stock PostgreSQL, reached without a pooler",
+        }
+    }
+
     fn remedy(&self) -> Option<&'static str> {
         Some(match self.sqlstate()? {
             "28P01" => "Correct the password, or the role's name",
@@ -97,7 +108,9 @@ impl From<PgError> for Error {
     fn from(error: PgError) -> Self {
         match error.remedy() {
             Some(remedy) => Self::retry(format_args!("{error}. {remedy}")),
-            None if error.sqlstate() == Some(FEATURE_NOT_SUPPORTED) => Self::permanent(error),
+            None if error.sqlstate() == Some(FEATURE_NOT_SUPPORTED) => {
+                Self::permanent(format_args!("{error}{}", error.remedy_for_unsupported()))
+            }
             None => Self::retry(error),
         }
     }

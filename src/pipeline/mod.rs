@@ -27,7 +27,7 @@ mod watchdog;
 use std::thread::ScopedJoinHandle;
 
 pub use observed::Observed;
-pub use output::SinkName;
+pub use output::{SinkName, home_database};
 
 /// With fewer, the intake and the shadow have no cores of their own.
 const CORES_FOR_ALL_STAGES: usize = 4;

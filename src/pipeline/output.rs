@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use crate::catalog::{OutputFunction, Storage};
 use crate::decode::ForeignPrinter;
 use crate::error::{Error, Result};
-use crate::pgwire::PgError;
+use crate::pgwire::{ConnInfo, PgError};
 use crate::runtime::{Cores, Stop};
 use crate::shadow::{self, Access, Module, Printer};
 use crate::sink::clickhouse::{self, ClickHouse, Identity, Url};
-use crate::sink::{JsonLines, Sink, Target};
+use crate::sink::{JsonLines, RowMatching, Sink, Target};
 use crate::wal::Oid;
 
 const SHADOW_PATIENCE: Duration = Duration::from_secs(120);
@@ -61,6 +61,13 @@ impl SinkName {
         })
     }
 
+    pub fn row_matching(&self) -> RowMatching {
+        match self {
+            Self::ClickHouse(..) => RowMatching::Key,
+            Self::Stdout | Self::Null | Self::File(_) => RowMatching::LoggedColumns,
+        }
+    }
+
     /// Finds what it can before a first start makes anything on the source.
     pub fn check(&self) -> Result<()> {
         match self {
@@ -95,6 +102,14 @@ impl SinkName {
                 .with_encoders(encoders.unwrap_or_else(spare_cores)),
         ))
     }
+}
+
+/// The database whose tables get no prefix in ClickHouse: the URL's if it is followed, and
+/// otherwise the first one `named`.
+pub fn home_database(source: &ConnInfo, named: &[String], existing: &[(Oid, String)]) -> Oid {
+    let oid = |name: &String| existing.iter().find(|(_, it)| it == name).map(|&(oid, _)| oid);
+    let of_url = named.iter().find(|name| *name == source.database());
+    of_url.and_then(oid).or_else(|| oid(named.first()?)).unwrap_or_default()
 }
 
 /// The cores that the other stages and the shadow leave.
@@ -135,7 +150,11 @@ impl ForeignPrinter for ShadowPrinter {
             .shadow
             .clone()
             .ok_or_else(|| unprintable("a drain has none. Use `walpump run`"))?;
-        let module = access.module.as_ref().map_err(|cause| unprintable(cause))?;
+        let module = access.module.as_ref().map_err(|cause| {
+            unprintable(&format!(
+                "{cause}. Start again without --no-module, with a C compiler and the server's headers installed"
+            ))
+        })?;
         let since = Instant::now();
         loop {
             if self.sessions.contains_key(&database) || shadow::is_open(&access.state_dir) {

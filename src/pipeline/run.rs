@@ -9,7 +9,7 @@ use super::checkpointer::Checkpointer;
 use super::decoding::Requests;
 use super::keeper::Keeper;
 use super::last_error::LastError;
-use super::output::SinkName;
+use super::output::{SinkName, home_database};
 use super::pass::{Ended, Pass};
 use super::reached::Reached;
 use super::setup::{Setup, set_up};
@@ -17,6 +17,7 @@ use super::start_up::StartUp;
 use super::state::{Checkpoint, StateDir};
 use super::status::StatusSocket;
 use super::watchdog::watched;
+use crate::advice::with_state_dir;
 use crate::deliver::{Deliverer, LoadSource, Pattern, Scope, Selection};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
@@ -75,6 +76,7 @@ impl Run<'_> {
             || self.exit_now(),
             || self.follow_all(&state, observed),
         );
+        let result = result.map_err(|error| with_state_dir(error, &state.path));
         // The run's own error matters more than a failure to keep it, as on a full disk.
         _ = match &result {
             Err(error) if !error.is_closed_pipe() => LastError::keep(&state.path, error),
@@ -131,11 +133,9 @@ impl Run<'_> {
         self.open_stream(&setup, reached, observed, &checkpoint.mark)?;
         let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
         let keeper = Keeper::start(state, binaries, origin.cluster.major, checkpoint.limits)?;
-        let followed = &setup.databases.followed;
-        let named = |name: &str| followed.iter().find(|(_, it)| it == name).map(|&(oid, _)| oid);
-        let home = named(self.source.database()).or_else(|| named(self.databases.first()?));
+        let home_database = home_database(self.source, self.databases, &setup.databases.followed);
         let (system, name) = (origin.cluster.system, origin.slot.clone());
-        let identity = Identity { system, home_database: home.unwrap_or_default(), name };
+        let identity = Identity { system, home_database, name };
         let sink = self.sink.open(
             identity,
             self.encoders,

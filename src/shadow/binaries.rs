@@ -68,7 +68,7 @@ impl Binaries {
 }
 
 /// What a program prints, or nothing if it cannot be run.
-fn stdout_of(program: &Path, flag: &str) -> String {
+pub(super) fn stdout_of(program: &Path, flag: &str) -> String {
     let stdout = Command::new(program).arg(flag).output().map(|output| output.stdout);
     String::from_utf8_lossy(&stdout.unwrap_or_default()).trim().to_owned()
 }

@@ -1,7 +1,7 @@
 //! Says why a sink cannot tell which row an update or a delete is about, and what mends that.
 
 use crate::advice::Problem;
-use crate::catalog::{Identity, Relation, RelationKind};
+use crate::catalog::{Identity, RelationKind};
 use crate::decode::Table;
 
 /// How a sink finds the row that a change is about.
@@ -32,7 +32,7 @@ fn unlogged_identity(table: &Table) -> Option<Problem> {
         relation if relation.kind == RelationKind::MaterializedView => {
             ("In a materialized view they come from REFRESH CONCURRENTLY. For that, run:", "FULL")
         }
-        relation if has_deferrable_key(relation) => {
+        relation if relation.has_deferrable_key() => {
             ("PostgreSQL does not log a deferrable primary key, so run:", "FULL")
         }
         _ => ("Add a primary key that is not deferrable, or run:", "FULL"),
@@ -49,7 +49,7 @@ fn missing_key(table: &Table) -> Option<Problem> {
         relation if relation.kind == RelationKind::MaterializedView => {
             "In a materialized view they come from REFRESH CONCURRENTLY. A plain REFRESH is streamed"
         }
-        relation if has_deferrable_key(relation) => {
+        relation if relation.has_deferrable_key() => {
             "A deferrable primary key does not tell rows apart. Make it again as NOT DEFERRABLE, or \
              name a unique index on NOT NULL columns with REPLICA IDENTITY USING INDEX"
         }
@@ -79,10 +79,6 @@ fn unlogged_key(table: &Table) -> Option<Problem> {
         (Identity::Key | Identity::Nothing, false) => "FULL",
     };
     Some(with_identity(Problem::new(FAULT, "Run:"), table, identity))
-}
-
-fn has_deferrable_key(relation: &Relation) -> bool {
-    relation.key.is_empty() && relation.key_index.is_some()
 }
 
 fn with_identity(problem: Problem, table: &Table, identity: &str) -> Problem {

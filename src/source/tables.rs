@@ -1,11 +1,11 @@
-//! Lists a database's tables, with what would keep each from being loaded or keyed.
+//! Lists a database's tables, with what would keep each from being followed or loaded.
 
 use std::collections::BTreeMap;
 
 use super::session;
 use crate::catalog::Hierarchy;
 use crate::error::Result;
-use crate::pgwire::{ConnInfo, Row, quote_ident};
+use crate::pgwire::{ConnInfo, Connection, Row};
 use crate::wal::Oid;
 
 const TABLES: &str = "
@@ -14,14 +14,9 @@ const TABLES: &str = "
            is_logged AND method IS NULL,
            has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
            row_security_active(c.oid),
-           relkind = 'm' OR relreplident = 'f' OR relreplident = 'd' AND has_primary
-               OR relreplident = 'i' AND has_chosen,
-           has_primary, relkind = 'f' OR relkind = 'r' AND relpersistence = 'u',
+           relkind = 'f' OR relkind = 'r' AND relpersistence = 'u',
            relispartition, CASE WHEN is_logged THEN method END
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
-        SELECT count(*) FILTER (WHERE indisprimary) > 0 AS has_primary,
-               count(*) FILTER (WHERE indisreplident) > 0 AS has_chosen
-        FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate) keys, LATERAL (
         SELECT relkind IN ('r', 'm') AND relpersistence = 'p' AS is_logged,
                (SELECT amname FROM pg_am WHERE oid = relam
                 AND amhandler <> 'pg_catalog.heap_tableam_handler'::regproc) AS method) storage
@@ -37,8 +32,6 @@ pub struct Listed {
     pub has_rows: bool,
     pub may_select: bool,
     pub has_row_security: bool,
-    pub has_identity: bool,
-    pub has_primary_key: bool,
     /// It is unlogged or foreign: it has rows, but WAL does not.
     pub is_unfollowable: bool,
     /// Its access method, if it is logged and that is not heap.
@@ -57,21 +50,11 @@ impl Listed {
             has_rows: row.flag(4)?,
             may_select: row.flag(5)?,
             has_row_security: row.flag(6)?,
-            has_identity: row.flag(7)?,
-            has_primary_key: row.flag(8)?,
-            is_unfollowable: row.flag(9)?,
-            is_partition: row.flag(10)?,
-            non_heap_method: row.opt(11)?,
+            is_unfollowable: row.flag(7)?,
+            is_partition: row.flag(8)?,
+            non_heap_method: row.opt(9)?,
         };
         Ok((table.oid, table))
-    }
-
-    pub fn quoted_schema(&self) -> String {
-        quote_ident(&self.schema)
-    }
-
-    pub fn quoted(&self) -> String {
-        format!("{}.{}", self.quoted_schema(), quote_ident(&self.name))
     }
 }
 
@@ -93,4 +76,19 @@ impl Hierarchy for BTreeMap<Oid, Listed> {
 
 pub fn list(database: &ConnInfo) -> Result<BTreeMap<Oid, Listed>> {
     session::open(database)?.simple(TABLES)?.iter().map(Listed::read).collect()
+}
+
+/// Whether the role may read every table, also those that are yet to be made.
+pub fn may_read_all(source: &ConnInfo) -> Result<bool> {
+    let rows = session::open(source)?.simple("SELECT pg_has_role('pg_read_all_data', 'USAGE')")?;
+    Ok(session::first(&rows)?.flag(0)?)
+}
+
+/// The session gets UTF-8, except for SQL_ASCII's stray bytes, which the server would refuse to send.
+pub fn open_for_descriptors(database: &ConnInfo) -> Result<Connection> {
+    let mut connection = session::open(database)?;
+    if connection.parameter("server_encoding") == Some("SQL_ASCII") {
+        connection.simple("SET client_encoding = SQL_ASCII")?;
+    }
+    Ok(connection)
 }

@@ -232,7 +232,7 @@ impl Replay {
         if self.has_nameless_change {
             return Some(
                 "It has updates or deletes that name no row, so it cannot be replayed. Give it a \
-                 primary key or REPLICA IDENTITY FULL, and reload it",
+                 replica identity, such as REPLICA IDENTITY FULL, and reload it",
             );
         }
         (!self.has_load).then_some(

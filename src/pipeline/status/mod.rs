@@ -14,6 +14,7 @@ pub(super) use socket::{SOCKET, StatusSocket};
 pub use tables::{Attention, Reason};
 
 use super::Observed;
+use super::SinkName;
 use super::last_error::LastError;
 use super::remove::require_state;
 use super::requests::reload_requests;
@@ -103,7 +104,8 @@ impl Status {
         if let Some(checkpoint) = &checkpoint {
             durable = checkpoint.resume.delivered;
             status.positions.checkpoint = text(checkpoint.mark.read_from());
-            let tables = status.read_tables(dir, checkpoint);
+            let sink = origin.as_ref().and_then(|origin| origin.sink.parse().ok());
+            let tables = status.read_tables(dir, checkpoint, &sink.unwrap_or(SinkName::Null));
             status.note(tables);
         }
         let mut delivered = durable;
@@ -154,12 +156,12 @@ impl Status {
         Some(standing)
     }
 
-    fn read_tables(&mut self, dir: &Path, checkpoint: &Checkpoint) -> Result<()> {
+    fn read_tables(&mut self, dir: &Path, checkpoint: &Checkpoint, sink: &SinkName) -> Result<()> {
         let requested: Vec<_> = reload_requests(dir)?.into_iter().map(|(_, id)| id).collect();
         let entries = LogContents::read(&dir.join(LOG_FILE))?.entries;
         let error = self.last_error.as_ref().map_or("", |error| &error.message);
         let Tables { attention, pending, is_enrolled } =
-            Tables::read(entries, checkpoint, &requested, error);
+            Tables::read(entries, checkpoint, &requested, error, sink.row_matching());
         let owed = attention.iter().filter(|it| it.reason == Reason::AwaitingLoad).count();
         self.load.tables_owed = (is_enrolled || owed > 0).then_some(owed);
         self.load.finished = is_enrolled && owed == 0 && requested.is_empty();

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Catalogs, Entry, Followed, Identity, RelationKind};
-use crate::decode::TableId;
+use crate::catalog::{Catalogs, Entry, Followed};
+use crate::decode::{Table, TableId};
 use crate::deliver::is_visible;
 use crate::pipeline::state::Checkpoint;
+use crate::sink::RowMatching;
 use crate::wal::Oid;
 
 #[derive(Serialize, Deserialize)]
@@ -13,6 +14,9 @@ pub struct Attention {
     pub database: String,
     pub table: String,
     pub reason: Reason,
+    /// For [`Reason::NoReplicaIdentity`]: what is wrong, and its remedy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +42,7 @@ impl Tables {
         checkpoint: &Checkpoint,
         requested: &[TableId],
         error: &str,
+        row_matching: RowMatching,
     ) -> Self {
         let (mut catalogs, resume) = (Catalogs::default(), &checkpoint.resume);
         let delivered = entries.into_iter().take_while(|entry| entry.at <= resume.delivered);
@@ -52,15 +57,18 @@ impl Tables {
             let table =
                 format!("{}.{}", catalog.schema(relation.schema).unwrap_or("?"), relation.name);
             let is_owed = resume.roster.owed.contains_key(id);
-            let is_view = relation.kind == RelationKind::MaterializedView;
+            let problem =
+                Table::build(catalog, id.oid).ok().and_then(|it| row_matching.problem(&it));
             let reasons = [
                 (Reason::LastError, names(error, &table)),
                 (Reason::AwaitingLoad, is_owed || requested.contains(id)),
-                (Reason::NoReplicaIdentity, relation.identity == Identity::Nothing && !is_view),
+                (Reason::NoReplicaIdentity, problem.is_some()),
             ];
             for (reason, _) in reasons.into_iter().filter(|&(_, applies)| applies) {
                 let (database, table) = (catalog.database.name.clone(), table.clone());
-                attention.push(Attention { database, table, reason });
+                let advice = problem.as_ref().filter(|_| reason == Reason::NoReplicaIdentity);
+                let advice = advice.map(ToString::to_string);
+                attention.push(Attention { database, table, reason, advice });
             }
         }
         let databases = || catalogs.databases.values();

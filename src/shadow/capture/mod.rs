@@ -11,7 +11,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::Arc;
 
-use crate::catalog::{Change, Charset, Database, Object, ObjectId, RelationKind, Storage, Wanted};
+use crate::catalog::{
+    Catalog, Change, Charset, Database, Object, ObjectId, RelationKind, Storage, Wanted,
+};
 use crate::pgwire::{Connection, PgError, Row};
 use crate::shadow::Module;
 use crate::wal::{Major, Oid, Xid};
@@ -39,6 +41,8 @@ const FIRST_UNPINNED: Oid = Oid(10000);
 pub struct Capture {
     connection: Connection,
     has_module: bool,
+    /// That of the text which the session gets.
+    charset: Option<Arc<Charset>>,
     database: Option<Database>,
     builtins: BTreeMap<ObjectId, Object>,
 }
@@ -60,16 +64,32 @@ impl Capture {
             connection.simple("SET walpump.raw_arrays = on")?;
         }
         let has_module = module.is_some();
-        Ok(Self { connection, has_module, database: None, builtins: BTreeMap::new() })
+        Ok(Self {
+            connection,
+            has_module,
+            charset: None,
+            database: None,
+            builtins: BTreeMap::new(),
+        })
+    }
+
+    /// The committed tables of one of the source's databases, from a session that gets UTF-8.
+    pub fn read_source(connection: Connection) -> Result<Catalog, PgError> {
+        let mut capture = Self::new(connection, None)?;
+        capture.charset = Some(Arc::new(Charset::Utf8));
+        let mut catalog = Catalog::new(capture.database()?);
+        capture.read_all()?.into_iter().for_each(|change| _ = catalog.apply(change));
+        Ok(catalog)
     }
 
     /// An encoding with no way to UTF-8 is an error with SQLSTATE 0A000.
     pub fn database(&mut self) -> Result<Database, PgError> {
         let row = only(self.connection.query(DATABASE, &[])?)?;
-        let charset = match &self.database {
-            Some(known) => known.charset.clone(),
+        let charset = match &self.charset {
+            Some(known) => known.clone(),
             None => Arc::new(encoding::charset(&mut self.connection, &row.get::<String>(3)?)?),
         };
+        self.charset = Some(charset.clone());
         // The name is in the encoding of whichever database it was created from.
         let name = row.get(1).unwrap_or_else(|_| name(&row, 1, &charset));
         let major = Major::from_number(row.get(4)?);

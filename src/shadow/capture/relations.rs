@@ -31,7 +31,7 @@ WHERE c.oid = ANY ($1)";
 
 pub const KEYS: &str = "
 SELECT indrelid, indexrelid, indisprimary, indisreplident,
-    indislive AND indisvalid AND indisunique AND indimmediate, indnkeyatts, indkey
+    indislive AND indisvalid AND indisunique AND indimmediate, indnkeyatts, indkey, NOT indimmediate
 FROM pg_index WHERE indrelid = ANY ($1) AND (indisprimary OR indisreplident)";
 
 /// `format_type` sees no uncommitted type, and would load an extension's library.
@@ -110,7 +110,8 @@ pub fn unread_missing(columns: &[Row]) -> Result<Vec<i16>, PgError> {
 
 /// Follows `RelationGetIndexList`. Returns the key's index and columns too.
 fn identity(setting: char, indexes: &[Row]) -> Result<(Identity, Oid, Vec<i16>), PgError> {
-    let [is_primary, is_chosen, is_usable] = [2, 3, 4].map(|at| move |row: &&Row| is_set(row, at));
+    let [is_primary, is_chosen, is_usable, is_deferrable] =
+        [2, 3, 4, 7].map(|at| move |row: &&Row| is_set(row, at));
     // A deferrable key can be doubled inside a transaction, so it does not tell rows apart.
     let primary = indexes.iter().find(is_primary).filter(is_usable);
     let logged = match setting {
@@ -123,7 +124,10 @@ fn identity(setting: char, indexes: &[Row]) -> Result<(Identity, Oid, Vec<i16>),
         None if setting == 'f' => Identity::Full,
         None => Identity::Nothing,
     };
-    let Some(index) = logged.or(primary) else { return Ok((identity, Oid::NONE, Vec::new())) };
+    let Some(index) = logged.or(primary) else {
+        let deferrable = indexes.iter().find(is_primary).filter(is_deferrable);
+        return Ok((identity, deferrable.map_or(Ok(Oid::NONE), |index| index.get(1))?, Vec::new()));
+    };
     let mut key = numbers(index, 6)?;
     key.truncate(index.get(5)?);
     Ok((identity, index.get(1)?, key))

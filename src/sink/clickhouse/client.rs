@@ -141,7 +141,7 @@ impl Client {
     pub fn greet(&self) -> Result<()> {
         match self.run("SELECT 1 FORMAT TSV")?.as_slice() {
             b"1\n" => Ok(()),
-            other => Err(self.misdirected(format_args!("SELECT 1 gave {:?}", excerpt(other)))),
+            other => Err(self.unexpected(format_args!("SELECT 1 gave {:?}", excerpt(other)))),
         }
     }
 
@@ -167,11 +167,10 @@ impl Client {
     }
 
     pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {
-        Error::permanent(format!("{} does not answer as ClickHouse does: {what}", self.url))
-    }
-
-    fn misdirected(&self, answer: impl std::fmt::Display) -> Error {
-        self.unexpected(format_args!("{answer}. Check the URL, and any proxy on the way"))
+        Error::permanent(format!(
+            "{} does not answer as ClickHouse does: {what}. Check the URL, and any proxy on the way",
+            self.url
+        ))
     }
 
     /// A statement and its data, compressed once for any number of attempts.
@@ -242,7 +241,7 @@ impl Client {
             None if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
                 Error::retry(format!("{} answered {status}", self.url))
             }
-            None => self.misdirected(format_args!("{status}: {said}")),
+            None => self.unexpected(format_args!("{status}: {said}")),
         })
     }
 
@@ -311,6 +310,8 @@ fn remedy(code: u32) -> &'static str {
             ". Name a user who may write, and may change settings"
         }
         ACCESS_DENIED => ". Grant that, and start again",
-        _ => "",
+        _ => {
+            ". Mend that in ClickHouse and start again. If one table causes it, --exclude-table leaves that out"
+        }
     }
 }

@@ -76,8 +76,8 @@ fn a_mistake_in_the_settings_is_named() {
     for (setting, status, message) in [
         ("types = { n = 'Int7' }", 2, "\"Int7\" is not a type"),
         ("colums = ['n']", 2, "colums"),
-        ("columns = ['m']", 3, "a column m, which it does not have"),
-        ("order_by = ['n']", 3, "ALTER TABLE public.t REPLICA IDENTITY FULL"),
+        ("columns = ['m']", 3, "does not have: column m of public.t"),
+        ("order_by = ['n']", 3, r#"ALTER TABLE "public"."t" REPLICA IDENTITY FULL"#),
     ] {
         let settings = format!("[clickhouse.tables.'public.t']\n{setting}");
         run_with(&follower, &settings).exits_with(status).says(message);

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::SLOTS;
+use super::{SLOTS, paste_sql};
 use crate::support::{Scratch, Source, Walpump, each_major, newest, pg_bin};
 
 #[test]
@@ -30,17 +30,16 @@ fn the_printed_sql_cures_every_finding_and_nothing_is_changed() {
         let unloaded = check().args(["--initial-load", "none", "--table", "public.parted"]);
         let unloaded = unloaded.env("CC", "false").run().succeeds();
         let unloaded =
-            unloaded.says("public.part in database app has no usable key").says("C compiler");
+            unloaded.says("which row they change: public.part in database app").says("C compiler");
         assert!(!unloaded.stderr.contains("deferred"));
 
         let found = check().arg("--no-module").run().exits_with(3);
         let found = found
             .says("max_slot_wal_keep_size")
             .says("BYPASSRLS")
-            .says("public.deferred in database app has no");
+            .says("public.deferred in database app. PostgreSQL does not log a deferrable");
         assert!(!found.stderr.contains("scratch"));
-        let fixes: Vec<_> = found.stderr.lines().filter(|line| line.starts_with("    ")).collect();
-        source.sql(&fixes.join("\n"));
+        paste_sql(&source, &found.stderr);
         let cured = check().run().succeeds();
         assert_eq!(cured.stderr, "");
         assert!(cured.stdout.contains("module builds"));

@@ -6,8 +6,9 @@ use super::{status, tool};
 use crate::support::{Follower, Source, Stop, each_major, newest, run_as_user};
 
 fn attention(status: &Value, table: &str, reason: &str) -> bool {
-    let wanted = json!({"database": "app", "table": table, "reason": reason});
-    status["attention"].as_array().unwrap().contains(&wanted)
+    let is_wanted =
+        |it: &Value| it["database"] == "app" && it["table"] == table && it["reason"] == reason;
+    status["attention"].as_array().unwrap().iter().any(is_wanted)
 }
 
 #[test]

@@ -1,0 +1,118 @@
+//! Holds the selected tables against what a run needs of them, with the code that a run uses.
+
+use std::sync::Arc;
+
+use crate::advice::Problem;
+use crate::catalog::{Catalog, ObjectId, TypeForm};
+use crate::decode::{Table, TableColumn};
+use crate::deliver::{Selection, select_list};
+use crate::error::Result;
+use crate::pgwire::{ConnInfo, quote_ident};
+use crate::shadow::{Capture, Libraries};
+use crate::sink::RowMatching;
+use crate::sink::clickhouse::Review;
+use crate::source::tables::{self, Listed};
+
+pub struct TableCheck {
+    pub selection: Selection,
+    /// Whether a first run loads the tables. Any run may have to load one later.
+    pub loads: bool,
+    pub row_matching: RowMatching,
+    /// `None` if the shadow would have no module, and so print no extension's type.
+    pub libraries: Option<Libraries>,
+    pub clickhouse: Option<Review>,
+    pub stops: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+impl TableCheck {
+    /// Returns how many tables are selected.
+    pub fn database(&mut self, source: &ConnInfo) -> Result<usize> {
+        let all = tables::list(source)?;
+        let is_selected = |it: &&Listed| it.has_rows && self.selection.selects(&all, it.oid);
+        let selected: Vec<_> = all.values().filter(is_selected).collect();
+        let catalog = Capture::read_source(tables::open_for_descriptors(source)?)?;
+        // A table may have been dropped since it was listed.
+        for listed in selected.iter().filter(|it| catalog.relation(it.oid).is_some()) {
+            self.privileges(source, listed);
+            self.table(&catalog, &Arc::new(Table::build(&catalog, listed.oid)?));
+        }
+        Ok(selected.len())
+    }
+
+    /// Comes last. Grants on single tables do not cover one that is made later.
+    pub fn future_tables(&mut self, source: &ConnInfo) -> Result<()> {
+        let is_advised = self.stops.iter().chain(&self.warnings).any(|it| it.fault == UNREADABLE);
+        if !is_advised && !tables::may_read_all(source)? {
+            let fault = "a run stops when it has to load a new table that the role may not read";
+            self.warnings.push(Problem::new(fault, grant_read_all(source)));
+        }
+        Ok(())
+    }
+
+    fn privileges(&mut self, source: &ConnInfo, table: &Listed) {
+        let mut add = |problem: Problem| {
+            self.load_problems().push(problem.of(source.database(), table, None));
+        };
+        if !table.may_select {
+            add(Problem::new(UNREADABLE, grant_read_all(source)));
+        }
+        if table.has_row_security {
+            let remedy = format!("Run:\n    ALTER ROLE {} BYPASSRLS;", quote_ident(source.user()));
+            add(Problem::new("row security may hide rows from a load", remedy));
+        }
+    }
+
+    fn load_problems(&mut self) -> &mut Vec<Problem> {
+        if self.loads { &mut self.stops } else { &mut self.warnings }
+    }
+
+    fn table(&mut self, catalog: &Catalog, table: &Arc<Table>) {
+        self.warnings.extend(self.row_matching.problem(table));
+        self.load_problems().extend(select_list(catalog, table).err());
+        let sent = match &mut self.clickhouse {
+            Some(review) => review.table(table, &mut self.stops),
+            None => table.columns.iter().collect(),
+        };
+        for column in sent.into_iter().filter(|column| column.codec.has_foreign()) {
+            self.extension_type(catalog, table, column);
+        }
+    }
+
+    fn extension_type(&mut self, catalog: &Catalog, table: &Table, column: &TableColumn) {
+        let Some(libraries) = &self.libraries else {
+            let problem = Problem::new(
+                "only the shadow's module can print an extension's type",
+                "Run without --no-module, with a C compiler and the server's headers installed",
+            );
+            let column = format!("column {} ({}) of {table}", column.name, column.type_name);
+            return self.stops.push(problem.of(&table.database, column, None));
+        };
+        let type_oid = table.relation.columns[column.attnum as usize - 1].type_oid;
+        for id in catalog.reach(ObjectId::Type(type_oid)) {
+            if let ObjectId::Type(oid) = id
+                && let Some(TypeForm::Base(output)) = catalog.type_(oid).map(|it| &it.form)
+                && let Some(library) = output.library.as_ref().filter(|it| !libraries.has(it))
+            {
+                let problem = Problem::new(
+                    "this host lacks the library that prints an extension's type",
+                    "Install the extension's package here, or leave the table out with --exclude-table",
+                );
+                self.stops.push(problem.of(
+                    &table.database,
+                    format!("{library} for {table}"),
+                    None,
+                ));
+            }
+        }
+    }
+}
+
+const UNREADABLE: &str = "the role may not read a table, so it cannot be loaded";
+
+fn grant_read_all(source: &ConnInfo) -> String {
+    let role = quote_ident(source.user());
+    format!(
+        "This covers every table, also those made later:\n    GRANT pg_read_all_data TO {role};"
+    )
+}
