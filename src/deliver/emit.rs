@@ -322,7 +322,13 @@ impl<'a> Emitter<'a> {
             before.extend(table.map(|table| (id, table)));
         }
         let dropped_roots = self.tables.roots_dropped_by(database, &changes);
+        let left_out = self.tables.left_out(database, &affected);
         self.tables.apply(database, changes, &affected);
+        for warning in self.tables.left_out(database, &affected).difference(&left_out) {
+            eprintln!("walpump: warning: {warning}");
+        }
+        let displaced = self.output.sink.catalog_changed(self.tables.catalog(database), &affected);
+        self.altered.extend(displaced.iter().map(|id| id.oid));
 
         // Names are given up before they are taken.
         for (&id, old) in &before {
@@ -331,7 +337,11 @@ impl<'a> Emitter<'a> {
             if !(stays && self.tables.is_wanted(id)) {
                 self.tables.set_followed(id, false);
                 self.output.sink.drop_table(old, stamp, self.tables.has_root_of(old))?;
-                if self.tables.relation(id).is_some_and(|new| new.file.is_none()) {
+                if self
+                    .tables
+                    .relation(id)
+                    .is_some_and(|new| new.file.is_none() && new.non_heap_files.is_empty())
+                {
                     eprintln!(
                         "walpump: warning: {old} was made unlogged, so it is not followed until \
                          ALTER TABLE ... SET LOGGED"

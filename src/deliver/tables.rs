@@ -237,6 +237,25 @@ impl Tables {
         self.roster.wants(self.catalog(id.database), id.oid)
     }
 
+    /// Says why, of each of these tables that is left out although its name is selected.
+    pub fn left_out(&self, database: Oid, oids: &BTreeSet<Oid>) -> BTreeSet<String> {
+        let catalog = self.catalog(database);
+        let explain = |&oid: &Oid| {
+            let id = TableId { database, oid };
+            let relation = catalog.relation(oid).filter(|it| !it.rewrite_of.is_some())?;
+            let why = if !relation.non_heap_files.is_empty() && self.is_wanted(id) {
+                "only the heap access method can be decoded"
+            } else if self.roster.was_excluded(id) && self.roster.selection.selects(catalog, oid) {
+                "an --exclude-table that matched it earlier stays with it"
+            } else {
+                return None;
+            };
+            let (schema, name) = catalog.name(oid)?;
+            Some(format!("{schema}.{name} is not followed, as {why}"))
+        };
+        oids.iter().filter_map(explain).collect()
+    }
+
     /// Unfollows what a start with these options leaves out. With other `--table` patterns than
     /// before, tables are chosen afresh by name.
     pub fn select(&mut self, selection: Selection, databases: &[Oid]) {

@@ -71,7 +71,7 @@ impl TableCheck {
         self.warnings.extend(self.row_matching.problem(table));
         self.load_problems().extend(select_list(catalog, table).err());
         let sent = match &mut self.clickhouse {
-            Some(review) => review.table(table, &mut self.stops),
+            Some(review) => review.table(catalog, table, &mut self.stops),
             None => table.columns.iter().collect(),
         };
         for column in sent.into_iter().filter(|column| column.codec.has_foreign()) {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use super::bindings::Bindings;
 use super::cell::Way;
 use super::inventory::{Column, Existing};
 use super::kind::Kind;
@@ -122,24 +123,28 @@ fn reserved_names(owner: &Table, columns: &[&TableColumn]) -> Problem {
 }
 
 impl Planner {
-    pub fn plan(&self, table: &Arc<Table>, existing: Option<&Existing>) -> Result<Layout, Problem> {
+    pub fn plan(
+        &self,
+        table: &Arc<Table>,
+        bindings: &Bindings,
+        existing: Option<&Existing>,
+    ) -> Result<Layout, Problem> {
         let owner = table.root.as_deref().unwrap_or(table);
-        let (source, nothing) = (owner.to_string(), TableSettings::default());
-        let settings = self.settings.tables.get(&source).unwrap_or(&nothing);
+        let (source, settings) = (owner.to_string(), &bindings.resolve(&self.settings, owner));
+        let partition_settings =
+            table.root.as_ref().map(|_| bindings.resolve(&self.settings, table));
         let refuse = |fault, remedy, object: &dyn Display| {
             Problem::new(fault, remedy).of(&owner.database, object, None)
         };
-        let place = |name: &String| {
-            let place = owner.columns.iter().position(|column| column.name == *name);
-            place.ok_or_else(|| {
-                refuse(
-                    "the [clickhouse] settings name a column that the table does not have",
-                    "Correct the settings",
-                    &format_args!("column {name} of {owner}"),
-                )
-            })
-        };
-        let mut key = settings.order_by.iter().map(place).collect::<Result<Vec<_>, _>>()?;
+        if let Some(name) = bindings.unknown_column(&self.settings, owner.id) {
+            return Err(refuse(
+                "the [clickhouse] settings name a column that the table does not have",
+                "Correct the settings",
+                &format_args!("column {name} of {owner}"),
+            ));
+        }
+        let place = |name: &String| owner.columns.iter().position(|column| column.name == *name);
+        let mut key: Vec<_> = settings.order_by.iter().filter_map(place).collect();
         if !key.is_empty() && owner.key.is_empty() {
             return Err(refuse(
                 "`order_by` needs a key that tells rows apart",
@@ -148,17 +153,20 @@ impl Planner {
             ));
         }
         key.extend(owner.key.iter().filter(|place| !key.contains(place)).collect::<Vec<_>>());
-        let chosen = settings.columns.iter().flatten().chain(settings.types.keys());
-        chosen.map(place).try_for_each(|found| found.map(|_| ()))?;
 
         let (mut fields, mut field_of) = (Vec::new(), vec![None; table.columns.len()]);
         let (mut key_fields, mut reserved) = (vec![0; key.len()], Vec::new());
         for (place, column) in owner.columns.iter().enumerate() {
             let in_key = key.iter().position(|&it| it == place);
-            if in_key.is_none()
-                && settings.columns.as_ref().is_some_and(|only| !only.contains(&column.name))
-            {
+            let is_withheld = |by: &TableSettings| in_key.is_none() && by.withholds(&column.name);
+            if is_withheld(settings) {
                 continue;
+            } else if partition_settings.as_ref().is_some_and(is_withheld) {
+                return Err(refuse(
+                    "a partition's [clickhouse] settings withhold a column that its partitioned table sends",
+                    "Leave it out with `columns` for the partitioned table too",
+                    &format_args!("column {} of {table}, in {owner}", column.name),
+                ));
             } else if is_reserved(&column.name) {
                 reserved.push(column);
             }

@@ -3,6 +3,7 @@
 //! Where WAL cannot say what a table should hold, or ClickHouse cannot get there exactly, the sink
 //! asks for the table to be loaded, and takes none of its changes until then.
 
+mod bindings;
 mod block;
 mod carry;
 mod cell;
@@ -32,6 +33,7 @@ pub use self::read_back::{ReadBack, Sent, Writer};
 pub use self::review::Review;
 pub use self::settings::{Settings, Url};
 use self::{
+    bindings::Bindings,
     block::{Block, Scratch},
     client::Client,
     ddl::Ddl,
@@ -40,13 +42,14 @@ use self::{
     sender::{Sender, Ticket},
 };
 use super::{Barrier, RowMatching, Sink};
+use crate::catalog::Catalog;
 use crate::decode::{ForeignPrinter, Row, Stamp, Table, TableId};
 use crate::error::{Context, Error, Result};
 use crate::runtime::Stop;
-use crate::stored::{self, Format};
+use crate::stored::{self, Format, since};
 use crate::wal::{Oid, SystemId};
 
-const STATE: Format = Format { name: "ClickHouse state", version: 1 };
+const STATE: Format = Format { name: "ClickHouse state", version: 2 };
 
 /// What a barrier saves.
 #[derive(Default, Serialize, Deserialize)]
@@ -58,6 +61,15 @@ struct State {
     members: BTreeMap<TableId, TableId>,
     /// A change to them shows in a table only once it is described.
     settings: String,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    bindings: Bindings,
+}
+
+impl State {
+    /// The tables whose rows have gone to the ClickHouse table of any such owner.
+    fn members_of(&self, is_owner: impl Fn(TableId) -> bool) -> Vec<TableId> {
+        self.members.iter().filter(|&(_, &owner)| is_owner(owner)).map(|(&id, _)| id).collect()
+    }
 }
 
 /// A source table that is ready to take rows.
@@ -144,15 +156,11 @@ impl ClickHouse {
         let saved = state.filter(|state| STATE.is_kind_of(state)).map(read_state).transpose()?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
         let mut state = saved.unwrap_or(State { loads, ..State::default() });
-        let settings_text = serde_json::to_string(settings).expect("settings are plain data");
-        let is_behind = |&(_, &owner): &(_, &TableId)| {
-            ddl.inventory.of(owner).map_or(ddl.inventory.applied_before(owner) == 0, |(_, note)| {
-                note.load > state.loads || settings_changed(&state.settings, settings, &note.source)
-            })
-        };
-        let wanted: BTreeSet<_> =
-            state.members.iter().filter(is_behind).map(|(&id, _)| id).collect();
-        (state.loads, state.settings) = (state.loads.max(loads), settings_text);
+        let wanted = BTreeSet::from_iter(state.members_of(|owner| match ddl.inventory.of(owner) {
+            Some((_, note)) => note.load > state.loads,
+            None => ddl.inventory.applied_before(owner) == 0,
+        }));
+        state.loads = state.loads.max(loads);
         let (home_database, widened) = (identity.home_database, Default::default());
         let (checked, leaves, filling, buffered_bytes, rewriting, warned, scratch) =
             Default::default();
@@ -203,6 +211,21 @@ impl ClickHouse {
         self.wanted.insert(id);
     }
 
+    /// Asks for a load of each table whose settings are not those of the last run.
+    fn adopt_settings(&mut self) {
+        let (settings, state) = (&self.planner.settings, &mut self.state);
+        if let Ok(saved) = serde_json::from_str::<Settings>(&state.settings) {
+            self.wanted.extend(state.members_of(|owner| {
+                let Some((_, note)) = self.ddl.inventory.of(owner) else { return false };
+                let mut entries = state.bindings.entries(owner).chain([note.source.as_str()]);
+                saved.views != settings.views
+                    || entries.any(|entry| saved.tables.get(entry) != settings.tables.get(entry))
+            }));
+        }
+        state.bindings.prune(settings);
+        state.settings = serde_json::to_string(settings).expect("settings are plain data");
+    }
+
     fn discard(&mut self, id: TableId) {
         if let Some(Leaf { block, ticket: Some(ticket), .. }) = self.leaves.remove(&id) {
             self.sender.cancel(ticket);
@@ -210,12 +233,6 @@ impl ClickHouse {
             self.buffered_bytes -= block.bytes;
         }
     }
-}
-
-fn settings_changed(saved: &str, settings: &Settings, source: &str) -> bool {
-    serde_json::from_str::<Settings>(saved).is_ok_and(|saved| {
-        saved.views != settings.views || saved.tables.get(source) != settings.tables.get(source)
-    })
 }
 
 fn read_state(state: &[u8]) -> Result<State> {
@@ -233,7 +250,23 @@ fn about<T>(table: &Table, result: Result<T>) -> Result<T> {
 }
 
 impl Sink for ClickHouse {
+    fn catalog_changed(&mut self, catalog: &Catalog, oids: &BTreeSet<Oid>) -> Vec<TableId> {
+        let rebound = self.state.bindings.update(&self.planner.settings, catalog, oids);
+        for owner in rebound.incomplete {
+            self.state
+                .members_of(|it| it == owner)
+                .into_iter()
+                .for_each(|id| self.ask_for_load(id));
+        }
+        rebound
+            .displaced
+            .into_iter()
+            .flat_map(|owner| self.state.members_of(|it| it == owner))
+            .collect()
+    }
+
     fn adopt(&mut self, followed: &BTreeSet<TableId>, loaded_databases: &[Oid]) {
+        self.adopt_settings();
         self.state.members.retain(|id, _| followed.contains(id));
         self.wanted.retain(|id| followed.contains(id));
         let unsent = followed.iter().filter(|id| !self.state.members.contains_key(id));

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::bindings::Bindings;
 use super::client::Client;
 use super::inventory::Inventory;
 use super::layout::{Layout, Planner};
 use super::settings::{Settings, Url};
 use super::structure::NAME_CLASH_REMEDY;
 use crate::advice::Problem;
+use crate::catalog::Catalog;
 use crate::decode::{Table, TableColumn};
 use crate::error::Result;
 use crate::runtime::Stop;
@@ -38,10 +40,13 @@ impl Review {
     /// Returns the columns that would be sent.
     pub fn table<'a>(
         &mut self,
+        catalog: &Catalog,
         table: &'a Arc<Table>,
         problems: &mut Vec<Problem>,
     ) -> Vec<&'a TableColumn> {
-        let layout = match self.planner.plan(table, None) {
+        let mut bindings = Bindings::default();
+        bindings.update(&self.planner.settings, catalog, &[table.id.oid].into());
+        let layout = match self.planner.plan(table, &bindings, None) {
             Ok(layout) => layout,
             Err(problem) => {
                 problems.push(problem);

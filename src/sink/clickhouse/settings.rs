@@ -109,7 +109,7 @@ impl Debug for Url {
 pub struct Settings {
     /// A database in which to keep a view of each table, without `FINAL` and walpump's columns.
     pub views: Option<String>,
-    /// By `schema.table`, which for partitions is their root's.
+    /// By the `schema.table` that a table has or had, which for partitions is their root's.
     pub tables: BTreeMap<String, TableSettings>,
 }
 
@@ -122,6 +122,17 @@ pub struct TableSettings {
     pub types: BTreeMap<String, TypeSetting>,
     /// The source's key is added to it.
     pub order_by: Vec<String>,
+}
+
+impl TableSettings {
+    pub(super) fn column_names(&self) -> impl Iterator<Item = &String> {
+        self.columns.iter().flatten().chain(self.types.keys()).chain(&self.order_by)
+    }
+
+    /// Whether a column that is not in the sort key is left out.
+    pub(super) fn withholds(&self, column: &String) -> bool {
+        self.columns.as_ref().is_some_and(|only| !only.contains(column))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, serde::Serialize)]

@@ -19,8 +19,8 @@ pub(super) const NAME_CLASH_REMEDY: &str = "Give one of them another `name` in t
 
 impl ClickHouse {
     fn try_plan(&self, table: &Arc<Table>) -> Result<Layout, Problem> {
-        self.planner
-            .plan(table, self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing))
+        let existing = self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing);
+        self.planner.plan(table, &self.state.bindings, existing)
     }
 
     fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
@@ -181,9 +181,9 @@ impl ClickHouse {
     fn former_holder(&self, layout: &Layout) -> Result<Option<TableId>> {
         let Some(holder) = self.ddl.holder(layout)? else { return Ok(None) };
         let is_followed = self.state.members.values().any(|&owner| owner == holder.owner);
-        if is_followed
-            && (holder.source != layout.source || holder.owner.database != layout.owner.database)
-        {
+        let is_taken_over = holder.source == layout.source
+            || self.state.bindings.share_entry(holder.owner, layout.owner);
+        if is_followed && !(is_taken_over && holder.owner.database == layout.owner.database) {
             return Err(Error::permanent(format!(
                 "{} and {} would both be the ClickHouse table {}. {NAME_CLASH_REMEDY}",
                 holder.source, layout.source, layout.name
@@ -194,6 +194,10 @@ impl ClickHouse {
 
     fn free_name(&mut self, layout: &Layout) -> Result<()> {
         let Some(holder) = self.former_holder(layout)? else { return Ok(()) };
+        if self.state.bindings.share_entry(holder, layout.owner) {
+            // A replay of the holder's earlier rows would claim the name back.
+            self.mark(holder, self.state.version)?;
+        }
         self.settle(holder)?;
         self.ddl.rename(holder, &name_aside(&layout.name, &format!("__former_{}", holder.oid)))
     }
@@ -260,9 +264,8 @@ impl ClickHouse {
     }
 
     pub(super) fn ask_for_owner(&mut self, layout: &Layout) {
-        let members = self.state.members.iter().filter(|&(_, &owner)| owner == layout.owner);
-        let ids: Vec<_> = members.map(|(&id, _)| id).chain([layout.table.id]).collect();
-        ids.into_iter().for_each(|id| self.ask_for_load(id));
+        let members = self.state.members_of(|owner| owner == layout.owner);
+        members.into_iter().chain([layout.table.id]).for_each(|id| self.ask_for_load(id));
     }
 
     pub(super) fn empty(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {

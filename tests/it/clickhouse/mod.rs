@@ -6,6 +6,7 @@ mod http;
 mod identity;
 pub mod oracle;
 mod proxy;
+mod renames;
 mod repack;
 mod settings;
 mod values;

@@ -28,7 +28,9 @@ fn a_table_of_another_access_method_is_named_and_left_out() {
              ALTER TABLE same SET ACCESS METHOD other; INSERT INTO same VALUES (5);
              ALTER TABLE odd SET ACCESS METHOD heap; INSERT INTO odd VALUES (6)",
         );
-        follower.catch_up().says("public.same (other), public.later (other)");
+        let ran = follower.catch_up().says("public.same (other), public.later (other)");
+        let ran = ran.says("public.later is not followed").says("public.same is not followed");
+        assert!(!ran.stderr.contains("unlogged"), "{}", ran.stderr);
         let expected = [
             "truncate same",
             "insert same 3",
@@ -65,7 +67,7 @@ fn an_exclusion_without_a_wildcard_stays_with_its_table() {
          ALTER TABLE new_root DETACH PARTITION leaf; CREATE TABLE later PARTITION OF new_root DEFAULT;
          ALTER TABLE wild_one RENAME TO tame; INSERT INTO tame VALUES (1)",
     );
-    run(&patterns[..4]);
+    run(&patterns[..4]).says("public.old is not followed, as an --exclude-table");
     let inserts = "INSERT INTO old VALUES (2); INSERT INTO moved.secret VALUES (0);
         INSERT INTO leaf VALUES (0); INSERT INTO new_root VALUES (0); INSERT INTO reopened VALUES (3)";
     source.sql(inserts);
