@@ -35,8 +35,9 @@ impl Table {
     pub(super) fn contradicted(&self, stamp: Option<Stamp>, cause: impl Display) -> Error {
         Error::permanent(format_args!(
             "{} contradicts the table's definition: {cause}. If the source still has such rows, \
-             correct them or the definition. Then run `walpump reload {self}` and start again",
-            self.place(None, stamp)
+             correct them or the definition. Then run {} and start again",
+            self.place(None, stamp),
+            self.full_name().reload_command()
         ))
     }
 }

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 
 use super::emit::{Step, Steps};
 use super::tables::Tables;
+use crate::advice::TableName;
 use crate::catalog::{Catalog, Change, FileRole, Hierarchy, Identity, Object, ObjectId, Relation};
 use crate::decode::{self, Table, TableId};
 use crate::error::{Error, Result};
@@ -43,6 +44,9 @@ fn keyed_from(
     match (before.map(|table| &table.relation), after) {
         (Some(old), Some(new)) if (&old.key, old.identity) == (&new.key, new.identity) => Lsn::NONE,
         (None, Some(new)) if new.identity == Identity::Nothing && new.key.is_empty() => Lsn::NONE,
+        (None, Some(new)) if new.identity == Identity::Nothing && new.has_deferrable_key() => {
+            Lsn::NONE
+        }
         (None, Some(new)) if new.identity != Identity::Full => named(new.key_index),
         _ => named(oid),
     }
@@ -151,13 +155,11 @@ impl Fence<'_> {
         };
         let catalog = tables.catalog(self.committed.outcome.database);
         let stop = |oid: Oid, why: &str| {
-            let before = changed[&oid].before.as_ref().map(ToString::to_string);
-            let name = catalog.name(oid).map(|(schema, name)| format!("{schema}.{name}"));
-            Err(self.ambiguous(
-                &name.or(before).unwrap_or_else(|| oid.to_string()),
-                record.lsn,
-                why,
-            ))
+            let database = &catalog.database.name;
+            let now = catalog.name(oid).map(|(schema, name)| TableName { database, schema, name });
+            let before = changed[&oid].before.as_deref().map(Table::full_name);
+            let unnamed = TableName { database, schema: "?", name: &oid.to_string() };
+            Err(self.ambiguous(now.or(before).unwrap_or(unnamed), record.lsn, why))
         };
         let is_followed = |oid: Oid, it: &Changed| {
             let id = TableId { database: catalog.database.oid, oid };
@@ -210,15 +212,16 @@ impl Fence<'_> {
         }
     }
 
-    fn ambiguous(&self, table: &str, lsn: Lsn, why: &str) -> Error {
+    fn ambiguous(&self, table: TableName<'_>, lsn: Lsn, why: &str) -> Error {
         let Self { committed, cause, .. } = self;
         let first_touch = committed.transaction.boundaries.first().map_or(lsn, |it| it.first_touch);
         Error::permanent(format!(
             "the shape of {table} is ambiguous from {first_touch} to {}, in transaction {}, and the \
              row at {lsn} cannot be read with its shape at commit: {why}. There is no timeline \
-             because {cause}. Nothing of that transaction was emitted. Run `walpump reload {table}` \
-             and start again",
-            committed.span.start, committed.outcome.xid
+             because {cause}. Nothing of that transaction was emitted. Run {} and start again",
+            committed.span.start,
+            committed.outcome.xid,
+            table.reload_command()
         ))
     }
 }

@@ -112,7 +112,9 @@ impl Drain<'_> {
     fn deliverer(&self, log: DescriptorLog, path: &Path, input: &WalDir) -> Result<Deliverer> {
         let (name, start, covered) = (path.display(), input.start(), log.head().covered());
         if log.header.cluster != input.cluster() {
-            return Err(Error::permanent(format!("{name} is of another cluster than this WAL")));
+            return Err(Error::permanent(format!(
+                "{name} is of another cluster than this WAL. Take the descriptor log of a run on this WAL's cluster"
+            )));
         } else if start > covered {
             return Err(Error::permanent(format!(
                 "{name} ends at {covered}, and the WAL starts at {start}: tables may have changed in \

@@ -262,8 +262,9 @@ impl<'a> Stream<'a> {
         }
         Error::permanent(format!(
             "the source no longer has the WAL from {} on, which walpump needs to reach {}: {error}. \
-             Slot {} was dropped or invalidated. Copy the missing segments back into the source's \
-             pg_wal, or run `walpump remove` and start afresh, which loads every table again",
+             Slot {} was dropped or invalidated. Stop the source, copy the missing segments back \
+             into its pg_wal and start it: while it runs, it refuses segments that it has removed. \
+             Or run `walpump remove` and start afresh, which loads every table again",
             self.next, self.flush, self.slot
         ))
     }

@@ -220,7 +220,7 @@ fn a_row_that_contradicts_its_shape_stops_the_run_until_a_reload() {
         open.run("COMMIT");
         for _ in 0..2 {
             let stopped = follower.command().option("--until-lsn", "current").run().exits_with(3);
-            stopped.says("public.t").says(" at 0/").says(cause).says("`walpump reload public.t`");
+            stopped.says("public.t").says(" at 0/").says(cause).says("`walpump reload public.t ");
             assert_eq!(follower.changes().row_summaries(), rows_before);
         }
         source.sql(afterwards);

@@ -1,12 +1,17 @@
 //! Each remedy that a stop with status 3 gives is followed to the letter, and the run goes on.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use super::{backquoted, paste_command, paste_sql, status, with_config};
 use crate::clickhouse::follow;
 use crate::clickhouse::oracle::assert_equal;
-use crate::support::{ClickHouse, Follower, Outcome, Source, Walpump, newest, stdout_of};
+use crate::recovery::small_segments;
+use crate::support::{
+    ClickHouse, Follower, Outcome, Scratch, Source, Stop, Walpump, each_major, files_in, newest,
+    stdout_of,
+};
 
 fn run(follower: &Follower) -> Walpump {
     follower.command().option("--until-lsn", "current")
@@ -199,4 +204,67 @@ fn a_type_that_cannot_be_printed_or_loaded_goes_on_once_that_is_mended() {
     source.sql("ALTER TABLE u ALTER v TYPE text");
     follower.catch_up();
     follower.assert_equals_source();
+}
+
+#[test]
+fn wal_that_is_gone_is_copied_back_or_the_state_is_removed() {
+    each_major(|major| {
+        let source = small_segments(major).setting("max_slot_wal_keep_size", "1MB").start();
+        source.sql("CREATE TABLE t (id int PRIMARY KEY)");
+        let (follower, archive) = (Follower::to_file(&source).with_load(), Scratch::new());
+        follower.catch_up();
+        let wal = source.data_dir().join("pg_wal");
+        let lose_wal = || {
+            source.sql(&"INSERT INTO t SELECT count(*) FROM t; SELECT pg_switch_wal();".repeat(6));
+            stdout_of(Command::new("cp").arg("-a").arg(wal.join(".")).arg(archive.path()));
+            source.sql("CHECKPOINT; CHECKPOINT");
+            stop(&follower, "Stop the source, copy the missing segments back")
+        };
+        lose_wal();
+        source.stop(Stop::Fast);
+        stdout_of(Command::new("cp").arg("-an").arg(archive.join(".")).arg(&wal));
+        source.start();
+        follower.catch_up();
+        assert_eq!(follower.changes().only(|line| line.op() == "insert").lines.len(), 6);
+
+        paste_command(&lose_wal(), "walpump remove");
+        follower.catch_up();
+        follower.assert_equals_source();
+    });
+}
+
+#[test]
+fn a_dropped_database_is_removed_although_the_url_names_it() {
+    let source = Source::new(newest());
+    source.sql("CREATE DATABASE brief");
+    let follower = Follower::new(&source, "null").with_url(source.url_for("brief"));
+    let running = follower.spawn();
+    source.sql("DROP DATABASE brief WITH (FORCE)");
+    paste_command(&running.wait().exits_with(3).says("was dropped").stderr, "walpump remove");
+    assert_eq!(source.sql(super::SLOTS), "0");
+}
+
+#[test]
+fn a_drain_goes_on_once_its_segments_are_as_advised() {
+    let demo = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/demo"));
+    let dir = Scratch::new();
+    stdout_of(Command::new("cp").arg("-r").arg(demo.join(".")).arg(dir.path()));
+    let [first, second, third, log] = &files_in(&dir)[..] else { panic!("the demo has changed") };
+    let drain = || Walpump::new("drain").arg(dir.path()).option("--descriptors", log).run();
+    let whole = drain().succeeds().stdout;
+    let spoil = |file: &Path| fs::write(file, [0xA5; 100]).unwrap();
+    let remove = |file: &Path| fs::remove_file(file).unwrap();
+    let damages: [(&Path, &dyn Fn(&Path), _); 4] = [
+        (first, &spoil, "good copy"),
+        (third, &spoil, "good copy"),
+        (second, &remove, "Restore"),
+        (log, &spoil, "descriptors.log"),
+    ];
+    for (file, damage, remedy) in damages {
+        let intact = fs::read(file).unwrap();
+        damage(file);
+        drain().exits_with(3).says(remedy);
+        fs::write(file, intact).unwrap();
+        assert_eq!(drain().succeeds().stdout, whole);
+    }
 }
