@@ -262,10 +262,9 @@ impl DescriptorLog {
 
     /// Notes the transactions that were open when a segment began.
     pub fn note_open(&self, start: Lsn, xids: Vec<Xid>) -> Result<()> {
-        let mut head = self.head();
-        // The decoder may be ahead of the boundaries, which an entry at `start` would claim to cover.
-        let at = head.covered;
-        head.append(Entry { at, database: Oid::NONE, event: Event::OpenAtSegment { start, xids } })
+        // It has no position, which would claim that the boundaries up to there are decided.
+        let event = Event::OpenAtSegment { start, xids };
+        self.head().append(Entry { at: Lsn::NONE, database: Oid::NONE, event })
     }
 
     pub fn take_feed(&self, into: &mut VecDeque<Entry>) {

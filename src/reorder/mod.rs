@@ -219,16 +219,15 @@ impl Reorder {
             let level = level::below_logical(record.main).map_err(malformed)?;
             return level.map_or(Ok(true), |level| committer.low_wal_level(head.span, level));
         }
-        self.time = Fields(record.main).take().map_err(malformed)?;
+        let outcome =
+            Outcome::parse(self.major, head.xid, head.info, record.main).map_err(malformed)?;
+        self.time = outcome.time;
         let is_commit = matches!(head.kind, Kind::COMMIT | Kind::COMMIT_PREPARED);
-        let major = self.major;
-        let outcome = || Outcome::parse(major, head.xid, head.info, record.main).map_err(malformed);
         let partial = match self.earlier.is_some() && is_commit {
-            true => self.judge_partial(&outcome()?, head.span, batch)?,
+            true => self.judge_partial(&outcome, head.span, batch)?,
             false => None,
         };
         let Some(transaction) = self.open.get_mut(&record.top) else { return Ok(true) };
-        let outcome = outcome()?;
         if is_commit {
             let committed = Committed { outcome, span: head.span, transaction, partial, batch };
             if !committer.commit(committed)? {
