@@ -32,7 +32,8 @@ fn settings_stay_with_a_table_and_pass_to_one_that_takes_its_name() {
     const ENTRIES: &str =
         "'public.users' = { name = 'people', columns = ['n'], types = { n = 'UInt8' } }
         's.cards'.columns = ['n']\n'public.scratch'.columns = ['n']\n";
-    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    let source = Source::builder(newest()).setting("wal_keep_size", "1GB").start();
+    let server = ClickHouse::new();
     source.sql(
         "CREATE TABLE users (id int PRIMARY KEY, n int NOT NULL, ssn text DEFAULT 'secret');
          CREATE SCHEMA s; CREATE TABLE s.cards (LIKE users INCLUDING ALL);
@@ -41,6 +42,7 @@ fn settings_stay_with_a_table_and_pass_to_one_that_takes_its_name() {
     );
     let follower = follow(&source, &server);
     run_with(&follower, ENTRIES).succeeds();
+    let outdated = follower.twin().with_load();
     source.sql(
         "ALTER TABLE users RENAME TO old; UPDATE old SET n = 2; ALTER SCHEMA s RENAME TO moved;
          ALTER TABLE scratch RENAME TO kept; ALTER TABLE kept SET LOGGED",
@@ -60,8 +62,11 @@ fn settings_stay_with_a_table_and_pass_to_one_that_takes_its_name() {
         "BEGIN; ALTER TABLE users RENAME TO spare; ALTER TABLE old RENAME TO users;
          ALTER TABLE spare RENAME TO old; COMMIT; UPDATE users SET n = 5",
     );
-    run_with(&follower, ENTRIES).succeeds();
-    assert_eq!(["people", "old"].map(|table| shown(&server, table)), ["id,n 1,5", "id,n 4,4"]);
+    // The second replays all of these renames over tables that have had them.
+    for follower in [&follower, &outdated] {
+        run_with(follower, ENTRIES).succeeds();
+        assert_eq!(["people", "old"].map(|table| shown(&server, table)), ["id,n 1,5", "id,n 4,4"]);
+    }
     server.assert_reloads_were_allowed();
     for table in ["public.users", "public.old", "public.cards"] {
         server.allow_reloads(table, 1);
