@@ -9,10 +9,9 @@ use super::tables::{Tables, Target, is_visible};
 use crate::catalog::{Change, Identity, RelationKind};
 use crate::decode::{NewRow, Op, Row, Stamp, Table, TableId, Toast};
 use crate::error::{Error, Result};
-use crate::pgwire::quote_ident;
 use crate::reorder::{Committed, RowRecord};
 use crate::runtime::Stop;
-use crate::sink::Sink;
+use crate::sink::{RowMatching, Sink};
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::heap::{self, OldRow, RowChange};
 use crate::wal::record::items;
@@ -69,7 +68,7 @@ impl Output {
         old: OldRow<'_>,
     ) -> Result<()> {
         if table.relation.identity == Identity::Nothing && matches!(op, Op::Update | Op::Delete) {
-            self.warn_of_identity(table);
+            self.warn_of_nameless_change(table);
         }
         table.check_old_row(op, old, stamp)?;
         self.rows += 1;
@@ -134,21 +133,28 @@ impl Output {
         self.sink.commit().map(|()| self.rows - before)
     }
 
+    /// A sink that matches rows by key warns by itself, as it knows what that costs it.
     #[cold]
+    fn warn_of_nameless_change(&mut self, table: &Table) {
+        if self.sink.row_matching() == RowMatching::LoggedColumns
+            && !self.warned_of_identity.contains(&table.id)
+        {
+            self.warn_of_identity(table);
+        }
+    }
+
     fn warn_of_identity(&mut self, table: &Table) {
-        if self.warned_of_identity.insert(table.id) {
-            let name = format!("{}.{}", quote_ident(&table.schema), quote_ident(&table.name));
-            eprintln!(
-                "walpump: warning: {table} has no replica identity, so its updates and deletes do \
-                 not say which row they change. Give it a primary key, or run: \
-                 ALTER TABLE {name} REPLICA IDENTITY FULL;"
-            );
+        if let Some(problem) = self.sink.row_matching().problem(table) {
+            eprintln!("walpump: warning: {problem}");
+            self.warned_of_identity.insert(table.id);
         }
     }
 }
 
 fn damaged(lsn: Lsn, why: impl std::fmt::Display) -> Error {
-    Error::permanent(format!("the row record at {lsn} is damaged: {why}"))
+    Error::permanent(format!(
+        "the row record at {lsn} is damaged: {why}. Run `walpump remove` and start afresh"
+    ))
 }
 
 pub(super) struct Emitter<'a> {
@@ -158,6 +164,8 @@ pub(super) struct Emitter<'a> {
     steps: Steps,
     /// The tables that are new, have changed name or shape, or were loaded.
     altered: BTreeSet<Oid>,
+    /// The changed tables whose rows the sink could match before.
+    had_identity: BTreeSet<Oid>,
     /// The files whose rows were emitted as a load.
     loaded_files: BTreeSet<Oid>,
     /// A table may have been made unlogged, emptied and logged again between two boundaries.
@@ -171,10 +179,10 @@ impl<'a> Emitter<'a> {
         committed: Committed<'a>,
         steps: Steps,
     ) -> Self {
-        let (altered, loaded_files) = Default::default();
+        let (altered, had_identity, loaded_files) = Default::default();
         let mut boundaries = committed.transaction.boundaries.iter();
         let was_unlogged = boundaries.any(|boundary| boundary.changes.created_unlogged_file);
-        Self { tables, output, committed, steps, altered, loaded_files, was_unlogged }
+        Self { tables, output, committed, steps, altered, had_identity, loaded_files, was_unlogged }
     }
 
     pub fn run(mut self, stop: &Stop) -> Result<()> {
@@ -196,6 +204,13 @@ impl<'a> Emitter<'a> {
         }
         for oid in std::mem::take(&mut self.altered) {
             self.conclude(self.id(oid), self.stamp(end))?;
+        }
+        // Only at the commit, as a transaction may drop a key and add another.
+        for oid in std::mem::take(&mut self.had_identity) {
+            let id = self.id(oid);
+            if self.tables.follows(id) {
+                self.output.warn_of_identity(&*self.tables.table(id)?);
+            }
         }
         self.output.toast.clear();
         self.output.sink.commit()
@@ -366,6 +381,9 @@ impl<'a> Emitter<'a> {
 
     fn alter(&mut self, old: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         let new = self.tables.table(old.id)?;
+        if self.output.sink.row_matching().problem(old).is_none() {
+            self.had_identity.insert(old.id.oid);
+        }
         if old.root.as_ref().map(|root| root.id) != new.root.as_ref().map(|root| root.id) {
             self.output.sink.change_root(old, &new, stamp)?;
         }

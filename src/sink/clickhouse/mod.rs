@@ -240,7 +240,7 @@ fn read_state(state: &[u8]) -> Result<State> {
     frames.take().map_err(|_| {
         Error::permanent(
             "the sink's state in the checkpoint is damaged. Restore the state directory, or run \
-         `walpump remove` and start afresh",
+             `walpump remove` and start afresh",
         )
     })
 }

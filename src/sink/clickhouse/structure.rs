@@ -24,7 +24,7 @@ impl ClickHouse {
     }
 
     fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
-        self.try_plan(table).map_err(Error::permanent)
+        Ok(self.try_plan(table)?)
     }
 
     /// No remedy on the source changes a shape that is in WAL already. So one that ClickHouse cannot
@@ -353,7 +353,7 @@ impl ClickHouse {
         }
         let mut layout = self.plan(table)?;
         if stamp.is_none() {
-            layout.require_identity_for_order_by().map_err(Error::permanent)?;
+            layout.require_identity_for_order_by()?;
         }
         if layout.is_partition() {
             layout = self.align_root(table, applied_before)?;

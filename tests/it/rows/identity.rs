@@ -59,7 +59,7 @@ fn lines_name_their_row_and_never_lose_a_large_value() {
         let warnings: Vec<_> =
             stderr.lines().filter(|it| it.contains("replica identity")).collect();
         assert_eq!(warnings.len(), 1, "{stderr}");
-        source.sql(warnings[0].split_once("run: ").unwrap().1);
+        source.sql(stderr.lines().find(|it| it.starts_with("    ALTER TABLE")).unwrap());
         source.sql(r#"DELETE FROM "no ""key" WHERE v = 'c'"#);
         assert!(!follower.catch_up().stderr.contains("replica identity"));
 
