@@ -283,8 +283,8 @@ impl<'a> View<'a> {
         self.get(*id) != object.as_ref()
     }
 
-    /// Adds the known objects among `changes` that `accept` takes. Returns whether new tables may
-    /// be among the others.
+    /// Adds the known objects among `changes` that `accept` takes. Returns whether the others may
+    /// lead to a table: a new one, or the owner of a TOAST table or an index.
     fn suspect(
         &self,
         changes: &Changes,
@@ -303,7 +303,7 @@ impl<'a> View<'a> {
             }
         }
         wanted.labels.extend(&changes.labels);
-        changes.created_file
+        changes.created_file || changes.edited_index
     }
 }
 

@@ -43,7 +43,6 @@ fn keyed_from(
     let named = |oid| last_named.get(&oid).copied().unwrap_or(Lsn::NONE);
     match (before.map(|table| &table.relation), after) {
         (Some(old), Some(new)) if (&old.key, old.identity) == (&new.key, new.identity) => Lsn::NONE,
-        (None, Some(new)) if new.identity == Identity::Nothing && new.key.is_empty() => Lsn::NONE,
         (None, Some(new)) if new.identity == Identity::Nothing && new.has_deferrable_key() => {
             Lsn::NONE
         }

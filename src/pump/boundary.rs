@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::stored::since;
 use crate::wal::{Lsn, Oid, Xid};
 
 /// The catalog objects that a transaction may have changed.
@@ -17,6 +18,9 @@ pub struct Changes {
     pub created_file: bool,
     /// Some may have been unlogged for a while, and changed without a trace in WAL.
     pub created_unlogged_file: bool,
+    /// Some are indexes that changed without their table being named, and may have become its key.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub edited_index: bool,
 }
 
 impl Changes {
@@ -35,6 +39,7 @@ impl Changes {
         self.labels.extend(&other.labels);
         self.created_file |= other.created_file;
         self.created_unlogged_file |= other.created_unlogged_file;
+        self.edited_index |= other.edited_index;
     }
 }
 

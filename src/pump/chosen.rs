@@ -87,7 +87,10 @@ impl Chosen {
             match object {
                 Invalidated::Relation(oid) => _ = named.insert((database, oid)),
                 Invalidated::PartitionKey(oid) => partitioned.push((database, oid)),
-                Invalidated::Type(_) | Invalidated::Schema(_) | Invalidated::EnumLabel(_) => {}
+                Invalidated::Index(_)
+                | Invalidated::Type(_)
+                | Invalidated::Schema(_)
+                | Invalidated::EnumLabel(_) => {}
             }
         }
         // A new partition that is itself partitioned has no file to show it.

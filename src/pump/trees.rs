@@ -49,6 +49,19 @@ impl Tree {
         }
     }
 
+    /// Whether the messages name only older indexes, as those of an `UPDATE` of `pg_index` do.
+    fn edits_indexes(&self, major: Major, messages: Invalidations<'_>) -> bool {
+        let (mut indexes, mut relations) = (BTreeSet::new(), BTreeSet::new());
+        for (_, object) in messages.objects(major) {
+            match object {
+                Invalidated::Index(oid) if !self.owned.contains(&oid) => _ = indexes.insert(oid),
+                Invalidated::Relation(oid) => _ = relations.insert(oid),
+                _ => {}
+            }
+        }
+        !indexes.is_empty() && indexes == relations
+    }
+
     fn boundary(&mut self, kind: BoundaryKind, top: Xid, at: Lsn, changes: Changes) -> Boundary {
         let Self { database, first_touch, .. } = *self;
         let copied_files = std::mem::take(&mut self.copied_files);
@@ -158,6 +171,7 @@ impl Trees {
         // update `pg_class` in place.
         let may_alter =
             std::mem::take(&mut tree.command_wrote) && !messages.include_statistics(major);
+        tree.fresh.edited_index |= may_alter && tree.edits_indexes(major, messages);
         for (database, object) in messages.objects(major) {
             tree.database = database;
             match object {
@@ -177,7 +191,7 @@ impl Trees {
                 Invalidated::Type(oid) => _ = tree.fresh.types.insert(oid),
                 Invalidated::Schema(oid) => _ = tree.fresh.schemas.insert(oid),
                 Invalidated::EnumLabel(oid) => _ = tree.fresh.labels.insert(oid),
-                Invalidated::PartitionKey(_) => {}
+                Invalidated::Index(_) | Invalidated::PartitionKey(_) => {}
             }
         }
     }

@@ -14,6 +14,7 @@ pub enum Major {
 
 /// Ids of catalog caches. All but `statistics` are keyed by an object's OID.
 pub struct Caches {
+    pub indexes: i8,
     pub labels: i8,
     pub schemas: i8,
     pub partition_keys: i8,
@@ -52,12 +53,22 @@ impl Major {
 
     pub fn caches(self) -> Caches {
         match self {
-            Self::V15 | Self::V16 | Self::V17 => {
-                Caches { labels: 23, schemas: 36, partition_keys: 43, statistics: 63, types: 80 }
-            }
-            Self::V18 => {
-                Caches { labels: 23, schemas: 38, partition_keys: 45, statistics: 65, types: 82 }
-            }
+            Self::V15 | Self::V16 | Self::V17 => Caches {
+                indexes: 32,
+                labels: 23,
+                schemas: 36,
+                partition_keys: 43,
+                statistics: 63,
+                types: 80,
+            },
+            Self::V18 => Caches {
+                indexes: 34,
+                labels: 23,
+                schemas: 38,
+                partition_keys: 45,
+                statistics: 65,
+                types: 82,
+            },
         }
     }
 

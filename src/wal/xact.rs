@@ -94,6 +94,8 @@ struct Message {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Invalidated {
     Relation(Oid),
+    /// Its row in `pg_index`.
+    Index(Oid),
     Type(Oid),
     Schema(Oid),
     EnumLabel(Oid),
@@ -125,6 +127,7 @@ impl<'a> Invalidations<'a> {
         items::<Message>(self.0).filter_map(move |message| {
             let object = match message.cache {
                 RELATION_CACHE => Invalidated::Relation(Oid(message.key)),
+                cache if cache == caches.indexes => Invalidated::Index(unhash(message.key)),
                 cache if cache == caches.types => Invalidated::Type(unhash(message.key)),
                 cache if cache == caches.schemas => Invalidated::Schema(unhash(message.key)),
                 cache if cache == caches.labels => Invalidated::EnumLabel(unhash(message.key)),

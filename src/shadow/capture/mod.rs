@@ -25,10 +25,13 @@ const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = for
     SET enable_memoize = off; SET lock_timeout = '1s'";
 const SET_WRITERS: &str = "SELECT set_config('walpump.xids', $1, true)";
 const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
-/// A TOAST table can get a new file by itself, and no invalidation then names its table.
-const TOAST_OWNERS: &str = "SELECT refobjid FROM pg_depend
+/// A TOAST table or an index can change by itself, and no invalidation then names its table.
+const OWNERS: &str = "SELECT refobjid FROM pg_depend
     WHERE classid = 1259 AND objid = ANY ($1) AND deptype = 'i' AND refobjid >= 16384
-    AND (SELECT relkind = 't' AND relpersistence = 'p' FROM pg_class WHERE oid = objid)";
+    AND (SELECT relkind = 't' AND relpersistence = 'p' FROM pg_class WHERE oid = objid)
+    UNION ALL SELECT indrelid FROM pg_index
+    WHERE indexrelid = ANY ($1) AND (indisprimary OR indisreplident) AND indrelid >= 16384
+    AND (SELECT relkind <> 't' AND relpersistence = 'p' FROM pg_class WHERE oid = indrelid)";
 const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding(),
     current_setting('server_version_num')::int / 10000
     FROM pg_database WHERE datname = current_database()";
@@ -175,9 +178,9 @@ impl Capture {
             (types::LABELS, &types),
             (types::TYPES_OF_LABELS, &wanted.labels),
             (SCHEMAS, &schemas),
-            (TOAST_OWNERS, &wanted.tables),
+            (OWNERS, &wanted.tables),
         ];
-        let [classes, keys, columns, types, labels, labelled, schemas, toast_owners] =
+        let [classes, keys, columns, types, labels, labelled, schemas, owners] =
             self.select(statements, &reading.writers)?;
 
         let (charset, mut read) = (&reading.database.charset, Vec::new());
@@ -206,8 +209,8 @@ impl Capture {
         }
 
         let labelled = labelled.iter().map(|row| row.get(0).map(ObjectId::Type));
-        let toast_owners = toast_owners.iter().map(|row| row.get(0).map(ObjectId::Relation));
-        let mut next = labelled.chain(toast_owners).collect::<Result<Vec<_>, _>>()?;
+        let owners = owners.iter().map(|row| row.get(0).map(ObjectId::Relation));
+        let mut next = labelled.chain(owners).collect::<Result<Vec<_>, _>>()?;
         for (id, object) in read {
             next.extend(object.references());
             if is_builtin(id) {

@@ -13,7 +13,7 @@ use crate::support::{
 };
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, a text, b text);";
-const AFRESH: &str = "`walpump remove` and start afresh";
+const AFRESH: &str = "` and start afresh";
 
 fn keeping_wal(major: Major) -> Source {
     Source::builder(major).setting("wal_keep_size", "1GB").start()

@@ -4,7 +4,9 @@ use walpump::wal::Major;
 
 use super::attached;
 use crate::clickhouse::{follow, oracle};
-use crate::support::{ClickHouse, Follower, Source, Walpump, each_major, newest, wait_until};
+use crate::support::{
+    ClickHouse, Follower, Source, Walpump, each_major, newest, releases, wait_until,
+};
 
 /// Stored out of line, as it does not compress.
 const LARGE: &str = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 400) g)";
@@ -95,6 +97,7 @@ fn each_change_that_takes_no_exclusive_lock_is_followed() {
 
         source.sql("REINDEX TABLE CONCURRENTLY rebuilt");
         source.sql(&set_valid("rebuilt_pkey", false));
+        source.sql(&set_valid("rebuilt_pkey", true));
         source.sql("INSERT INTO rebuilt VALUES (1); DELETE FROM rebuilt");
 
         source.sql(
@@ -121,7 +124,12 @@ fn each_change_that_takes_no_exclusive_lock_is_followed() {
             "delete renamed old 1,a",
         ];
         assert_eq!(story(&follower, "edited"), expected);
-        let expected = ["rebuilt key [] null", "insert rebuilt 1", "delete rebuilt"];
+        let expected = [
+            "rebuilt key [] null",
+            "rebuilt key [id] null",
+            "insert rebuilt 1",
+            "delete rebuilt old 1",
+        ];
         assert_eq!(story(&follower, "rebuilt"), expected);
         let part = follower.changes().of("part").only(|line| line.op() == "schema").lines;
         assert_eq!(Vec::from_iter(part.iter().map(|it| it["root"].is_null())), [false, true]);
@@ -246,9 +254,29 @@ fn no_kind_of_analyze_or_vacuum_costs_a_hold() {
         source.sql(
             "ANALYZE whole, parent, empty; DELETE FROM whole WHERE id > 9; VACUUM (FREEZE, ANALYZE);
              BEGIN; CREATE TEMP TABLE scratch (id int PRIMARY KEY, v text); ANALYZE empty, scratch, whole;
-             ALTER TABLE scratch ADD w int; INSERT INTO child VALUES (2); ANALYZE parent; COMMIT",
+             ALTER TABLE scratch ADD w int; CREATE INDEX ON scratch (v); CLUSTER scratch USING scratch_pkey;
+             INSERT INTO child VALUES (2); ANALYZE parent; COMMIT;
+             UPDATE scratch SET w = 1; CREATE INDEX ON scratch (w); REINDEX TABLE scratch; TRUNCATE scratch",
         );
         follower.catch_up();
         assert_eq!(follower.report()["holds"], 0);
     });
+}
+
+#[test]
+fn an_edit_that_the_first_release_missed_is_read_after_a_grant() {
+    let source = Source::new(newest());
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v text NOT NULL)");
+    let follower = Follower::to_file(&source).with_load();
+    let released = follower.with_run_options(Walpump::released(releases().next().unwrap(), "run"));
+    let mut released = released.option("--until-lsn", "current");
+    released.run().succeeds();
+    source.sql(&edit_column("t", "v", "attnotnull = false"));
+    released.run().succeeds();
+    source.sql("INSERT INTO t VALUES (1, NULL)");
+    follower.command().option("--until-lsn", "current").run().exits_with(3).says("is NOT NULL");
+    source.sql("GRANT SELECT ON t TO postgres");
+    Walpump::new("reload").arg("public.t").option("--state", follower.state()).run().succeeds();
+    follower.catch_up();
+    follower.assert_equals_source();
 }
