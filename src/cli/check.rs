@@ -97,8 +97,7 @@ impl Args {
         match sink {
             SinkName::ClickHouse(url, settings) => {
                 let home = home_database(source, &self.follow.databases(source), &facts.databases);
-                let mut review = Review::new(settings, facts.cluster.system, home);
-                review.read_tables(url)?;
+                let review = Review::new(url, settings, facts.cluster.system, home)?;
                 print(&format!("ok: ClickHouse answers at {url}\n"))?;
                 return Ok(Some(review));
             }

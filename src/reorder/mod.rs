@@ -208,7 +208,10 @@ impl Reorder {
     ) -> Result<bool> {
         let head = &record.head;
         let malformed = |why: Malformed| {
-            Error::permanent(format!("malformed record at {}: {why}", head.span.start))
+            Error::permanent(format!(
+                "malformed record at {}: {why}. Run `walpump remove` and start afresh",
+                head.span.start
+            ))
         };
         self.position = head.span.start;
         self.cross_segments(self.position, committer)?;

@@ -124,6 +124,22 @@ pub fn staging_name(TableId { database, oid }: TableId) -> String {
     format!("{STAGING_PREFIX}{database}_{oid}")
 }
 
+pub const FOREIGN_TABLE_REMEDY: &str =
+    "Rename or drop it, or give the source table another `name` in the [clickhouse] settings";
+
+pub fn require_own_database(views: Option<&str>, client: &Client) -> Result<()> {
+    match views == Some(&client.url.database) {
+        true => Err(Error::usage("the views need a database of their own")),
+        false => Ok(()),
+    }
+}
+
+/// A query for the names of what else is in the views' database.
+pub fn foreign_views(database: &str) -> String {
+    let database = sql::text(database);
+    format!("SELECT name FROM system.tables WHERE database = {database} AND comment != 'walpump'")
+}
+
 pub struct Ddl {
     pub client: Client,
     pub inventory: Inventory,
@@ -140,9 +156,7 @@ impl Ddl {
             name: String,
             engine: String,
         }
-        if views.as_ref() == Some(&client.url.database) {
-            return Err(Error::usage("the views need a database of their own"));
-        }
+        require_own_database(views.as_deref(), &client)?;
         let databases: Vec<Database> =
             client.persist(|_| client.rows("SELECT name, engine FROM system.databases"))?;
         let engine = |name: &String| {
@@ -292,8 +306,7 @@ impl Ddl {
     fn foreign(&self, name: &str) -> Error {
         Error::permanent(format!(
             "ClickHouse already has a table {name} that walpump did not make for this cluster, and \
-             will not touch. Rename or drop it, or give the source table another `name` in the \
-             [clickhouse] settings"
+             will not touch. {FOREIGN_TABLE_REMEDY}"
         ))
     }
 
@@ -355,11 +368,7 @@ impl Ddl {
     /// The view's qualified name, if there are views.
     fn own_view(&self, name: &str) -> Result<Option<String>> {
         let Some(database) = &self.views else { return Ok(None) };
-        let others = format!(
-            "SELECT 1 FROM system.tables WHERE database = {} AND name = {} AND comment != 'walpump'",
-            sql::text(database),
-            sql::text(name)
-        );
+        let others = format!("{} AND name = {}", foreign_views(database), sql::text(name));
         match self.client.persist(|_| self.client.run(&others))?.is_empty() {
             true => Ok(Some(format!("{}.{}", sql::name(database), sql::name(name)))),
             false => Err(self.foreign(&format!("{database}.{name}"))),

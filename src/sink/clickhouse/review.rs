@@ -1,11 +1,12 @@
 //! Finds what would stop the sink from taking the source's tables. Changes nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::bindings::Bindings;
 use super::client::Client;
-use super::inventory::Inventory;
+use super::ddl::{FOREIGN_TABLE_REMEDY, foreign_views, require_own_database};
+use super::inventory::{Existing, Inventory};
 use super::layout::{Layout, Planner};
 use super::settings::{Settings, Url};
 use super::structure::NAME_CLASH_REMEDY;
@@ -20,21 +21,32 @@ pub struct Review {
     planner: Planner,
     system: SystemId,
     inventory: Inventory,
+    foreign_views: BTreeSet<String>,
     /// The first table that wanted each name.
     named: BTreeMap<String, Layout>,
 }
 
 impl Review {
     /// Tables of `home_database` get no prefix.
-    pub fn new(settings: &Settings, system: SystemId, home_database: Oid) -> Self {
+    pub fn new(
+        url: &Url,
+        settings: &Settings,
+        system: SystemId,
+        home_database: Oid,
+    ) -> Result<Self> {
+        #[derive(serde::Deserialize)]
+        struct Named {
+            name: String,
+        }
+        let client = Client::new(url, String::new(), &Stop::default());
+        require_own_database(settings.views.as_deref(), &client)?;
+        let mut inventory = Inventory::new(system);
+        inventory.refresh(&client, &[])?;
+        let views = settings.views.as_deref().map(|it| client.rows::<Named>(&foreign_views(it)));
+        let foreign_views = views.transpose()?.into_iter().flatten().map(|it| it.name).collect();
         let planner =
             Planner { settings: settings.clone(), home_database, widened: Default::default() };
-        Self { planner, system, inventory: Inventory::new(system), named: BTreeMap::new() }
-    }
-
-    /// Learns which names ClickHouse has given away.
-    pub fn read_tables(&mut self, url: &Url) -> Result<()> {
-        self.inventory.refresh(&Client::new(url, String::new(), &Stop::default()), &[])
+        Ok(Self { planner, system, inventory, foreign_views, named: BTreeMap::new() })
     }
 
     /// Returns the columns that would be sent.
@@ -68,11 +80,10 @@ impl Review {
             let fault = "tables would have the same name in ClickHouse";
             return Some(of(of(Problem::new(fault, NAME_CLASH_REMEDY), first), layout));
         }
-        let note = &self.inventory.named(&layout.name)?.note;
-        let problem = Problem::new(
-            "ClickHouse already has a table of that name, which walpump did not make for this cluster",
-            "Rename or drop it, or give the source table another `name` in the [clickhouse] settings",
-        );
-        note.as_ref().is_none_or(|note| note.system != self.system).then(|| of(problem, layout))
+        let is_foreign = |it: &Existing| it.note.as_ref().is_none_or(|it| it.system != self.system);
+        let is_taken = self.inventory.named(&layout.name).is_some_and(is_foreign)
+            || self.foreign_views.contains(&layout.name);
+        let fault = "ClickHouse already has a table or view of that name, which walpump did not make for this cluster";
+        is_taken.then(|| of(Problem::new(fault, FOREIGN_TABLE_REMEDY), layout))
     }
 }

@@ -191,18 +191,23 @@ fn check_finds_types_and_encodings_that_a_run_would_stop_on() {
 fn check_finds_what_clickhouse_would_refuse() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     server.sql("CREATE DATABASE sink");
+    server.sql("CREATE DATABASE plain");
+    server.sql("CREATE VIEW plain.viewed AS SELECT 1");
     server.sql("CREATE TABLE sink.taken (id Int8) ENGINE = Memory");
     source.sql(
         "CREATE TABLE doc (id int PRIMARY KEY, _is_deleted bool, _part text);
          CREATE TABLE transfer (id int PRIMARY KEY, _block_number bigint);
          CREATE TABLE trip (id int PRIMARY KEY, driver int); CREATE TABLE taken (id int PRIMARY KEY);
+         CREATE TABLE viewed (id int PRIMARY KEY); CREATE TABLE log (at date);
          CREATE SCHEMA a; CREATE TABLE a.b (id int PRIMARY KEY); CREATE TABLE a__b (id int PRIMARY KEY)",
     );
     let check = |config: &str| {
         with_config(check(&source, &source.url()).option("--sink", server.url("sink")), config)
     };
-    let mut config = "[clickhouse.tables]\n'public.trip'.order_by = ['driver']\n".to_owned();
-    let found = check(&config).exits_with(3).stderr;
+    let mut config = "[clickhouse]\nviews = 'plain'\n[clickhouse.tables]\n".to_owned();
+    config += "'public.trip'.order_by = ['driver']\n";
+    check("clickhouse.views = 'sink'").exits_with(2).says("a database of their own");
+    let found = check(&format!("{config}'public.log'.order_by = ['at']")).exits_with(3).stderr;
     for (kind, objects) in [
         (
             "reserves",
@@ -210,11 +215,13 @@ fn check_finds_what_clickhouse_would_refuse() {
         ),
         ("outside the key", ": public.trip in"),
         ("the same name", ": a.b as a__b, public.a__b as a__b in"),
-        ("did not make", ": public.taken as taken in"),
+        ("did not make", ": public.taken as taken, public.viewed as viewed in"),
+        ("Take `order_by` out", ": public.log in"),
     ] {
         assert!(line_with(&found, kind).contains(objects), "{found}");
     }
     paste_sql(&source, &found);
+    server.sql("DROP VIEW plain.viewed");
     config += "'a.b'.name = 'b'\n'public.taken'.name = 'ours'";
     check(&config).succeeds();
     let follower = follow(&source, &server);

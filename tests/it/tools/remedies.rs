@@ -160,6 +160,20 @@ fn a_taken_name_is_freed_in_each_advised_way() {
 }
 
 #[test]
+fn a_table_that_was_changed_in_clickhouse_is_reloaded() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(r#"CREATE TABLE "T" (id int PRIMARY KEY, v text NOT NULL); INSERT INTO "T" VALUES (1, '1')"#);
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    let verify = || super::tool("verify", &follower).env("WALPUMP_SINK", server.url("sink")).run();
+    server.sql("ALTER TABLE sink.T MODIFY COLUMN v FixedString(1)");
+    server.allow_reloads("public.T", 1);
+    paste_command(&verify().exits_with(3).says("has been changed").stderr, "walpump reload");
+    follower.catch_up();
+    verify().succeeds();
+}
+
+#[test]
 fn a_damaged_state_is_restored_or_removed() {
     let source = Source::new(newest());
     source.sql("CREATE TABLE t (id int PRIMARY KEY)");
