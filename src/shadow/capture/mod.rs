@@ -179,8 +179,9 @@ impl Capture {
             (types::TYPES_OF_LABELS, &wanted.labels),
             (SCHEMAS, &schemas),
             (OWNERS, &wanted.tables),
+            (relations::CHILDREN_OF_COLUMNLESS, &relations),
         ];
-        let [classes, keys, columns, types, labels, labelled, schemas, owners] =
+        let [classes, keys, columns, types, labels, labelled, schemas, owners, children] =
             self.select(statements, &reading.writers)?;
 
         let (charset, mut read) = (&reading.database.charset, Vec::new());
@@ -209,8 +210,8 @@ impl Capture {
         }
 
         let labelled = labelled.iter().map(|row| row.get(0).map(ObjectId::Type));
-        let owners = owners.iter().map(|row| row.get(0).map(ObjectId::Relation));
-        let mut next = labelled.chain(owners).collect::<Result<Vec<_>, _>>()?;
+        let tables = owners.iter().chain(&children).map(|row| row.get(0).map(ObjectId::Relation));
+        let mut next = labelled.chain(tables).collect::<Result<Vec<_>, _>>()?;
         for (id, object) in read {
             next.extend(object.references());
             if is_builtin(id) {

@@ -29,6 +29,16 @@ FROM pg_class c LEFT JOIN LATERAL (
 ) toast ON true
 WHERE c.oid = ANY ($1)";
 
+/// `ALTER TABLE ... INHERIT` invalidates the child through the columns that it inherits. If there
+/// are none it invalidates only the parent, so the children of such a parent are read with it.
+pub const CHILDREN_OF_COLUMNLESS: &str = "
+SELECT inhrelid FROM unnest($1::oid[]) parent (oid), LATERAL (
+    SELECT inhrelid FROM pg_inherits WHERE inhparent = parent.oid AND NOT EXISTS (
+        SELECT FROM pg_attribute WHERE attrelid = parent.oid AND attnum > 0 AND NOT attisdropped)
+    OFFSET 0
+) children
+WHERE (SELECT relpersistence <> 't' FROM pg_class WHERE oid = inhrelid)";
+
 pub const KEYS: &str = "
 SELECT indrelid, indexrelid, indisprimary, indisreplident,
     indislive AND indisvalid AND indisunique AND indimmediate, indnkeyatts, indkey, NOT indimmediate

@@ -58,3 +58,24 @@ fn children_are_selected_and_excluded_with_their_parents() {
         assert_eq!(status["load"]["finished"], true);
     });
 }
+
+/// With no column to count as inherited, PostgreSQL leaves the child's own catalog rows alone.
+#[test]
+fn a_parent_without_columns_selects_a_child_that_is_linked_later() {
+    each_major(|major| {
+        let source = source(major);
+        source.sql(
+            "CREATE TABLE reading (); CREATE TABLE private ();
+             CREATE TABLE joining (id int); CREATE TABLE leaving (id int) INHERITS (reading)",
+        );
+        let follower = Follower::to_file(&source);
+        let mut run = until_current(&follower).args(SELECTION);
+        run.run().succeeds();
+        source.sql(
+            "ALTER TABLE joining INHERIT reading; INSERT INTO joining VALUES (1);
+             ALTER TABLE leaving INHERIT private; INSERT INTO leaving VALUES (0)",
+        );
+        run.run().succeeds();
+        assert_eq!(follower.changes().row_summaries(), ["insert joining 1", "drop leaving"]);
+    });
+}
