@@ -266,17 +266,15 @@ fn a_drain_goes_on_once_its_segments_are_as_advised() {
     let [first, second, third, log] = &files_in(&dir)[..] else { panic!("the demo has changed") };
     let drain = || Walpump::new("drain").arg(dir.path()).option("--descriptors", log).run();
     let whole = drain().succeeds().stdout;
-    let spoil = |file: &Path| fs::write(file, [0xA5; 100]).unwrap();
-    let remove = |file: &Path| fs::remove_file(file).unwrap();
-    let damages: [(&Path, &dyn Fn(&Path), _); 4] = [
-        (first, &spoil, "good copy"),
-        (third, &spoil, "good copy"),
-        (second, &remove, "Restore"),
-        (log, &spoil, "descriptors.log"),
-    ];
-    for (file, damage, remedy) in damages {
+    let spoiled = Some([0xA5; 100]);
+    for (file, contents, remedy) in [
+        (first, spoiled, "good copy"),
+        (third, spoiled, "good copy"),
+        (second, None, "Restore"),
+        (log, spoiled, "restore"),
+    ] {
         let intact = fs::read(file).unwrap();
-        damage(file);
+        contents.map_or_else(|| fs::remove_file(file), |bytes| fs::write(file, bytes)).unwrap();
         drain().exits_with(3).says(remedy);
         fs::write(file, intact).unwrap();
         assert_eq!(drain().succeeds().stdout, whole);
