@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Charset, Hierarchy, Object, ObjectId, Relation, Type, TypeForm};
+use crate::stored::since;
 use crate::wal::{Locator, Major, Oid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +17,25 @@ pub struct Database {
     pub major: Major,
     pub tablespace: Oid,
     pub charset: Arc<Charset>,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub money_decimals: MoneyDecimals,
+    /// False until its descriptors, which an older release captured, have been read afresh.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub has_current_descriptors: bool,
+}
+
+/// How many digits of a stored `money` value lie after the point, as `lc_monetary` has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MoneyDecimals(pub u8);
+
+impl MoneyDecimals {
+    pub const C_LOCALE: Self = Self(2);
+}
+
+impl Default for MoneyDecimals {
+    fn default() -> Self {
+        Self::C_LOCALE
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalogs, Entry, Event};
+use super::{Catalogs, Database, Entry, Event};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::runtime::Stop;
@@ -196,6 +196,19 @@ impl DescriptorLog {
         let log = Self::of(path, contents);
         log.head().open_for_append()?;
         Ok(log)
+    }
+
+    /// Corrects what the whole history says of databases. Nothing may have been taken from the log.
+    pub fn amend_databases(&mut self, amend: impl Fn(&mut Database)) -> Result<()> {
+        let path = self.head().path.clone();
+        let mut entries = LogContents::read(&path)?.entries;
+        for entry in &mut entries {
+            if let Event::Attach { database, .. } | Event::Moved(database) = &mut entry.event {
+                amend(database);
+            }
+        }
+        write(&path, self.header, &entries)?;
+        Self::open(&path).map(|amended| *self = amended)
     }
 
     pub fn read_only(path: &Path) -> Result<Self> {

@@ -15,7 +15,7 @@ mod objects;
 
 pub use catalogs::{Catalogs, Followed, Need, Wanted};
 pub use charset::Charset;
-pub use database::{Catalog, Database, FileRole};
+pub use database::{Catalog, Database, FileRole, MoneyDecimals};
 pub use entry::{Blindness, Entry, Event};
 pub use hierarchy::Hierarchy;
 pub use log::{DescriptorLog, Head, LOG_FILE, LogContents, LogHeader};

@@ -124,6 +124,9 @@ impl<'a> Resolver<'a> {
     fn resolve(&mut self, type_: &Type, depth: usize) -> Option<Codec> {
         Some(match &type_.form {
             TypeForm::Base(output) => match Scalar::from_symbol(&output.symbol) {
+                Some(Scalar::Money(_)) if output.library.is_none() => {
+                    Codec::Scalar(Scalar::Money(self.catalog.database.money_decimals))
+                }
                 Some(scalar) if output.library.is_none() => {
                     Codec::Scalar(scalar.on_major(self.catalog.database.major))
                 }

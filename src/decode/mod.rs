@@ -6,6 +6,7 @@ mod copy_text;
 pub mod escape;
 mod foreign;
 mod limits;
+mod money_text;
 mod pen;
 mod print;
 mod quote;

@@ -16,7 +16,7 @@ pub(crate) enum Within {
 
 impl Within {
     /// What needs quotes, besides white space, `"` and `\`.
-    fn punctuation(self) -> [u8; 5] {
+    pub(super) fn punctuation(self) -> [u8; 5] {
         match self {
             Self::Array { delimiter } => [b'{', b'}', delimiter, delimiter, delimiter],
             Self::Range => *b"(),[]",

@@ -4,7 +4,7 @@ use super::copy_text::Fields;
 use super::toast::{Pointer, recycle};
 use super::tuple::{Attribute, Attributes, Stored};
 use super::{BadValue, NewRow, OldRow, Op, Row, Table, TableColumn};
-use crate::catalog::Missing;
+use crate::catalog::{Missing, MoneyDecimals};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +71,8 @@ fn forbidden_null(column: &TableColumn) -> Fault {
 pub struct RowReader {
     /// The value being visited, if it had to be decompressed or unescaped.
     buffer: Vec<u8>,
+    /// The same, if its money had to be given other decimals.
+    rescaled: Vec<u8>,
 }
 
 impl RowReader {
@@ -167,6 +169,12 @@ impl RowReader {
             let fault = |cause| Fault::Unreadable(Some(index), cause);
             match fields.take(&mut self.buffer).map_err(fault)? {
                 Value::Null if !column.nullable => return Err(forbidden_null(column)),
+                Value::Text(text) if table.money_decimals != MoneyDecimals::C_LOCALE => {
+                    self.rescaled.clear();
+                    column.codec.rescale_money(text, &mut self.rescaled).map_err(fault)?;
+                    visit(index, Value::Text(&self.rescaled)).map_err(fault)?;
+                    recycle(&mut self.rescaled);
+                }
                 value => visit(index, value).map_err(fault)?,
             }
         }

@@ -10,7 +10,7 @@ use super::codec::{Compared, Resolver};
 use super::type_name::type_name;
 use super::{Codec, Stamp};
 use crate::advice::TableName;
-use crate::catalog::{Catalog, Charset, Missing, Relation, Storage};
+use crate::catalog::{Catalog, Charset, Missing, MoneyDecimals, Relation, Storage};
 use crate::error::{Error, Result};
 use crate::wal::Oid;
 
@@ -25,6 +25,7 @@ pub struct Table {
     pub id: TableId,
     pub database: String,
     pub charset: Arc<Charset>,
+    pub money_decimals: MoneyDecimals,
     pub schema: String,
     pub name: String,
     /// A partition's topmost ancestor.
@@ -68,14 +69,15 @@ impl Table {
         let mut resolver = Resolver::new(catalog);
         let columns: Vec<_> = (relation.columns.iter().zip(1..=i16::MAX))
             .filter(|(column, _)| !column.is_dropped() && !column.is_virtual)
-            .map(|(column, attnum)| TableColumn {
+            .map(|(column, attnum)| (column, attnum, resolver.codec(column.type_oid, 0)))
+            .map(|(column, attnum, codec)| TableColumn {
                 attnum,
                 name: column.name.clone(),
                 type_name: type_name(catalog, column),
                 nullable: column.nullable,
-                missing: column.missing.clone(),
+                missing: column.missing.clone().map(|missing| codec.rescale_missing(missing)),
                 storage: column.storage,
-                codec: resolver.codec(column.type_oid, 0),
+                codec,
             })
             .collect();
         let key = relation.key.iter().map(|&attnum| position(&columns, attnum));
@@ -83,6 +85,7 @@ impl Table {
             id: TableId { database: catalog.database.oid, oid },
             database: catalog.database.name.clone(),
             charset: catalog.database.charset.clone(),
+            money_decimals: catalog.database.money_decimals,
             schema: catalog.schema(relation.schema)?.into(),
             name: relation.name.clone(),
             root: if relation.parent.is_some() {

@@ -24,7 +24,9 @@ pub use select_list::{is_same, select_list};
 pub use selection::{Pattern, Selection};
 pub use tables::{Owed, Roster, is_visible};
 
-use crate::catalog::{Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Hierarchy, Need};
+use crate::catalog::{
+    Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Followed, Hierarchy, Need,
+};
 use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::pump::{Boundary, Head};
@@ -222,7 +224,13 @@ impl Deliverer {
     /// Whether every followed database is streaming, and no load is owed.
     pub fn is_settled(&self) -> bool {
         self.databases.iter().all(|&database| self.start_of(database).is_some())
-            && !(self.loads.is_some() && self.tables.owes_rows())
+            && !(self.loads.is_some() && (self.tables.owes_rows() || self.awaits_descriptors()))
+    }
+
+    /// After an upgrade, descriptors that are read afresh can bring more tables into the selection.
+    fn awaits_descriptors(&self) -> bool {
+        let is_old = |it: &Followed| !it.dropped && !it.catalog.database.has_current_descriptors;
+        self.tables.catalogs.databases.values().any(is_old)
     }
 
     /// False after an error that left a transaction half emitted.

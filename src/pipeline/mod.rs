@@ -7,6 +7,7 @@ pub mod drain;
 mod keeper;
 mod last_error;
 pub mod metrics;
+mod money;
 mod observed;
 mod out_dir;
 mod output;

@@ -39,8 +39,8 @@ pub enum Ended {
     /// The shadow has reconnected, and asks for WAL that this pass is beyond.
     ShadowBehind,
     Limits(Limits),
-    /// A pending database now exists.
-    DatabaseCreated,
+    /// A pending database now exists, or `lc_monetary` has changed.
+    SetUpOutdated,
 }
 
 /// What outlives a pass, apart from the decoder's state.
@@ -177,9 +177,9 @@ impl Pass<'_> {
             let applied = self.walsender.applied();
             let proceeded = self.start_up.proceed(self.observed, applied);
             match proceeded
-                .and_then(|()| self.start_up.finds_pending(news.hold.take_catalog_changed()))
+                .and_then(|()| self.start_up.is_set_up_outdated(news.hold.take_catalog_changed()))
             {
-                Ok(true) => return Ok(Some(Ended::DatabaseCreated)),
+                Ok(true) => return Ok(Some(Ended::SetUpOutdated)),
                 Ok(false) => {}
                 Err(error) => return source_error(error).map(Some),
             }

@@ -58,8 +58,7 @@ pub struct Run<'a> {
 
 enum Followed {
     Arrived,
-    /// Set-up is to be done again, with one more database.
-    DatabaseCreated,
+    SetUpOutdated,
 }
 
 fn stopped_early() -> Error {
@@ -95,7 +94,7 @@ impl Run<'_> {
     fn follow_all(&self, state: &StateDir, observed: &Observed) -> Result<()> {
         loop {
             match self.follow(state, observed) {
-                Ok(Followed::DatabaseCreated) => {}
+                Ok(Followed::SetUpOutdated) => {}
                 Ok(Followed::Arrived) => return Ok(()),
                 Err(error) if error.is_stop() => {
                     return self.until.map_or(Ok(()), |_| Err(stopped_early()));
@@ -201,7 +200,7 @@ impl Run<'_> {
             }
             match ended {
                 Ended::Arrived => return Ok(Followed::Arrived),
-                Ended::DatabaseCreated => return Ok(Followed::DatabaseCreated),
+                Ended::SetUpOutdated => return Ok(Followed::SetUpOutdated),
                 Ended::Stopped | Ended::ShadowBehind => {}
                 Ended::Limits(limits) => {
                     eprintln!("walpump: the source has raised its limits; restarting the shadow");

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::databases::Databases;
-use super::patterns;
 use super::run::Run;
 use super::state::{Checkpoint, Origin, StateDir};
+use super::{money, patterns};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
 use crate::deliver::{Pattern, Resume, Roster};
 use crate::error::{Error, Result};
@@ -14,7 +14,7 @@ use crate::pgwire::Connection;
 use crate::pump::{Keep, Mark, Tracker};
 use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
 use crate::source::chosen::Choice;
-use crate::source::{checks, slot};
+use crate::source::{self, checks, slot};
 use crate::wal::frame::Cursor;
 use crate::wal::{Lsn, Oid};
 
@@ -26,6 +26,7 @@ pub struct Setup {
     pub databases: Databases,
     /// The source's flush position when it was checked.
     pub flush: Lsn,
+    pub lc_monetary: String,
 }
 
 pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
@@ -55,7 +56,9 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
         None => first_start(run, state, &origin, &facts.databases)?,
     };
     checkpoint.limits = checkpoint.limits.max(facts.limits);
-    let log = open_log(state, &checkpoint)?;
+    let mut log = open_log(state, &checkpoint)?;
+    let money_decimals = source::money::decimals(run.source, &facts.lc_monetary)?;
+    money::adopt(&state.path, &mut log, &money_decimals)?;
     let databases = Databases::resolve(run.databases, &facts.databases, &log)?;
     for name in &databases.pending {
         eprintln!(
@@ -72,10 +75,18 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     let logged = |(&oid, it): (_, &Followed)| (oid, it.catalog.database.name.clone());
     names.extend(log.head().catalogs.databases.iter().map(logged));
     let module = module(run, state, &binaries);
-    let access =
-        Access { state_dir: state.path.clone(), superuser: facts.superuser, module, names };
+    let access = Access {
+        state_dir: state.path.clone(),
+        superuser: facts.superuser,
+        module,
+        names,
+        money_decimals,
+    };
     let (log, access, flush) = (Arc::new(log), Arc::new(access), facts.flush);
-    Ok((Setup { origin, binaries, log, access, databases, flush }, checkpoint))
+    Ok((
+        Setup { origin, binaries, log, access, databases, flush, lc_monetary: facts.lc_monetary },
+        checkpoint,
+    ))
 }
 
 fn open_log(state: &StateDir, checkpoint: &Checkpoint) -> Result<DescriptorLog> {

@@ -2,18 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::Observed;
 use super::progress::Progress;
 use super::run::{Run, Until};
 use super::setup::Setup;
+use super::{Observed, money};
 use crate::catalog::{Entry, Event};
 use crate::error::Result;
 use crate::shadow;
-use crate::source::checks;
 use crate::source::writers::{self, Older};
+use crate::source::{self, checks};
 use crate::wal::{Lsn, Oid, page};
 
 const ASK_EVERY: Duration = Duration::from_millis(200);
+const ASK_AGAIN_SOONEST: Duration = Duration::from_secs(1);
+const ASK_AGAIN_LATEST: Duration = Duration::from_secs(60);
 
 pub struct StartUp<'a> {
     run: &'a Run<'a>,
@@ -23,7 +25,7 @@ pub struct StartUp<'a> {
     pub until: Option<Lsn>,
     asked: Option<Instant>,
     waiting_for: Vec<String>,
-    /// When the source may last have created a database, and when it was last asked.
+    /// When a catalog last changed on the source, and when it was last asked.
     catalog_changed: Instant,
     looked: Instant,
 }
@@ -95,18 +97,24 @@ impl<'a> StartUp<'a> {
         Ok(())
     }
 
-    /// Whether a pending database has been created. A commit shows in WAL before it does in SQL.
-    pub fn finds_pending(&mut self, catalog_changed: bool) -> Result<bool> {
+    /// Whether a pending database has been created, or `lc_monetary` has changed. The source is
+    /// asked soon after a catalog change, which shows in WAL before it does in SQL, and then less
+    /// and less often.
+    pub fn is_set_up_outdated(&mut self, catalog_changed: bool) -> Result<bool> {
         if catalog_changed {
             self.catalog_changed = Instant::now();
         }
-        let pending = &self.setup.databases.pending;
-        let interval = ASK_EVERY.max(self.catalog_changed.elapsed() / 2);
-        if pending.is_empty() || self.looked.elapsed() < interval {
+        let (source, Setup { databases, log, lc_monetary, .. }) = (self.run.source, self.setup);
+        let shortest = if databases.pending.is_empty() { ASK_AGAIN_SOONEST } else { ASK_EVERY };
+        let interval = (self.catalog_changed.elapsed() / 2).clamp(shortest, ASK_AGAIN_LATEST);
+        if self.looked.elapsed() < interval {
             return Ok(false);
         }
         self.looked = Instant::now();
-        checks::any_database_exists(self.run.source, pending)
+        Ok(!databases.pending.is_empty()
+            && checks::any_database_exists(source, &databases.pending)?
+            || money::is_used(log)
+                && money::has_changed(log, &source::money::decimals(source, lc_monetary)?))
     }
 
     fn start(&mut self, database: Oid, observed: &Observed) -> Result<()> {

@@ -1,8 +1,10 @@
 //! How to get a session in one of the shadow's databases.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::{Module, connect};
+use crate::catalog::{Database, MoneyDecimals};
 use crate::pgwire::{Connection, PgError};
 use crate::wal::Oid;
 
@@ -15,9 +17,17 @@ pub struct Access {
     pub module: Result<Module, String>,
     /// Every name that a database is known by: the shadow may be on either side of a rename.
     pub names: Vec<(Oid, String)>,
+    /// As the source has them. The shadow has none of its configuration.
+    pub money_decimals: BTreeMap<Oid, MoneyDecimals>,
 }
 
 impl Access {
+    /// Adds what only the source knows to what the shadow says of a database.
+    pub fn complete(&self, database: Database) -> Database {
+        let money_decimals = self.money_decimals.get(&database.oid).copied().unwrap_or_default();
+        Database { money_decimals, ..database }
+    }
+
     pub fn connect(&self, database: Oid) -> Result<Connection, PgError> {
         const NAME: &str =
             "SELECT datname, datname = current_database() FROM pg_database WHERE oid = $1";

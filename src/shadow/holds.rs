@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::publisher::Interrupted;
 use super::{Access, Capture, Unsent, Walsender, is_lost, is_open};
-use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Need, Wanted};
+use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Followed, Need, Wanted};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::pgwire::PgError;
@@ -144,7 +144,7 @@ impl<'a> Holder<'a> {
             // A session keeps the directory that it started in.
             self.sessions.remove(&boundary.database);
         }
-        let log = self.holds.log;
+        let Holds { log, access, .. } = self.holds;
         let read = self.read_at(boundary.at, boundary.database, |capture| {
             let moved = is_move.then(|| capture.database()).transpose()?;
             let read = match need {
@@ -161,7 +161,10 @@ impl<'a> Holder<'a> {
             } else {
                 log.head().catalogs.event(boundary, read, *need == Need::Everything)
             };
-            Ok([event].into_iter().chain(moved.map(Event::Moved)).collect())
+            Ok([event]
+                .into_iter()
+                .chain(moved.map(|it| Event::Moved(access.complete(it))))
+                .collect())
         });
         Ok(match (read, &boundary.kind) {
             (Ok(events), _) => events,
@@ -190,16 +193,18 @@ impl<'a> Holder<'a> {
 
     fn arrears(&self) -> Option<(Oid, bool)> {
         let catalogs = &self.holds.log.head().catalogs;
-        let blind = catalogs.databases.iter().find(|(_, it)| it.blindness.is_some() && !it.dropped);
+        let is_stale =
+            |it: &Followed| it.blindness.is_some() || !it.catalog.database.has_current_descriptors;
+        let stale = catalogs.databases.iter().find(|(_, it)| is_stale(it) && !it.dropped);
         let new = self.holds.databases.iter().find(|oid| !catalogs.databases.contains_key(oid));
-        blind.map(|(&oid, _)| (oid, true)).or(new.map(|&oid| (oid, false)))
+        stale.map(|(&oid, _)| (oid, true)).or(new.map(|&oid| (oid, false)))
     }
 
-    /// Attaches new databases and ends blind spans, if the shadow can answer at `published`.
+    /// Attaches new databases and reads stale ones afresh, if the shadow can answer at `published`.
     pub fn settle(&mut self, published: Lsn) -> Result<(), Interrupted> {
-        while let Some((database, is_blind)) = self.arrears()
+        while let Some((database, is_attached)) = self.arrears()
             && published >= self.holds.log.head().covered()
-            && (is_blind || published >= self.holds.attach_from)
+            && (is_attached || published >= self.holds.attach_from)
             && is_open(&self.holds.access.state_dir)
         {
             let read = self.read_at(published, database, |capture| {
@@ -211,9 +216,9 @@ impl<'a> Holder<'a> {
                 Err(Unread::Unsent(unsent)) => return Err(unsent.into()),
                 Err(Unread::Failed(error)) => return Err(error.into()),
             };
-            let mut head = self.holds.log.head();
+            let (about, mut head) = (self.holds.access.complete(about), self.holds.log.head());
             let entry = |event| Entry { at: published, database, event };
-            if is_blind {
+            if is_attached {
                 let all = Boundary::of_database(BoundaryKind::DatabaseMoved, database, published);
                 let event = head.catalogs.event(&all, objects, true);
                 head.append_together(vec![entry(event), entry(Event::Moved(about))])?;

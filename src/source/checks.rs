@@ -38,6 +38,8 @@ pub struct SourceFacts {
     /// superuser.
     pub superuser: String,
     pub databases: Vec<(Oid, String)>,
+    /// The server's own, which no role's or database's setting hides from a replication connection.
+    pub lc_monetary: String,
 }
 
 /// Needs no privilege beyond LOGIN and REPLICATION.
@@ -65,9 +67,10 @@ pub fn inspect(source: &ConnInfo, needs_slot: bool) -> Result<SourceFacts> {
     let databases = (sql.simple("SELECT oid, datname FROM pg_database ORDER BY oid")?.iter())
         .map(|row| Ok((row.get(0)?, session::shared_name(row, 1))))
         .collect::<Result<_>>()?;
+    let lc_monetary = session::first(&replication.simple("SHOW lc_monetary")?)?.get(0)?;
     let Server { limits, superuser, .. } = server;
     let cluster = Cluster { major, system, segment_size };
-    Ok(SourceFacts { cluster, timeline, flush, limits, superuser, databases })
+    Ok(SourceFacts { cluster, timeline, flush, limits, superuser, databases, lc_monetary })
 }
 
 /// A warning, if nothing keeps the slot from filling the source's disk.

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod checks;
 pub mod chosen;
+pub mod money;
 pub mod reading;
 pub mod recent;
 pub mod seed;

@@ -37,7 +37,15 @@ const VARLENA: Storage = Storage { length: -1, align: 4, by_value: false };
 fn database() -> Database {
     let charset = Arc::new(Charset::Utf8);
     let (name, major) = ("app".into(), Major::V18);
-    Database { oid: DATABASE, name, major, tablespace: FILE.tablespace, charset }
+    Database {
+        oid: DATABASE,
+        name,
+        major,
+        tablespace: FILE.tablespace,
+        charset,
+        money_decimals: Default::default(),
+        has_current_descriptors: true,
+    }
 }
 
 fn type_(oid: Oid, form: TypeForm) -> Change {

@@ -1,7 +1,8 @@
 //! Prints stored values of PostgreSQL's built-in scalar types as their output functions do.
 //!
 //! The settings are `TimeZone=UTC`, `DateStyle=ISO`, `IntervalStyle=postgres`, `bytea_output=hex`,
-//! `extra_float_digits=1` and `lc_monetary=C`. Types that hold other types are left to the caller.
+//! `extra_float_digits=1` and, but for its number of decimals, `lc_monetary=C`. Types that hold other
+//! types are left to the caller.
 
 mod binary;
 mod datetime;
@@ -27,7 +28,7 @@ pub use jsonb::print as print_jsonb;
 pub use system::put_lsn;
 
 use super::Pen;
-use crate::catalog::Charset;
+use crate::catalog::{Charset, MoneyDecimals};
 use crate::wal::{Lsn, Major};
 use datum::exact;
 use digits::push_integer;
@@ -60,7 +61,7 @@ pub enum Scalar {
     Jsonb,
     Jsonpath,
     Xml,
-    Money,
+    Money(MoneyDecimals),
     /// `bit` and `bit varying`.
     Bits,
     Inet,
@@ -129,7 +130,7 @@ impl Scalar {
             "interval_out" => Self::Interval,
             "jsonpath_out" => Self::Jsonpath,
             "xml_out" => Self::Xml,
-            "cash_out" => Self::Money,
+            "cash_out" => Self::Money(MoneyDecimals::C_LOCALE),
             "bit_out" | "varbit_out" => Self::Bits,
             "inet_out" => Self::Inet,
             "cidr_out" => Self::Cidr,
@@ -226,7 +227,7 @@ impl Scalar {
             Self::FiniteInterval => interval::print_finite(datum, out)?,
             Self::Jsonpath => text::transcoded(jsonpath::print, datum, charset, out)?,
             Self::Xml => text::transcoded(xml::print, datum, charset, out)?,
-            Self::Money => money::print(i64::from_le_bytes(exact(datum)?), out),
+            Self::Money(decimals) => money::print(i64::from_le_bytes(exact(datum)?), decimals, out),
             Self::Bits => binary::print_bits(datum, out)?,
             Self::Inet | Self::Cidr => network::print_address(datum, self == Self::Cidr, out)?,
             Self::Macaddr => network::print_mac::<6>(exact(datum)?, out),
@@ -267,7 +268,7 @@ impl Scalar {
             | Self::Timestamptz
             | Self::Interval
             | Self::FiniteInterval
-            | Self::Money
+            | Self::Money(_)
             | Self::Bits
             | Self::Inet
             | Self::Cidr

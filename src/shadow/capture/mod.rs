@@ -98,7 +98,15 @@ impl Capture {
         let major = Major::from_number(row.get(4)?);
         let major =
             major.ok_or_else(|| PgError::Protocol("the shadow's version is unknown".into()))?;
-        let database = Database { oid: row.get(0)?, name, major, tablespace: row.get(2)?, charset };
+        let database = Database {
+            oid: row.get(0)?,
+            name,
+            major,
+            tablespace: row.get(2)?,
+            charset,
+            money_decimals: Default::default(),
+            has_current_descriptors: true,
+        };
         Ok(self.database.insert(database).clone())
     }
 

@@ -1,6 +1,7 @@
 //! Rows that are there already: the initial load, reloads, and several databases.
 
 mod databases;
+mod money;
 mod reload;
 mod seam;
 mod tables;
