@@ -36,8 +36,6 @@ pub(super) struct Holder<'a> {
     sessions: HashMap<Oid, Capture>,
     /// The shadow did not open when it was last waited for.
     stayed_shut: bool,
-    /// Where the last hold was.
-    held: Lsn,
 }
 
 /// Why nothing was read.
@@ -56,14 +54,7 @@ impl From<Unsent> for Unread {
 
 impl<'a> Holder<'a> {
     pub fn new(holds: Holds<'a>, walsender: &'a Walsender, stop: &'a Stop) -> Self {
-        Self {
-            holds,
-            walsender,
-            stop,
-            sessions: HashMap::new(),
-            stayed_shut: false,
-            held: Lsn::NONE,
-        }
+        Self { holds, walsender, stop, sessions: HashMap::new(), stayed_shut: false }
     }
 
     /// `publish` sends the WAL up to the boundary, and is called only for a hold.
@@ -76,10 +67,16 @@ impl<'a> Holder<'a> {
         let (at, top, database) = (boundary.order(), boundary.top, boundary.database);
         let entry = |event| Entry { at, database, event };
         let mut head = log.head();
-        // Several aborts can share one position, and one that is done leaves no timeline.
-        let is_abort = matches!(boundary.kind, BoundaryKind::Abort { .. });
-        // So can the moves of several databases.
-        if at < head.covered() || at == head.covered() && !is_abort && at != self.held {
+        // Several boundaries can share the position at which the log ends.
+        let is_decided = match boundary.kind {
+            // One that is done has left no timeline, so it can be done again.
+            BoundaryKind::Abort { .. } => at < head.covered(),
+            BoundaryKind::DatabaseMoved if at == head.covered() => {
+                head.catalogs.databases.get(&database).is_none_or(|it| it.captured_at >= at)
+            }
+            _ => at <= head.covered(),
+        };
+        if is_decided {
             return Ok(());
         }
         let (need, has_timeline) = (head.catalogs.need(boundary), head.catalogs.has_timeline(top));
@@ -114,7 +111,6 @@ impl<'a> Holder<'a> {
                 failpoint::reach("log synced");
                 log.advance(at);
                 failpoint::reach("hold released");
-                self.held = at;
                 self.holds.times.record(started.elapsed());
                 return Ok(());
             }

@@ -162,3 +162,23 @@ fn a_released_state_with_a_clickhouse_sink_is_resumed() {
         server.clear();
     });
 }
+
+#[test]
+fn what_a_release_left_out_or_misprinted_is_loaded_and_nothing_else() {
+    let source = Source::builder(newest()).setting("lc_monetary", "ja_JP.UTF-8").start();
+    source.sql(
+        "CREATE TABLE parent AS SELECT 1 AS id; CREATE TABLE child () INHERITS (parent);
+         INSERT INTO child VALUES (2); CREATE TABLE fare AS SELECT 1500::money AS price",
+    );
+    for commit in releases() {
+        let follower = Follower::to_file(&source).with_load();
+        for walpump in [Walpump::released(commit, "run"), Walpump::new("run")] {
+            let tables = ["--table=public.parent", "--table=public.fare", "--until-lsn=current"];
+            follower.with_run_options(walpump).args(tables).run().succeeds();
+        }
+        let rows = |table| follower.changes().of(table).row_summaries();
+        assert_eq!(rows("parent"), ["truncate parent", "load parent 1"]);
+        assert_eq!(rows("child"), ["truncate child", "load child 2"]);
+        assert_eq!(rows("fare").last().unwrap(), "load fare $1,500");
+    }
+}
