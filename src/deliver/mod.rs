@@ -480,7 +480,8 @@ impl Committer for Deliverer {
             |this: &Self| this.start_of(database).is_some_and(|start| span.end > start);
         let (mut steps, mut fence) = (Steps::default(), None);
         // Until the start is known the log is asked at every commit, so that none slips past it.
-        if !is_emitted(self) {
+        // And a drain that starts inside a commit record never meets that commit's boundary.
+        if !is_emitted(self) || self.ahead.front().is_some_and(|entry| entry.at <= span.start) {
             self.catch_up(span.start)?;
         }
         if self.needs_log(&committed, is_emitted(self)) {

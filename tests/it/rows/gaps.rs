@@ -179,3 +179,23 @@ fn a_drain_leaves_out_only_the_transactions_that_began_before_its_first_segment(
     assert!(rows(&drained).ends_with(&last.map(String::from)), "{}", drained.stdout);
     assert!(!rows(&drained).iter().any(|row| row.starts_with("insert t 2")), "{}", drained.stdout);
 }
+
+#[test]
+fn a_drain_that_starts_inside_a_commit_record_has_that_commits_shape() {
+    let source = keeping_wal(newest());
+    source.sql(T);
+    let follower = attached(&source);
+    let first = source.sql(
+        "BEGIN; ALTER TABLE t RENAME a TO c; ALTER TABLE t RENAME b TO a; ALTER TABLE t ADD d text;
+         DO $$ DECLARE room int; BEGIN LOOP
+             room := 16777216 - (pg_current_wal_insert_lsn() - '0/0') % 16777216;
+             EXIT WHEN room < 200;
+             PERFORM pg_logical_emit_message(false, '', repeat('x', greatest(room / 2 - 100, 0)));
+         END LOOP; END $$;
+         COMMIT; INSERT INTO t VALUES (1, 'c', 'a');
+         SELECT pg_walfile_name(pg_current_wal_insert_lsn())",
+    );
+    follower.catch_up();
+    let drained = drain(&source, &first, &log_of(&follower)).succeeds().stdout;
+    assert!(drained.contains(r#""new":{"id":1,"c":"c","a":"a","d":null}"#), "{drained}");
+}
