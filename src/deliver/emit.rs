@@ -166,6 +166,8 @@ pub(super) struct Emitter<'a> {
     altered: BTreeSet<Oid>,
     /// The changed tables whose rows the sink could match before.
     had_identity: BTreeSet<Oid>,
+    /// The tables that have a column of a new type, and have yet to be rewritten for it.
+    retyped: BTreeSet<Oid>,
     /// The files whose rows were emitted as a load.
     loaded_files: BTreeSet<Oid>,
     /// A table may have been made unlogged, emptied and logged again between two boundaries.
@@ -179,10 +181,20 @@ impl<'a> Emitter<'a> {
         committed: Committed<'a>,
         steps: Steps,
     ) -> Self {
-        let (altered, had_identity, loaded_files) = Default::default();
+        let (altered, had_identity, retyped, loaded_files) = Default::default();
         let mut boundaries = committed.transaction.boundaries.iter();
         let was_unlogged = boundaries.any(|boundary| boundary.changes.created_unlogged_file);
-        Self { tables, output, committed, steps, altered, had_identity, loaded_files, was_unlogged }
+        Self {
+            tables,
+            output,
+            committed,
+            steps,
+            altered,
+            had_identity,
+            retyped,
+            loaded_files,
+            was_unlogged,
+        }
     }
 
     pub fn run(mut self, stop: &Stop) -> Result<()> {
@@ -307,6 +319,7 @@ impl<'a> Emitter<'a> {
     fn begin_load(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         self.tables.set_followed(table.id, true);
         self.tables.loaded(table.id, None);
+        self.retyped.remove(&table.id.oid);
         self.altered.insert(table.id.oid);
         self.output.sink.begin_load(table, stamp)
     }
@@ -403,13 +416,14 @@ impl<'a> Emitter<'a> {
         if is_copied && self.altered.contains(&old.id.oid) {
             self.output.sink.describe(old, stamp)?;
         }
+        let prints_alike = new.prints_old_rows_like(old);
         if old.shape() != new.shape() {
             self.altered.insert(old.id.oid);
+            // An inheritance child gets its type before its parent's rewrite, and its file after.
+            self.retyped.extend((!prints_alike).then_some(old.id.oid));
         }
         // A rewrite later in the transaction settles this debt by itself.
-        if !new.prints_old_rows_like(old)
-            || is_copied && new.relation.columns.len() > old.relation.columns.len()
-        {
+        if !prints_alike || is_copied && new.relation.columns.len() > old.relation.columns.len() {
             self.tables.owe_fresher(old.id);
         }
         match (&old.schema, &old.name) == (&new.schema, &new.name) {
@@ -427,6 +441,7 @@ impl<'a> Emitter<'a> {
         // Otherwise the table was empty before, or a TRUNCATE says so itself.
         let matters = new.relation.kind == RelationKind::MaterializedView
             || !new.prints_old_rows_like(old)
+            || self.retyped.contains(&old.id.oid)
             || self.was_unlogged;
         old.relation.file.is_none_or(|old| old.file != file.file) && !is_filled && matters
     }
