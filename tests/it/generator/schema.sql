@@ -4,7 +4,9 @@ CREATE TYPE mood AS ENUM ('m0', 'm1');
 CREATE TYPE pair AS (a int, b text);
 CREATE DOMAIN amount AS numeric(12, 2);
 CREATE TABLE anchor (id int PRIMARY KEY);
-CREATE MATERIALIZED VIEW summary AS SELECT id, now() AS at FROM anchor WHERE id % 2 = 0;
+CREATE MATERIALIZED VIEW summary AS SELECT id FROM anchor WHERE id % 2 = 0;
+CREATE UNIQUE INDEX ON summary (id);
+ALTER TABLE summary REPLICA IDENTITY FULL;
 
 -- The input text of a type's nth value. Some texts are compressed, and some stored out of line.
 CREATE FUNCTION sample(type regtype, n int) RETURNS text LANGUAGE sql STABLE AS $$
@@ -46,8 +48,27 @@ BEGIN
 END $$;
 
 -- The same key, under a new index.
-CREATE PROCEDURE rekey(t regclass) LANGUAGE plpgsql AS $$
+CREATE PROCEDURE rekey(t regclass, key text) LANGUAGE plpgsql AS $$
 BEGIN
-    EXECUTE (SELECT format('ALTER TABLE %s DROP CONSTRAINT %I, ADD PRIMARY KEY (id)', t, conname)
+    EXECUTE (SELECT format('ALTER TABLE %s DROP CONSTRAINT %I, ADD PRIMARY KEY %s', t, conname, key)
              FROM pg_constraint WHERE conrelid = t AND contype = 'p');
+END $$;
+
+CREATE TABLE witness (id serial PRIMARY KEY, relation int8, rows jsonb);
+
+-- Puts the rows that a table and its descendants have now into the stream. The lock keeps other
+-- commits to them from coming between, and is not logged.
+CREATE PROCEDURE witness(t regclass) LANGUAGE plpgsql AS $$
+DECLARE member oid;
+BEGIN
+    EXECUTE format('LOCK %s IN SHARE MODE', t);
+    FOR member IN
+        WITH RECURSIVE tree (oid) AS (SELECT t::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid)
+        SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r' AND relpersistence = 'p'
+    LOOP
+        EXECUTE (SELECT format('INSERT INTO witness (relation, rows) SELECT %s, coalesce(jsonb_agg(ARRAY[%s]), ''[]'') FROM ONLY %s',
+                               member, string_agg(format('CASE num_nulls(%I) WHEN 0 THEN concat(%1$I) END', attname), ', ' ORDER BY attnum),
+                               member::regclass)
+                 FROM pg_attribute WHERE attrelid = member AND attnum > 0 AND NOT attisdropped);
+    END LOOP;
 END $$;

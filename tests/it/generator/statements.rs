@@ -4,7 +4,9 @@ use crate::support::Dice;
 
 const PLAIN_TABLES: u64 = 4;
 const TYPES: &str = "int|int8|text|text|varchar(9000)|bool|numeric|numeric(12, 2)|timestamp|\
-    timestamptz|int[]|jsonb|hstore|mood|pair|mood[]|pair[]|amount|float8|bytea";
+    timestamptz|jsonb|hstore|mood|pair|amount|float8|bytea";
+/// ClickHouse has no null array, so these get their tables loaded again.
+const ARRAYS: &str = "int[]|mood[]|pair[]";
 
 /// Each `$` word is replaced by one random choice for the whole statement.
 const ROWS: &[&str] = &[
@@ -24,16 +26,12 @@ const DDL: &[&str] = &[
     "CREATE TABLE $plain (id int PRIMARY KEY, $column $type, body text)",
     "CREATE TABLE root (id int PRIMARY KEY, $column $type, body text) PARTITION BY RANGE (id)",
     "CREATE TABLE $leaf PARTITION OF root $bounds",
-    "ALTER TABLE root ATTACH PARTITION $leaf $bounds",
-    "ALTER TABLE root DETACH PARTITION $leaf",
+    "CREATE TABLE heir (own int, PRIMARY KEY (id)) INHERITS ($plain)",
     "ALTER TABLE $table ADD $column $type",
     "ALTER TABLE $table ADD $column $type DEFAULT sample('$type', $low)::$type",
     "ALTER TABLE $table ADD $column int DEFAULT $low + 0 * random()",
     "ALTER TABLE $table DROP $column",
     "ALTER TABLE $table RENAME $column TO $second",
-    "ALTER TABLE $table ALTER $column TYPE $type",
-    "ALTER TABLE $table ALTER $column DROP DEFAULT, ALTER $column TYPE $type USING sample('$type', id)::$type",
-    "ALTER TABLE $table ALTER id TYPE int USING 89 - id",
     "ALTER TABLE $table ALTER $column SET NOT NULL",
     "ALTER TABLE $table ALTER $column DROP NOT NULL",
     "ALTER TABLE $table REPLICA IDENTITY FULL",
@@ -45,13 +43,9 @@ const DDL: &[&str] = &[
     "ALTER TABLE $plain SET UNLOGGED; CALL fill('$plain', $low, $high); ALTER TABLE $plain SET LOGGED",
     "ALTER TABLE $plain SET UNLOGGED; DELETE FROM $plain WHERE id > $low / 2 - 20; ALTER TABLE $plain SET LOGGED",
     "LOCK $table",
-    "ALTER TYPE mood RENAME VALUE 'm0' TO 'm2'; ALTER TYPE mood RENAME VALUE 'm1' TO 'm0'; ALTER TYPE mood RENAME VALUE 'm2' TO 'm1'",
-    "ALTER TYPE pair ADD ATTRIBUTE $column int",
-    "ALTER TYPE pair DROP ATTRIBUTE $column",
-    "CREATE INDEX IF NOT EXISTS by_id_$table ON $table (id); CLUSTER $table USING by_id_$table",
-    "CREATE TABLE $plain (LIKE $renamed INCLUDING ALL); INSERT INTO $plain TABLE $renamed",
+    "CREATE TABLE $plain (LIKE $renamed INCLUDING ALL); INSERT INTO $plain TABLE ONLY $renamed",
     "CREATE INDEX ON $table (id)",
-    "CALL rekey('$plain')",
+    "CALL rekey('$plain', '(id)')",
     "ALTER TABLE $plain ALTER id TYPE int8",
     "ALTER TABLE $table SET TABLESPACE spare",
     "ALTER TABLE $table SET TABLESPACE pg_default",
@@ -62,17 +56,39 @@ const DDL: &[&str] = &[
     "REFRESH MATERIALIZED VIEW summary",
     "CREATE TEMP TABLE scratch AS TABLE $table; DROP TABLE scratch",
     "REFRESH MATERIALIZED VIEW summary WITH NO DATA",
-    "CREATE TABLE $plain AS TABLE $renamed; ALTER TABLE $plain ADD PRIMARY KEY (id)",
     "CREATE UNIQUE INDEX one_$plain ON $plain (id); ALTER TABLE $plain REPLICA IDENTITY USING INDEX one_$plain",
     "ALTER TABLE $table ALTER body SET STORAGE EXTERNAL",
     "ALTER TABLE $table ALTER body SET COMPRESSION lz4",
     "ALTER TABLE root RENAME TO trunk; INSERT INTO trunk (id) VALUES ($low); ALTER TABLE trunk RENAME TO root",
-    "ALTER TYPE pair RENAME ATTRIBUTE $column TO $second",
     // Not a shared type: PostgreSQL lets that be dropped under another's uncommitted column.
     "CREATE DOMAIN brief AS int; ALTER TABLE $table ADD $column brief DEFAULT 1; CALL fill('$table', $low, $high); DROP DOMAIN brief CASCADE",
     "TRUNCATE $table, $renamed",
     "TRUNCATE $table",
+    "TRUNCATE ONLY $plain",
+    "DROP TABLE $plain CASCADE",
+    "DROP TABLE root",
+    "ALTER TABLE $plain ALTER $column DROP DEFAULT, ALTER $column TYPE text USING sample('text', id)",
+    "ALTER TABLE $plain ALTER id TYPE int USING 89 - id",
+    "ALTER TABLE heir NO INHERIT $plain",
+    "ALTER TABLE heir INHERIT $plain",
+    "ALTER TABLE $plain INHERIT $renamed",
+];
+/// These may have a table loaded from the source, as the manual says.
+const RELOADING: &[&str] = &[
+    "ALTER TABLE root ATTACH PARTITION $leaf $bounds",
+    "ALTER TABLE root DETACH PARTITION $leaf",
+    "ALTER TABLE $table ALTER $column TYPE $type",
+    "ALTER TABLE $table ALTER $column DROP DEFAULT, ALTER $column TYPE $type USING sample('$type', id)::$type",
+    "ALTER TABLE $table ALTER id TYPE int USING 89 - id",
+    "ALTER TYPE mood RENAME VALUE 'm0' TO 'm2'; ALTER TYPE mood RENAME VALUE 'm1' TO 'm0'; ALTER TYPE mood RENAME VALUE 'm2' TO 'm1'",
+    "ALTER TYPE pair ADD ATTRIBUTE $column int",
+    "ALTER TYPE pair DROP ATTRIBUTE $column",
+    "CREATE INDEX IF NOT EXISTS by_id_$table ON $table (id); CLUSTER $table USING by_id_$table",
+    "CREATE TABLE $plain AS TABLE ONLY $renamed; ALTER TABLE $plain ADD PRIMARY KEY (id)",
+    "ALTER TYPE pair RENAME ATTRIBUTE $column TO $second",
     "DROP TABLE $table",
+    "ALTER TABLE root DETACH PARTITION $leaf CONCURRENTLY",
+    "REFRESH MATERIALIZED VIEW CONCURRENTLY summary",
 ];
 const MAINTENANCE: &[&str] = &[
     "VACUUM FULL $table",
@@ -81,53 +97,110 @@ const MAINTENANCE: &[&str] = &[
     "VACUUM FULL pg_attribute",
     "REINDEX TABLE pg_type",
     "REINDEX TABLE CONCURRENTLY $plain",
-    "CREATE INDEX CONCURRENTLY ON $plain (id)",
+    "REINDEX TABLE CONCURRENTLY root",
+    "CREATE INDEX CONCURRENTLY by_id_$plain ON $plain (id)",
+    "CREATE INDEX IF NOT EXISTS by_id_$plain ON $plain (id); DROP INDEX CONCURRENTLY by_id_$plain",
+    "CREATE UNIQUE INDEX CONCURRENTLY next_$plain ON $plain (id); CALL rekey('$plain', 'USING INDEX next_$plain')",
     "CHECKPOINT",
 ];
 
-/// Brings back the tables that are missing, so that most statements find theirs.
-pub fn tables(dice: &mut Dice) -> Vec<String> {
-    [0, 0, 0, 0, 1, 2, 2, 2, 2].map(|index| instance(DDL[index], None, dice)).into()
+/// Comes before a statement that has one of these words, as that may discard the table's rows.
+const WITNESS: &str = "CALL witness('$table')";
+const DISCARDING: [&str; 7] = [
+    "TRUNCATE",
+    "DROP TABLE $",
+    "DROP TABLE root",
+    "id TYPE",
+    "USING sample",
+    "UNLOGGED",
+    "random()",
+];
+
+pub fn templates() -> impl Iterator<Item = &'static str> {
+    [ROWS, DDL, RELOADING, MAINTENANCE, &[WITNESS]].concat().into_iter()
 }
 
 pub struct Writer {
     pub number: usize,
+    may_reload: bool,
     is_open: bool,
     /// The table that most of the open transaction is about, as the hard cases are runs on one.
     favourite: u64,
 }
 
 impl Writer {
-    pub fn new(number: usize) -> Self {
-        Self { number, is_open: false, favourite: 0 }
+    pub fn new(number: usize, may_reload: bool) -> Self {
+        Self { number, may_reload, is_open: false, favourite: 0 }
     }
 
-    pub fn statement(&mut self, dice: &mut Dice) -> String {
-        let number = self.number;
-        let template = match (self.is_open, dice.below(40)) {
-            (false, 0..8) => {
+    /// Brings back the tables that are missing, so that most statements find theirs.
+    pub fn tables(&self, dice: &mut Dice) -> Vec<String> {
+        [0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 3].map(|index| self.instance(DDL[index], dice)).into()
+    }
+
+    pub fn instance(&self, template: &str, dice: &mut Dice) -> String {
+        fill_in(template, &self.words(dice))
+    }
+
+    /// One statement, and perhaps a witness before it.
+    pub fn next(&mut self, dice: &mut Dice) -> Vec<String> {
+        let template = self.template(dice);
+        let words = self.words(dice);
+        let statement = fill_in(template, &words);
+        if self.may_reload || !DISCARDING.iter().any(|word| template.contains(word)) {
+            return vec![statement];
+        }
+        let subject = template.split(' ').find(|word| word.starts_with('$') || *word == "root");
+        let witness = WITNESS.replace("$table", subject.unwrap().trim_end_matches(','));
+        vec![fill_in(&witness, &words), statement]
+    }
+
+    fn template(&mut self, dice: &mut Dice) -> &'static str {
+        match (self.is_open, dice.below(40)) {
+            (false, 0..7) => {
                 (self.is_open, self.favourite) = (true, dice.below(PLAIN_TABLES));
                 "BEGIN"
             }
-            (false, 8..10) => pick(MAINTENANCE, dice),
-            (false, 10..14) => &format!("COMMIT PREPARED 'p{number}'"),
-            (false, 14) => &format!("ROLLBACK PREPARED 'p{number}'"),
+            (false, 7..11) => pick(MAINTENANCE, dice),
+            (false, 11..14) => "COMMIT PREPARED 'p$writer'",
+            (false, 14) => "ROLLBACK PREPARED 'p$writer'",
             (true, roll @ 0..7) => {
                 self.is_open = false;
                 match roll {
                     0 => "ROLLBACK",
-                    1 => &format!("PREPARE TRANSACTION 'p{number}'"),
+                    1 => "PREPARE TRANSACTION 'p$writer'",
                     _ => "COMMIT",
                 }
             }
             (true, 7..10) => "SAVEPOINT $column",
             (true, 10..14) => "ROLLBACK TO $column",
             (true, 14) => "RELEASE $column",
+            (_, 15..19) if self.may_reload => pick(RELOADING, dice),
             (_, 15..26) => pick(DDL, dice),
             _ => pick(ROWS, dice),
-        };
+        }
+    }
+
+    fn words(&self, dice: &mut Dice) -> Vec<(&'static str, String)> {
         let favourite = (self.is_open && dice.below(4) > 0).then_some(self.favourite);
-        instance(template, favourite, dice)
+        let (part, low) = (dice.below(3), dice.below(80));
+        let (plain, leaf) =
+            (format!("t{}", favourite.unwrap_or(dice.below(PLAIN_TABLES))), format!("leaf{part}"));
+        let tables = [&plain, &plain, &plain, &plain, "root", &leaf, "heir"];
+        let types = TYPES.split('|').chain(ARRAYS.split('|').filter(|_| self.may_reload));
+        vec![
+            ("$table", pick(&tables, dice).to_owned()),
+            ("$renamed", format!("t{}", dice.below(PLAIN_TABLES))),
+            ("$plain", plain),
+            ("$leaf", leaf),
+            ("$bounds", format!("FOR VALUES FROM ({}) TO ({})", 30 * part, 30 * part + 30)),
+            ("$column", format!("c{}", dice.below(3))),
+            ("$second", format!("c{}", dice.below(3))),
+            ("$type", pick(&Vec::from_iter(types), dice).to_owned()),
+            ("$low", low.to_string()),
+            ("$high", (low + dice.below(10)).to_string()),
+            ("$writer", self.number.to_string()),
+        ]
     }
 }
 
@@ -135,21 +208,6 @@ fn pick<'a>(choices: &[&'a str], dice: &mut Dice) -> &'a str {
     choices[dice.below(choices.len() as u64) as usize]
 }
 
-fn instance(template: &str, favourite: Option<u64>, dice: &mut Dice) -> String {
-    let (part, low) = (dice.below(3), dice.below(80));
-    let (plain, leaf) =
-        (format!("t{}", favourite.unwrap_or(dice.below(PLAIN_TABLES))), format!("leaf{part}"));
-    let words = [
-        ("$table", pick(&[&plain, &plain, &plain, "root", &leaf], dice).to_owned()),
-        ("$renamed", format!("t{}", dice.below(PLAIN_TABLES))),
-        ("$plain", plain),
-        ("$leaf", leaf),
-        ("$bounds", format!("FOR VALUES FROM ({}) TO ({})", 30 * part, 30 * part + 30)),
-        ("$column", format!("c{}", dice.below(3))),
-        ("$second", format!("c{}", dice.below(3))),
-        ("$type", pick(&Vec::from_iter(TYPES.split('|')), dice).to_owned()),
-        ("$low", low.to_string()),
-        ("$high", (low + dice.below(10)).to_string()),
-    ];
-    words.iter().fold(template.into(), |text, (word, choice)| text.replace(word, choice))
+fn fill_in(template: &str, words: &[(&str, String)]) -> String {
+    words.iter().fold(template.to_owned(), |text, (word, choice)| text.replace(word, choice))
 }

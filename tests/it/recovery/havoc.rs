@@ -3,8 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::thread;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
 use super::workload::Workload;
 use crate::support::{Dice, Follower, Running, Stop, Walpump, setting, wait_until};
@@ -58,6 +57,7 @@ impl<'a> Havoc<'a> {
     pub fn begin(follower: &'a Follower<'a>) -> Self {
         let seed = setting("WALPUMP_SEED", 1);
         println!("WALPUMP_SEED={seed}");
+        follower.source().start_autovacuum();
         let (workload, blows) = (Workload::new(follower.source()), BLOWS.to_vec());
         let havoc = Self { follower, workload, dice: Dice(seed), blows, restart_sink: None };
         assert_killed(havoc.armed("rows loaded", 1));
@@ -171,7 +171,7 @@ impl<'a> Havoc<'a> {
         let mut running = self.command().spawn().streaming();
         self.work();
         if !matches!(blow, Blow::Source) {
-            kill(Pid::from_raw(self.follower.shadow_pid().unwrap()), Signal::SIGKILL).unwrap();
+            self.follower.kill_shadow();
         }
         if matches!(blow, Blow::Everything) {
             running.signal(Signal::SIGKILL);

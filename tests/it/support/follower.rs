@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use walpump::wal::Lsn;
 
 use super::system::{self, Scratch, stdout_of};
@@ -160,6 +162,13 @@ impl<'a> Follower<'a> {
     /// The process id of the shadow's postmaster, if it has announced one.
     pub fn shadow_pid(&self) -> Option<i32> {
         system::read_text(&self.shadow_dir().join("postmaster.pid")).lines().next()?.parse().ok()
+    }
+
+    /// `kill -9` for the shadow's postmaster, if it runs.
+    pub fn kill_shadow(&self) {
+        if let Some(pid) = self.shadow_pid() {
+            kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
+        }
     }
 
     pub fn shadow_log(&self) -> String {

@@ -42,7 +42,7 @@ struct Table {
 }
 
 impl Replica {
-    pub(super) fn apply(&mut self, line: &Line) {
+    pub fn apply(&mut self, line: &Line) {
         let id = line.table_id();
         match (line.op(), self.tables.get_mut(&id)) {
             ("schema", _) => {
@@ -53,6 +53,19 @@ impl Replica {
             ("truncate", table) => table.into_iter().for_each(|table| table.rows.clear()),
             (_, table) => table.expect("a schema line comes first").change(line),
         }
+    }
+
+    /// A table's rows as PostgreSQL prints their values, in the order of the columns.
+    pub fn printed_rows(&self, database: &str, oid: u64) -> Vec<Vec<Option<String>>> {
+        let printed = |value: &Value| match value {
+            Value::Null => None,
+            Value::Bool(value) => Some(if *value { "t" } else { "f" }.to_owned()),
+            Value::String(text) => Some(text.clone()),
+            number => Some(number.to_string()),
+        };
+        let table = self.tables.get(&(database.to_owned(), oid));
+        let rows = table.into_iter().flat_map(|table| table.rows.values().flatten());
+        rows.map(|row| row.values().map(printed).collect()).collect()
     }
 
     /// Compares names, columns and rows of the tables whose [`Line::name`] is `followed`.

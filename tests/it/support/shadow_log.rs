@@ -1,7 +1,6 @@
 //! Tells what a healthy shadow logs from a complaint.
 
-const COMPLAINTS: [&str; 5] =
-    ["WARNING:", "ERROR:", "FATAL:", "PANIC:", "incorrect resource manager"];
+const COMPLAINTS: [&str; 4] = ["WARNING:", "ERROR:", "FATAL:", "PANIC:"];
 
 /// What any standby logs when it, or the server that feeds it, comes or goes, and what one
 /// logs whose tablespaces are inside its own directory.
@@ -21,7 +20,8 @@ const ROUTINE: [&str; 10] = [
 ];
 
 /// This is how a standby finds the end of its own files. In WAL that it is sent, it is damage.
-const NOT_A_RECORD: [&str; 9] = [
+const NOT_A_RECORD: [&str; 10] = [
+    "incorrect resource manager",
     "incorrect prev-link",
     "invalid record length",
     "invalid resource manager",

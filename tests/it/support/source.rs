@@ -196,6 +196,21 @@ impl Source {
         Session::open(self.psql(database))
     }
 
+    /// Has autovacuum visit every table that changed, catalogs too, once a second.
+    pub fn start_autovacuum(&self) {
+        let eager = ["vacuum", "vacuum_insert", "analyze"].map(|kind| {
+            format!(
+                "ALTER SYSTEM SET autovacuum_{kind}_threshold = 0;
+                 ALTER SYSTEM SET autovacuum_{kind}_scale_factor = 0;"
+            )
+        });
+        self.sql(&format!(
+            "{} ALTER SYSTEM SET autovacuum = on; ALTER SYSTEM SET autovacuum_naptime = 1;
+             ALTER SYSTEM SET deadlock_timeout = 20; SELECT pg_reload_conf()",
+            eager.concat()
+        ));
+    }
+
     pub fn flush_lsn(&self) -> Lsn {
         self.sql("SELECT pg_current_wal_flush_lsn()").parse().unwrap()
     }
@@ -209,7 +224,7 @@ impl Source {
         *self.postmaster.lock().unwrap() = Some(postgres.spawn().unwrap());
         wait_until("the source accepts connections", || {
             let exited = self.postmaster.lock().unwrap().as_mut().is_none_or(system::has_exited);
-            assert!(!exited, "the source did not start");
+            assert!(!exited, "the source did not start:\n{}", system::tail(&self.log()));
             let status = system::read_text(&self.data.join("postmaster.pid"));
             status.lines().nth(7).is_some_and(|line| line.trim() == "ready")
         });

@@ -1,3 +1,4 @@
+-- allow reloads
 -- start walpump
 /* 0 */ CREATE TABLE t2 (id int PRIMARY KEY, c1 pair[], body text);
 /* 0 */ CREATE TABLE t0 (id int PRIMARY KEY, c1 numeric, body text);
@@ -10,7 +11,7 @@
 /* 0 */ ALTER TYPE mood ADD VALUE 'n49';
 /* 0 */ SAVEPOINT c0;
 /* 1 */ BEGIN;
-/* 0 */ CALL rekey('t1');
+/* 0 */ CALL rekey('t1', '(id)');
 -- commit all, stop walpump, catch up, compare
 -- start walpump
 /* 0 */ CREATE TABLE t3 (id int PRIMARY KEY, c0 timestamp, body text);
