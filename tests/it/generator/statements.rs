@@ -147,6 +147,7 @@ impl Writer {
         let template = self.template(dice);
         let words = self.words(dice);
         let statement = fill_in(template, &words);
+        // While a reload is owed, the stream need not show a table's rows as they are.
         if self.may_reload || !DISCARDING.iter().any(|word| template.contains(word)) {
             return vec![statement];
         }

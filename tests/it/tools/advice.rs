@@ -98,7 +98,9 @@ fn advice_for_clickhouse_fits_the_table_and_ends_the_reloads() {
          ALTER TABLE seat DROP CONSTRAINT seat_pkey, ADD PRIMARY KEY (id);
          ALTER TABLE visit_0 DROP CONSTRAINT visit_0_pkey; ALTER TABLE visit ADD PRIMARY KEY (id, bucket)",
     );
-    server.allow_reloads("*", 3);
+    for (table, times) in [("public.bare", 1), ("public.seat", 1), ("public.visit", 3)] {
+        server.allow_reloads(table, times);
+    }
     follower.catch_up();
     assert_equal(&source, &server);
     source.sql(&UPDATES.replace("CONCURRENTLY", ""));

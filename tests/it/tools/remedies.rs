@@ -96,7 +96,8 @@ fn a_shape_that_clickhouse_cannot_take_goes_on_after_the_advised_change() {
            INSERT INTO "Odd ""one" VALUES (1, 2, 3)"#,
     ] {
         source.sql(&format!("{change}; INSERT INTO other SELECT count(*) FROM other"));
-        server.allow_reloads("*", 1);
+        server.allow_reloads("public.doc", 1);
+        server.allow_reloads("public.Odd*", 1);
         paste_sql(&source, &stop(&follower, "walpump or ClickHouse reserves"));
         follower.catch_up();
         assert_equal(&source, &server);
