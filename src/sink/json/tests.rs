@@ -353,12 +353,19 @@ fn a_pipe_is_announced_to_at_each_start_and_reports_its_closing() {
     let dir = Dir::new();
     let (mut reader, writer) = io::pipe().unwrap();
     let path = format!("/dev/fd/{}", writer.as_raw_fd());
-    let state = deliver(&mut dir.try_open(&path, None).unwrap(), 1);
+    let mut deliver_and_read = |sink: &mut JsonLines, number| {
+        insert(sink, &plain(), number).unwrap();
+        sink.commit().unwrap();
+        let (mut barrier, mut text) = (sink.barrier().unwrap(), [0; 4096]);
+        assert!(!(barrier.is_durable)().unwrap());
+        let length = reader.read(&mut text).unwrap();
+        assert_eq!(summary(str::from_utf8(&text[..length]).unwrap()), format!("schema {number}"));
+        assert!((barrier.is_durable)().unwrap());
+        barrier.state
+    };
+    let state = deliver_and_read(&mut dir.try_open(&path, None).unwrap(), 1);
     let mut sink = dir.try_open(&path, Some(&state)).unwrap();
-    deliver(&mut sink, 2);
-    let mut text = [0; 4096];
-    let length = reader.read(&mut text).unwrap();
-    assert_eq!(summary(str::from_utf8(&text[..length]).unwrap()), "schema 1 schema 2");
+    deliver_and_read(&mut sink, 2);
     drop(reader);
     let error = (0..).find_map(|number| insert(&mut sink, &plain(), number).err()).unwrap();
     assert!(Err::<(), _>(error).context(|| "delivering").unwrap_err().is_closed_pipe());
