@@ -93,6 +93,15 @@ impl WalFile {
         Ok(contents)
     }
 
+    /// Call this when `contents` ends before its segment does. Only whole segments are compressed
+    /// under their final names, so such a file has lost WAL.
+    pub fn check_early_end(&self, contents: &Contents) -> io::Result<()> {
+        match self.partial || contents.plain_bytes.is_some() {
+            true => Ok(()),
+            false => Err(io::Error::other("it ends before its segment does")),
+        }
+    }
+
     /// At most `limit` bytes from the start.
     pub fn prefix(&self, limit: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
@@ -113,6 +122,9 @@ impl WalFile {
             }
             offset += length;
             contents.consume(length);
+        }
+        if offset == 0 {
+            self.check_early_end(contents.get_ref())?;
         }
         Ok(written)
     }

@@ -39,7 +39,10 @@ impl<'a> WalReader<'a> {
         }
         let Some(segment) = &mut self.open else { return Ok(0) };
         let (file, room) = (segment.file, buffer.len().min(segment.end - self.position));
-        let read = segment.contents.read(&mut buffer[..room]);
+        let read = match segment.contents.read(&mut buffer[..room]) {
+            Ok(0) if room > 0 => file.check_early_end(&segment.contents).map(|()| 0),
+            read => read,
+        };
         let read = read.map_err(|error| self.unreadable(file, &error))?;
         self.position += read;
         Ok(read)

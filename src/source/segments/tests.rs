@@ -142,6 +142,21 @@ fn a_cut_stream_gives_all_that_its_own_program_can_recover() {
 }
 
 #[test]
+fn a_cut_stream_that_is_not_named_partial_is_refused_wherever_it_stands() {
+    for ((program, suffix), index) in PROGRAMS.into_iter().flat_map(|it| [0, 1, 2].map(|i| (it, i)))
+    {
+        let case = Case::new();
+        case.add(1, (0..3).filter(|&other| other != index));
+        let (file, packed) = (name(1, index) + suffix, compress(program, &case.segments[index]));
+        let first_frame = compress(program, &case.segments[index][..300_000]);
+        for bytes in [&[], &packed[..30], &packed[..packed.len() / 2], &first_frame] {
+            case.write(&file, bytes);
+            assert_error(&case.read().unwrap_err(), Class::Permanent, &[&file, "good copy"]);
+        }
+    }
+}
+
+#[test]
 fn reading_ends_at_a_short_file_or_a_gap_and_later_files_are_listed() {
     let case = Case::new();
     case.add(1, [0, 1, 3]);

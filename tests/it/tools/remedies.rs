@@ -267,10 +267,13 @@ fn a_drain_goes_on_once_its_segments_are_as_advised() {
     let [first, second, third, log] = &files_in(&dir)[..] else { panic!("the demo has changed") };
     let drain = || Walpump::new("drain").arg(dir.path()).option("--descriptors", log).run();
     let whole = drain().succeeds().stdout;
-    let spoiled = Some([0xA5; 100]);
+    let spoiled = Some(&[0xA5; 100][..]);
+    let [first_bytes, third_bytes] = [first, third].map(|file| fs::read(file).unwrap());
     for (file, contents, remedy) in [
         (first, spoiled, "good copy"),
         (third, spoiled, "good copy"),
+        (first, Some(&first_bytes[..30]), "good copy"),
+        (third, Some(&third_bytes[..30]), "good copy"),
         (second, None, "Restore"),
         (log, spoiled, "restore"),
     ] {
