@@ -365,11 +365,8 @@ impl<'a> Emitter<'a> {
             if !(stays && self.tables.is_wanted(id)) {
                 self.tables.set_followed(id, false);
                 self.output.sink.drop_table(old, stamp, self.tables.has_root_of(old))?;
-                if self
-                    .tables
-                    .relation(id)
-                    .is_some_and(|new| new.file.is_none() && new.non_heap_files.is_empty())
-                {
+                let new = self.tables.relation(id);
+                if new.is_some_and(|new| new.file.is_none() && new.non_heap_files.is_empty()) {
                     eprintln!(
                         "walpump: warning: {old} was made unlogged, so it is not followed until \
                          ALTER TABLE ... SET LOGGED"

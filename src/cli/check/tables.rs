@@ -13,6 +13,8 @@ use crate::sink::RowMatching;
 use crate::sink::clickhouse::Review;
 use crate::source::tables::{self, Listed};
 
+const UNREADABLE: &str = "the role may not read a table, so it cannot be loaded";
+
 pub struct TableCheck {
     pub selection: Selection,
     /// Whether a first run loads the tables. Any run may have to load one later.
@@ -107,8 +109,6 @@ impl TableCheck {
         }
     }
 }
-
-const UNREADABLE: &str = "the role may not read a table, so it cannot be loaded";
 
 fn grant_read_all(source: &ConnInfo) -> String {
     let role = quote_ident(source.user());
