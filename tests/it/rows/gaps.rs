@@ -9,7 +9,8 @@ use walpump::wal::{Major, Oid};
 use super::attached;
 use crate::clickhouse::{follow, oracle};
 use crate::support::{
-    Changes, ClickHouse, Follower, Outcome, Scratch, Source, Walpump, each_major, files_in, newest,
+    Changes, ClickHouse, Follower, Outcome, Scratch, Source, Stop, Walpump, each_major, files_in,
+    newest,
 };
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, a text, b text);";
@@ -124,6 +125,27 @@ fn a_run_stops_when_it_reconnects_to_a_lowered_source_and_clickhouse_recovers() 
     start_afresh(&follower);
     server.allow_reloads("public.t", 1);
     oracle::assert_equal(&source, &server);
+}
+
+#[test]
+fn a_run_that_outlasts_a_minimal_wal_level_stops_at_its_record() {
+    let source = keeping_wal(newest());
+    source.sql(T);
+    let follower = Follower::to_file(&source).with_load();
+    follower.catch_up();
+    let running = follower.spawn();
+    source.sql("ALTER SYSTEM SET wal_level = minimal; ALTER SYSTEM SET max_wal_senders = 0");
+    source.stop(Stop::Fast);
+    // At that level the server does not start with a slot.
+    for slot in fs::read_dir(source.data_dir().join("pg_replslot")).unwrap() {
+        fs::remove_dir_all(slot.unwrap().path()).unwrap();
+    }
+    source.start();
+    source.sql("INSERT INTO t VALUES (1); ALTER SYSTEM RESET max_wal_senders");
+    restart_at(&source, "logical");
+    running.wait().exits_with(3).says("wal_level is minimal").says(AFRESH);
+    start_afresh(&follower);
+    follower.assert_equals_source();
 }
 
 #[test]
