@@ -13,7 +13,7 @@ use foldhash::HashMap;
 pub use earlier::{EarlierTransactions, Partial};
 pub use transaction::{Committed, RowRecord, Transaction};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::pump::{Batch, Boundary, Head, Queued, Record, RecordSink};
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::cluster_records::RunningXacts;
@@ -24,6 +24,9 @@ use crate::wal::{Kind, Lsn, Major, Oid, Xid, heap, level};
 
 /// Open transactions may hold this much between them. Past it the largest goes to disk.
 const MEMORY_BYTES: usize = 48 << 20;
+/// One that has spilled goes to disk in pieces of this size. If its buffer grew large again and
+/// again, the allocator would hold on to several of them.
+const SPILL_PIECE_BYTES: usize = 1 << 20;
 
 /// What takes the transactions.
 pub trait Committer {
@@ -132,6 +135,11 @@ impl Reorder {
         }
         while let Some(top) = self.touched.pop() {
             self.copy_waiting(top, batch);
+            if let Some(open) = self.open.get_mut(&top).filter(|open| open.is_spilled())
+                && open.memory_bytes() >= SPILL_PIECE_BYTES
+            {
+                self.memory_bytes -= open.spill(&self.spill_dir)?;
+            }
         }
         (self.position, self.received) = (batch.walked, batch.received);
         self.cross_segments(self.position, committer)?;
@@ -301,10 +309,7 @@ impl Reorder {
         while self.memory_bytes > MEMORY_BYTES
             && let Some(largest) = open.pop()
         {
-            let spilled = largest.spill(&self.spill_dir);
-            self.memory_bytes -= spilled.context(|| {
-                format!("cannot spill a large transaction to {}", self.spill_dir.display())
-            })?;
+            self.memory_bytes -= largest.spill(&self.spill_dir)?;
         }
         Ok(())
     }

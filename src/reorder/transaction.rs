@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -142,9 +142,11 @@ impl Transaction {
     }
 
     /// Returns the memory that it freed.
-    pub(super) fn spill(&mut self, dir: &Path) -> io::Result<usize> {
-        let file = self.file.take().map_or_else(|| tempfile::tempfile_in(dir), Ok)?;
-        self.file.insert(file).write_all_at(&self.memory, self.file_bytes as u64)?;
+    pub(super) fn spill(&mut self, dir: &Path) -> Result<usize> {
+        let doing = || format!("cannot spill a large transaction to {}", dir.display());
+        let file =
+            self.file.take().map_or_else(|| tempfile::tempfile_in(dir), Ok).context(doing)?;
+        self.file.insert(file).write_all_at(&self.memory, self.file_bytes as u64).context(doing)?;
         self.file_bytes += self.memory.len();
         Ok(std::mem::take(&mut self.memory).len())
     }
