@@ -97,6 +97,9 @@ const DISK_FULL: &str = "No space left on device";
 const LOGIN_CODES: &[u32] = &[192, 193, 194, 195, 516];
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// How long a stop lets a statement be tried again. ClickHouse can answer a statement before it frees
+/// its query id, and so refuse the next. To give up on that would cost the last checkpoint.
+const STOP_PATIENCE: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A statement that takes longer is not abandoned: its id makes the next attempt wait for it.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
@@ -275,14 +278,20 @@ impl Client {
     /// Repeats `work` while it fails for a passing reason. It is told whether it has failed before.
     pub fn persist<T>(&self, mut work: impl FnMut(bool) -> Result<T>) -> Result<T> {
         let (mut backoff, mut told) = (Duration::ZERO, None::<Instant>);
+        let began = Instant::now();
         loop {
             let error = match work(!backoff.is_zero()) {
-                Err(error) if error.class() == Class::Retry && self.stop.requested() => {
-                    return Err(Error::stopped()).context(|| error);
-                }
                 Err(error) if error.class() == Class::Retry => error,
                 result => return result,
             };
+            if self.stop.requested() {
+                if began.elapsed() >= STOP_PATIENCE {
+                    return Err(Error::stopped()).context(|| error);
+                }
+                backoff = STOP_PATIENCE / 20;
+                std::thread::sleep(backoff);
+                continue;
+            }
             // One failure is often just a connection that was closed while idle.
             if !backoff.is_zero() && told.is_none_or(|told| told.elapsed() > 12 * LONGEST_BACKOFF) {
                 eprintln!("walpump: {error}. Waiting for it");
@@ -313,5 +322,20 @@ fn remedy(code: u32) -> &'static str {
         _ => {
             ". Mend that in ClickHouse and start again. If one table causes it, --exclude-table leaves that out"
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_outlasts_a_brief_refusal_but_not_an_outage() {
+        let stop = Stop::default();
+        let client = Client::new(&"http://localhost/sink".parse().unwrap(), String::new(), &stop);
+        stop.request();
+        let busy = || Err(Error::retry("busy"));
+        assert_eq!(client.persist(|has_failed| if has_failed { Ok(()) } else { busy() }), Ok(()));
+        assert!(client.persist(|_| busy()).unwrap_err().is_stop());
     }
 }
