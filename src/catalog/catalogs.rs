@@ -33,8 +33,14 @@ pub struct Followed {
     pub start: Option<Lsn>,
     pub blindness: Option<Blindness>,
     pub dropped: bool,
-    /// Where its last commit was captured, or failed to be.
-    pub captured_at: Lsn,
+}
+
+impl Followed {
+    /// Whether all its descriptors are to be read afresh.
+    pub fn is_stale(&self) -> bool {
+        !self.dropped
+            && (self.blindness.is_some() || !self.catalog.database.has_current_descriptors)
+    }
 }
 
 /// The entries of one open transaction tree.
@@ -76,21 +82,11 @@ impl Catalogs {
     pub fn apply(&mut self, entry: Entry) {
         if let Event::Attach { database, horizon, .. } = &entry.event {
             let (catalog, horizon) = (Catalog::new(database.clone()), *horizon);
-            let new = Followed {
-                catalog,
-                horizon,
-                start: None,
-                blindness: None,
-                dropped: false,
-                captured_at: entry.at,
-            };
+            let new = Followed { catalog, horizon, start: None, blindness: None, dropped: false };
             self.databases.insert(entry.database, new);
         }
         let database = entry.database;
         let Some(followed) = self.databases.get_mut(&database) else { return };
-        if matches!(entry.event, Event::Commit { .. } | Event::Blind { .. }) {
-            followed.captured_at = entry.at;
-        }
         match entry.event {
             Event::Covered | Event::OpenAtSegment { .. } => {}
             Event::Attach { objects, .. } => self.commit(database, objects),

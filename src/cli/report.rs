@@ -15,6 +15,7 @@ use crate::error::{Context, Result};
 use crate::pipeline::Observed;
 use crate::pump::SkipLedger;
 use crate::runtime::StageTime;
+use crate::wal::Xid;
 
 const SKIPS_SHOWN: usize = 15;
 
@@ -88,6 +89,7 @@ struct Report {
     to_decoder: u64,
     header_only: u64,
     rows: u64,
+    xid_ceiling: Option<Xid>,
     holds: u64,
     hold_p50_us: u64,
     hold_max_us: u64,
@@ -156,6 +158,7 @@ impl Report {
             to_decoder: total.records - total.to_shadow,
             header_only: total.header_only,
             rows: observed.rows.load(Relaxed),
+            xid_ceiling: Some(stats.xid_ceiling).filter(|xid| xid.is_some()),
             holds: holds.len(),
             hold_p50_us: holds.value_at_quantile(0.5),
             hold_max_us: holds.max(),

@@ -67,6 +67,7 @@ fn lines(status: &Status) -> Vec<(&'static str, String)> {
         ("held by", known(status.held_by.as_ref().map(|holder| &holder.detail))),
         ("load", load(&status.load)),
         ("holds", known(status.holds)),
+        ("xid ceiling", known(status.xid_ceiling)),
     ];
     if !status.running {
         lines.retain(|(label, _)| !["received", "replayed", "holds"].contains(label));

@@ -24,6 +24,7 @@ pub use select_list::{is_same, select_list};
 pub use selection::{Pattern, Selection};
 pub use tables::{Owed, Roster, is_visible};
 
+use crate::advice::TableName;
 use crate::catalog::{
     Blindness, Catalogs, DescriptorLog, Entry, Event, FileRole, Followed, Hierarchy, Need,
 };
@@ -227,10 +228,9 @@ impl Deliverer {
             && !(self.loads.is_some() && (self.tables.owes_rows() || self.awaits_descriptors()))
     }
 
-    /// After an upgrade, descriptors that are read afresh can bring more tables into the selection.
+    /// Descriptors that are read afresh, after an upgrade or a blind span, can make loads owed.
     fn awaits_descriptors(&self) -> bool {
-        let is_old = |it: &Followed| !it.dropped && !it.catalog.database.has_current_descriptors;
-        self.tables.catalogs.databases.values().any(is_old)
+        self.tables.catalogs.databases.values().any(Followed::is_stale)
     }
 
     /// False after an error that left a transaction half emitted.
@@ -316,11 +316,15 @@ impl Deliverer {
     fn apply_unemitted(&mut self, entry: Entry) -> Result<()> {
         let database = entry.database;
         let (mut before, mut affected, mut ends_blindness) = (Vec::new(), BTreeSet::new(), false);
+        let mut unseen = Vec::new();
         if let Event::Commit { top, changes, .. } = &entry.event {
             ends_blindness = !top.is_some() && self.blindness(database).is_some();
             affected = self.tables.affected_by(database, changes);
             for &oid in &affected {
                 let id = TableId { database, oid };
+                if !self.tables.relation(id).is_some_and(|it| is_visible(it)) {
+                    unseen.push(id);
+                }
                 if self.tables.follows(id) && self.tables.relation(id).is_some() {
                     before.push(self.tables.table(id)?);
                 }
@@ -344,7 +348,20 @@ impl Deliverer {
                 self.tables.owe(old.id, Owed::Fresher);
             }
         }
-        self.enrol(database)
+        self.enrol(database)?;
+        // Rows in files that no descriptor named were passed over, whatever `--initial-load` says.
+        for id in unseen.into_iter().filter(|_| ends_blindness) {
+            if self.tables.follows(id) && self.loads.is_none() {
+                return Err(Error::permanent(format!(
+                    "{} was created while its shape could not be captured, and a drain cannot load \
+                     its rows. Use `walpump run`, or leave it out with --exclude-table",
+                    self.tables.table(id)?
+                )));
+            } else if self.tables.follows(id) {
+                self.tables.owe(id, Owed::Rows);
+            }
+        }
+        Ok(())
     }
 
     fn dropped(&self, database: Oid, at: Lsn) -> Error {
@@ -444,11 +461,15 @@ impl Deliverer {
             let Some((schema, name)) = suspect.and_then(|oid| catalog.name(oid)) else {
                 return Ok(());
             };
+            let table = TableName { database: &catalog.database.name, schema, name };
             Err(Error::permanent(format!(
                 "the shape of {schema}.{name} is ambiguous at the row at {}: a change to it could \
-                 not be captured because {}. Nothing of transaction {} was emitted. Run \
-                 `walpump reload {schema}.{name}` and start again",
-                record.lsn, blindness.cause, committed.outcome.xid
+                 not be captured because {}. Nothing of transaction {} was emitted. Run {} and \
+                 start again",
+                record.lsn,
+                blindness.cause,
+                committed.outcome.xid,
+                table.reload_command()
             )))
         })
     }

@@ -1,22 +1,25 @@
-//! Moves the checkpoint on, as far as the sink, open transactions and the shadow all allow.
+//! Moves the checkpoint on, as far as the sink, open transactions, the descriptor log and the
+//! shadow's WAL all allow.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Observed;
 use super::decoding::Delivery;
+use super::reached::Reached;
 use super::state::{Checkpoint, StateDir};
 use crate::catalog::DescriptorLog;
 use crate::error::Result;
 use crate::pump::Mark;
-use crate::shadow::Walsender;
+use crate::shadow::wal::ShadowWal;
 use crate::sink::Barrier;
-use crate::wal::{History, Limits, Lsn};
+use crate::wal::{Fingerprint, History, Limits, Lsn};
 
 pub struct Checkpointer<'a> {
     state: &'a StateDir,
     log: &'a DescriptorLog,
-    walsender: &'a Walsender,
+    wal: &'a ShadowWal,
+    reached: &'a Reached,
     observed: &'a Observed,
     pub saved: Checkpoint,
     /// Newer than the saved one, oldest first.
@@ -32,12 +35,24 @@ impl<'a> Checkpointer<'a> {
     pub fn new(
         state: &'a StateDir,
         log: &'a DescriptorLog,
-        walsender: &'a Walsender,
+        wal: &'a ShadowWal,
+        reached: &'a Reached,
         observed: &'a Observed,
         saved: Checkpoint,
     ) -> Self {
         let (marks, deliveries, needs_from, has_arrived) = Default::default();
-        Self { state, log, walsender, observed, saved, marks, deliveries, needs_from, has_arrived }
+        Self {
+            state,
+            log,
+            wal,
+            reached,
+            observed,
+            saved,
+            marks,
+            deliveries,
+            needs_from,
+            has_arrived,
+        }
     }
 
     /// Records where the sink starts, before anything is written to it.
@@ -63,7 +78,7 @@ impl<'a> Checkpointer<'a> {
         self.saved.mark.clone()
     }
 
-    /// Saves a checkpoint if there is news. `is_last`: also if the shadow's position is all of it.
+    /// Saves a checkpoint if there is news. `is_last`: also if the pump's position is all of it.
     pub fn advance(
         &mut self,
         marks: impl Iterator<Item = Mark>,
@@ -86,19 +101,23 @@ impl<'a> Checkpointer<'a> {
             answered = delivery.answered;
             (self.needs_from, self.has_arrived) = (delivery.needs_from, delivery.has_arrived);
         }
-        let (applied, furthest) = (self.walsender.applied(), self.walsender.furthest());
-        // The shadow and the decoder can each be ahead of the log, over a segment switch's padding.
-        let latest = self.needs_from.min(self.log.head().covered());
-        let is_usable = |mark: &Mark| mark.serves_from <= applied && mark.position() <= latest;
+        let latest = self.needs_from.min(self.log.head().covered()).min(self.wal.resumes_from());
+        let is_usable = |mark: &Mark| mark.position() <= latest;
         if let Some(mark) = self.marks.drain(..self.marks.partition_point(is_usable)).next_back() {
             next.mark = mark;
         }
         if next == self.saved && !is_last && answered.is_empty() {
             return Ok(());
         }
-        if furthest > next.reached.1 {
-            next.reached = (history.timeline_at(Lsn(furthest.0 - 1)), furthest);
+        // A load hands on what its snapshot saw, which may lie ahead of the stream.
+        let last_load = |it: &Checkpoint| it.resume.roster.loaded_at.values().max().copied();
+        if let Some(loaded_at) = last_load(&next).filter(|&it| Some(it) > last_load(&self.saved)) {
+            self.reached.note(history, loaded_at, Fingerprint::default());
         }
+        let place = *self.reached.place();
+        (next.reached, next.fingerprint) = ((place.timeline, place.lsn), place.fingerprint);
+        next.xid_ceiling = next.xid_ceiling.later(self.observed.pump().xid_ceiling);
+        self.wal.segments.sync()?;
         self.log.sync()?;
         self.state.save_checkpoint(&next)?;
         self.saved = next;

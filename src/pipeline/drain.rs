@@ -87,8 +87,15 @@ impl Drain<'_> {
             let pumping = cores.spawn(scope, &observed.stages, "pump", PUMP_SLOT, move || {
                 let take =
                     || own_intake.as_mut().is_none_or(Intake::step).then(|| chunks.take())?;
-                let pumped =
-                    pump_chunks(cluster, start, queue, take, |it| chunks.pass(it), observed, drop);
+                let pumped = pump_chunks(
+                    cluster,
+                    start,
+                    queue,
+                    take,
+                    |it| chunks.pass(it),
+                    observed,
+                    |_, _, _| {},
+                );
                 (pumped, own_intake.map(Intake::end))
             });
             writer.into_iter().chain(decoder).try_for_each(join)?;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::state::StateDir;
 use crate::error::Result;
-use crate::shadow::{Binaries, LOG_FILE, Settings, Shadow, Walsender};
+use crate::shadow::{Binaries, LOG_FILE, Replay, Settings, Shadow};
 use crate::wal::{Limits, Lsn, Major};
 
 /// A shadow that dies this often with no replay in between will not recover by itself.
@@ -15,6 +15,7 @@ const MENTION_EVERY: Duration = Duration::from_secs(30);
 pub struct Keeper<'a> {
     state: &'a StateDir,
     binaries: &'a Binaries,
+    replay: &'a Replay,
     settings: Settings,
     shadow: Shadow,
     deaths: u32,
@@ -26,6 +27,7 @@ impl<'a> Keeper<'a> {
     pub fn start(
         state: &'a StateDir,
         binaries: &'a Binaries,
+        replay: &'a Replay,
         major: Major,
         limits: Limits,
     ) -> Result<Self> {
@@ -34,6 +36,7 @@ impl<'a> Keeper<'a> {
         Ok(Self {
             state,
             binaries,
+            replay,
             settings,
             shadow,
             deaths: 0,
@@ -47,17 +50,12 @@ impl<'a> Keeper<'a> {
     }
 
     /// Restarts the shadow if it has died. One that is only slow is waited for, however long.
-    pub fn check(&mut self, walsender: &Walsender) -> Result<()> {
-        let replayed = walsender.furthest();
-        if walsender.waiting_since().is_some_and(|since| since.elapsed() > MENTION_AFTER)
+    pub fn check(&mut self) -> Result<()> {
+        let replayed = self.replay.furthest();
+        if let Some(stall) = self.stall()
             && self.mentioned.is_none_or(|mentioned| mentioned.elapsed() > MENTION_EVERY)
         {
-            let log = self.state.path.join(LOG_FILE);
-            let standing = match walsender.applied() {
-                Lsn::NONE => "is not asking for WAL yet".into(),
-                applied => format!("has replayed up to {applied}"),
-            };
-            eprintln!("walpump: waiting for the shadow, which {standing}. See {}", log.display());
+            eprintln!("walpump: {stall}");
             self.mentioned = Some(Instant::now());
         }
         let Some(error) = self.shadow.exited() else { return Ok(()) };
@@ -70,8 +68,21 @@ impl<'a> Keeper<'a> {
         self.restart_with(self.limits())
     }
 
+    /// Says so, if the shadow has had WAL for some seconds and has replayed none of it.
+    pub fn stall(&self) -> Option<String> {
+        (self.replay.stalled_for() > MENTION_AFTER).then(|| {
+            let standing = match self.replay.applied() {
+                Lsn::NONE => "is not asking for WAL yet",
+                _ => "has stopped replaying",
+            };
+            let log = self.state.path.join(LOG_FILE);
+            format!("waiting for the shadow, which {standing}. See {}", log.display())
+        })
+    }
+
     pub fn restart_with(&mut self, limits: Limits) -> Result<()> {
         self.shadow.stop();
+        self.replay.disconnect();
         self.settings.limits = limits;
         self.shadow =
             Shadow::start(&self.state.path, self.binaries, &self.state.owner, &self.settings)?;

@@ -22,6 +22,7 @@ pub mod run;
 mod setup;
 mod start_up;
 pub mod state;
+mod statistics;
 pub mod status;
 mod watchdog;
 
@@ -38,6 +39,7 @@ const PUMP_SLOT: usize = 0;
 const DECODER_SLOT: usize = 1;
 const INTAKE_SLOT: usize = 2;
 const PUBLISHER_SLOT: usize = 4;
+const CAPTURE_SLOT: usize = 5;
 
 fn join<T>(stage: ScopedJoinHandle<'_, T>) -> T {
     stage.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -1,23 +1,19 @@
 //! Opens the sink that the operator named.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::catalog::{OutputFunction, Storage};
 use crate::decode::ForeignPrinter;
 use crate::error::{Error, Result};
-use crate::pgwire::{ConnInfo, PgError};
+use crate::pgwire::ConnInfo;
 use crate::runtime::{Cores, Stop};
-use crate::shadow::{self, Access, Module, Printer};
+use crate::shadow::{self, Access, Failure, Printer, Sessions};
 use crate::sink::clickhouse::{self, ClickHouse, Identity, Url};
 use crate::sink::{JsonLines, RowMatching, Sink, Target};
 use crate::wal::Oid;
-
-const SHADOW_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SinkName {
@@ -86,7 +82,7 @@ impl SinkName {
         stop: &Stop,
     ) -> Result<Box<dyn Sink>> {
         let printer =
-            Box::new(ShadowPrinter { shadow, sessions: HashMap::new(), stop: stop.clone() });
+            Box::new(ShadowPrinter { shadow, sessions: Sessions::default(), stop: stop.clone() });
         let target = match self {
             Self::Stdout => Target::Stdout,
             Self::Null => Target::Null,
@@ -121,24 +117,8 @@ type Values<'a> = [(&'a OutputFunction, Storage, &'a [u8])];
 
 struct ShadowPrinter {
     shadow: Option<Arc<Access>>,
-    sessions: HashMap<Oid, Printer>,
+    sessions: Sessions<Printer>,
     stop: Stop,
-}
-
-impl ShadowPrinter {
-    fn session(
-        &mut self,
-        access: &Access,
-        module: &Module,
-        database: Oid,
-    ) -> Result<&mut Printer, PgError> {
-        match self.sessions.entry(database) {
-            Entry::Occupied(open) => Ok(open.into_mut()),
-            Entry::Vacant(slot) => {
-                Ok(slot.insert(Printer::new(access.connect(database)?, module)?))
-            }
-        }
-    }
 }
 
 impl ForeignPrinter for ShadowPrinter {
@@ -155,21 +135,33 @@ impl ForeignPrinter for ShadowPrinter {
                 "{cause}. Start again without --no-module, with a C compiler and the server's headers installed"
             ))
         })?;
-        let since = Instant::now();
         loop {
-            if self.sessions.contains_key(&database) || shadow::is_open(&access.state_dir) {
-                match self
-                    .session(&access, module, database)
-                    .and_then(|session| session.print(values))
-                {
-                    Err(error) if shadow::is_lost(&error) => _ = self.sessions.remove(&database),
-                    printed => return printed.map_err(Error::permanent),
+            // A shadow that has all the WAL so far, and yet refuses, would be waited for in vain.
+            let caught_up = access.replay.caught_up();
+            if self.sessions.has(database)
+                || caught_up.is_some()
+                || shadow::is_open(&access.state_dir)
+            {
+                let open = || Printer::new(access.connect(database)?, module);
+                let error =
+                    match self.sessions.get_or_open(database, open).and_then(|it| it.print(values))
+                    {
+                        Ok(texts) => return Ok(texts),
+                        Err(error) => error,
+                    };
+                self.sessions.close(database);
+                match Failure::of(&error) {
+                    Failure::Other => return Err(Error::permanent(error)),
+                    Failure::Closed | Failure::Refused
+                        if caught_up.is_some_and(|parked| access.replay.is_still(parked)) =>
+                    {
+                        return Err(unprintable(&format!("it allows no login now ({error})")));
+                    }
+                    Failure::Closed | Failure::Refused | Failure::Lost => {}
                 }
             }
             if !self.stop.sleep(Duration::from_millis(10)) {
                 return Err(Error::stopped());
-            } else if since.elapsed() > SHADOW_PATIENCE {
-                return Err(Error::retry("the shadow, which prints extension types, is not open"));
             }
         }
     }

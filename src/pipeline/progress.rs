@@ -10,6 +10,8 @@ use crate::wal::{Lsn, Xid};
 #[derive(Default)]
 pub struct Progress {
     pub replayed: Lsn,
+    /// The descriptor log has every schema change before this.
+    pub captured: Lsn,
     /// Commits before this have been given to the sink, which may not have made them durable.
     pub delivered: Lsn,
     /// No record ends after `delivered` and by this, which may lie inside the next one.
@@ -20,6 +22,8 @@ pub struct Progress {
     pub oldest: Option<(Lsn, Xid)>,
     pub pending: Vec<String>,
     pub source_lost: Option<String>,
+    /// The shadow has stalled, or a change to a table could not be read from it.
+    pub shadow_problem: Option<String>,
     /// Start-up is over.
     pub is_streaming: bool,
     pub rings: Vec<(&'static str, Occupancy)>,
@@ -84,7 +88,7 @@ impl Progress {
     pub fn ailment(&self, is_shadow_open: bool) -> Option<String> {
         match &self.source_lost {
             Some(error) => Some(format!("the source is lost: {error}")),
-            None if is_shadow_open => None,
+            None if is_shadow_open => self.shadow_problem.clone(),
             None if self.is_streaming => Some("the shadow is down".into()),
             None => Some("starting: the shadow is not open yet".into()),
         }

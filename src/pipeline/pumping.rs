@@ -4,16 +4,19 @@ use super::Observed;
 use crate::pump::{Chunk, Mark, Pump, RecordSink};
 use crate::wal::frame::Invalid;
 use crate::wal::page::Cluster;
+use crate::wal::{Fingerprint, Lsn};
 
-/// Pumps until the chunks or the decoder end, or WAL is not valid. Each stage reports its own error.
-pub fn pump_chunks(
+/// Pumps until the chunks or a later stage end, or WAL is not valid. Each stage reports its own error.
+///
+/// `before_flush` comes after each chunk, before any sink hands it on.
+pub fn pump_chunks<S: RecordSink>(
     cluster: Cluster,
     start: Mark,
-    sink: impl RecordSink,
+    sink: S,
     mut take: impl FnMut() -> Option<Chunk>,
     pass: impl Fn(Chunk),
     observed: &Observed,
-    mut keep_mark: impl FnMut(Mark),
+    mut before_flush: impl FnMut(Vec<Mark>, Lsn, Fingerprint),
 ) -> Result<(), Invalid> {
     let mut pump = Pump::new(cluster, start, (sink, observed.skips().take()));
     let mut result = Ok(());
@@ -21,9 +24,8 @@ pub fn pump_chunks(
         && let Some(mut chunk) = take()
     {
         result = pump.process(&mut chunk, &mut observed.pump());
-        pump.marks().for_each(&mut keep_mark);
-        // The publisher comes first: the decoder may be waiting for a boundary in this chunk.
         pass(chunk);
+        before_flush(pump.marks().collect(), pump.walked(), pump.fingerprint());
         if pump.flush().is_err() {
             break;
         }

@@ -24,6 +24,7 @@ use crate::pgwire::ConnInfo;
 use crate::pump::Mark;
 use crate::runtime::Stop;
 use crate::shadow::Walsender;
+use crate::shadow::wal::Compactor;
 use crate::sink::clickhouse::Identity;
 use crate::source::slot;
 use crate::source::stream::Stream;
@@ -124,14 +125,17 @@ impl Run<'_> {
     }
 
     fn follow(&self, state: &StateDir, observed: &Observed) -> Result<Followed> {
-        let (setup, checkpoint) = set_up(self, state)?;
+        let (setup, checkpoint, compactor) = set_up(self, state)?;
         let Setup { origin, binaries, log, access, .. } = &setup;
         observed.progress().pending = setup.databases.pending.clone();
-        let reached = &Reached::open(state, &checkpoint)?;
+        let reached = &Reached::open(state, &checkpoint, compactor.fingerprint)?;
         // A source that cannot be followed is refused before the sink is cut back.
         self.open_stream(&setup, reached, observed, &checkpoint.mark)?;
-        let walsender = Walsender::listen(&state.path, &state.owner, origin.cluster)?;
-        let keeper = Keeper::start(state, binaries, origin.cluster.major, checkpoint.limits)?;
+        let (wal, replay) = (&Arc::clone(&compactor.wal), &access.replay);
+        let walsender =
+            Walsender::listen(&state.path, &state.owner, Arc::clone(wal), Arc::clone(replay))?;
+        let keeper =
+            Keeper::start(state, binaries, replay, origin.cluster.major, checkpoint.limits)?;
         let home_database = home_database(self.source, self.databases, &setup.databases.followed);
         let (system, name) = (origin.cluster.system, origin.slot.clone());
         let identity = Identity { system, home_database, name };
@@ -149,7 +153,7 @@ impl Run<'_> {
             checkpoint.resume.clone(),
             self.stop.clone(),
         )?;
-        let mut checkpointer = Checkpointer::new(state, log, &walsender, observed, checkpoint);
+        let mut checkpointer = Checkpointer::new(state, log, wal, reached, observed, checkpoint);
         checkpointer.save_sink(deliverer.sink().barrier()?)?;
         let start_up = StartUp::new(self, &setup);
         let (run, setup, walsender) = (self, &setup, &walsender);
@@ -158,13 +162,14 @@ impl Run<'_> {
             state,
             setup,
             walsender,
+            wal,
             reached,
             observed,
             keeper,
             checkpointer,
             start_up,
         };
-        let result = self.repeat(&mut pass, &mut deliverer);
+        let result = self.repeat(&mut pass, &mut deliverer, compactor);
         drop(pass);
         let released = observed.stream.released.get();
         if released > observed.stream.slot.get()
@@ -184,24 +189,29 @@ impl Run<'_> {
     ) -> Result<Stream<'s>> {
         let (cluster, from) = (origin.cluster, start.read_from());
         let mut stream = Stream::open(self.source, cluster, &origin.slot, &observed.stream, from)?;
-        reached.check(&mut stream, cluster, start)?;
+        reached.check(&mut stream, cluster)?;
         stream.keep_wal()?;
         Ok(stream)
     }
 
-    fn repeat(&self, pass: &mut Pass<'_>, deliverer: &mut Deliverer) -> Result<Followed> {
+    fn repeat(
+        &self,
+        pass: &mut Pass<'_>,
+        deliverer: &mut Deliverer,
+        mut compactor: Compactor,
+    ) -> Result<Followed> {
         let mut requests = Requests::new(&pass.state.path);
         let (mut backoff, mut last_complaint) = (Duration::ZERO, None);
         while self.stop.sleep(backoff) {
             let before = pass.observed.stream.received.get();
-            let ended = pass.run(deliverer, &mut requests)?;
+            let ended = pass.run(deliverer, &mut compactor, &mut requests)?;
             if pass.observed.stream.received.get() != before {
                 (backoff, last_complaint) = (Duration::ZERO, None);
             }
             match ended {
                 Ended::Arrived => return Ok(Followed::Arrived),
                 Ended::SetUpOutdated => return Ok(Followed::SetUpOutdated),
-                Ended::Stopped | Ended::ShadowBehind => {}
+                Ended::Stopped => {}
                 Ended::Limits(limits) => {
                     eprintln!("walpump: the source has raised its limits; restarting the shadow");
                     pass.keeper.restart_with(pass.checkpointer.raise_limits(limits)?)?;

@@ -6,13 +6,16 @@ use std::sync::Arc;
 use super::databases::Databases;
 use super::run::Run;
 use super::state::{Checkpoint, Origin, StateDir};
+use super::statistics::find_empty_files;
 use super::{money, patterns};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
 use crate::deliver::{Pattern, Resume, Roster};
 use crate::error::{Error, Result};
 use crate::pgwire::Connection;
 use crate::pump::{Keep, Mark, Tracker};
+use crate::shadow::wal::{self, Compactor};
 use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
+use crate::source::checks::SourceFacts;
 use crate::source::chosen::Choice;
 use crate::source::{self, checks, slot};
 use crate::wal::frame::Cursor;
@@ -29,7 +32,7 @@ pub struct Setup {
     pub lc_monetary: String,
 }
 
-pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
+pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint, Compactor)> {
     let (known, checkpoint) = (state.origin()?, state.checkpoint()?);
     if known.is_none() && state.path.join(DATA_DIR).exists() {
         return Err(Error::usage(format!(
@@ -56,6 +59,7 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
         None => first_start(run, state, &origin, &facts.databases)?,
     };
     checkpoint.limits = checkpoint.limits.max(facts.limits);
+    let compactor = open_shadow_wal(run, state, &facts, &mut checkpoint)?;
     let mut log = open_log(state, &checkpoint)?;
     let money_decimals = source::money::decimals(run.source, &facts.lc_monetary)?;
     money::adopt(&state.path, &mut log, &money_decimals)?;
@@ -77,16 +81,37 @@ pub fn set_up(run: &Run<'_>, state: &StateDir) -> Result<(Setup, Checkpoint)> {
     let module = module(run, state, &binaries);
     let access = Access {
         state_dir: state.path.clone(),
-        superuser: facts.superuser,
+        source: run.source.clone(),
+        superusers: facts.superusers.into(),
         module,
         names,
         money_decimals,
+        replay: Arc::default(),
     };
     let (log, access, flush) = (Arc::new(log), Arc::new(access), facts.flush);
     Ok((
         Setup { origin, binaries, log, access, databases, flush, lc_monetary: facts.lc_monetary },
         checkpoint,
+        compactor,
     ))
+}
+
+fn open_shadow_wal(
+    run: &Run<'_>,
+    state: &StateDir,
+    facts: &SourceFacts,
+    checkpoint: &mut Checkpoint,
+) -> Result<Compactor> {
+    let Checkpoint { mark, reached: (timeline, _), whole_from, .. } = checkpoint;
+    let pump_start = mark.cursor.expect("a run's marks lie between records");
+    let (cluster, timeline, consistent_from) = (facts.cluster, *timeline, *whole_from);
+    let origin = wal::Origin { cluster, pump_start, timeline, consistent_from };
+    let compactor = Compactor::open(&state.path, &origin)?;
+    if compactor.needs_empty_files_at().is_some() {
+        find_empty_files(&state.path, run.source, &facts.databases, &mut mark.tracker)?;
+        state.save_checkpoint(checkpoint)?;
+    }
+    Ok(compactor)
 }
 
 fn open_log(state: &StateDir, checkpoint: &Checkpoint) -> Result<DescriptorLog> {
@@ -174,7 +199,7 @@ fn copy_catalogs(
         datadir::create(&state.path.join(DATA_DIR), &state.owner, source, choice, &keep_going)
             // Half a copy is of no use, and may have filled the disk.
             .inspect_err(|_| _ = std::fs::remove_dir_all(state.path.join(DATA_DIR)))?;
-    let catalogs = backup.seed.files.iter().map(|&file| (file, Keep::Catalog));
+    let catalogs = backup.seed.files.iter().copied();
     let chosen = backup.seed.chosen.files.iter().map(|&file| (file, Keep::ShadowRelation));
     let tracker = Tracker::new(catalogs.chain(chosen));
     let checkpoint = Checkpoint {
@@ -190,6 +215,8 @@ fn copy_catalogs(
         shadow_rels: run.shadow_rels.to_vec(),
         resume: Resume { delivered: backup.start, roster: Roster::default() },
         sink: None,
+        fingerprint: Default::default(),
+        xid_ceiling: Default::default(),
     };
     let header = LogHeader { cluster: origin.cluster, from: backup.start };
     DescriptorLog::create(&state.path.join(LOG_FILE), header)?;

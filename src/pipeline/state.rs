@@ -10,9 +10,9 @@ use crate::deliver::{Pattern, Resume};
 use crate::error::{Context, Error, Result};
 use crate::pump::Mark;
 use crate::shadow::Owner;
-use crate::stored::{self, Format};
+use crate::stored::{self, Format, since};
 use crate::wal::page::Cluster;
-use crate::wal::{Limits, Lsn, Timeline};
+use crate::wal::{Fingerprint, Limits, Lsn, Timeline, Xid};
 
 pub(super) const ORIGIN: Format = Format { name: "origin", version: 1 };
 pub(super) const CHECKPOINT: Format = Format { name: "checkpoint", version: 2 };
@@ -45,7 +45,7 @@ impl Origin {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub mark: Mark,
-    /// The shadow has had WAL at least up to here, on this timeline.
+    /// WAL has been handed on at least up to here, on this timeline.
     pub reached: (Timeline, Lsn),
     /// The shadow's catalogs are not whole before it has replayed this far.
     pub whole_from: Lsn,
@@ -57,6 +57,11 @@ pub struct Checkpoint {
     pub resume: Resume,
     /// The sink's own record of where it is.
     pub sink: Option<Vec<u8>>,
+    /// Of the WAL that has been handed on.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub fingerprint: Fingerprint,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub xid_ceiling: Xid,
 }
 
 impl Checkpoint {

@@ -1,4 +1,4 @@
-//! An arena of WAL bytes: the intake fills it, the pump filters it, the publisher sends it.
+//! An arena of WAL bytes: the intake fills it, and the pump filters it in place.
 
 use std::ops::Range;
 
@@ -17,21 +17,12 @@ pub struct Chunk {
     /// Filtered bytes that come before the arena's: a record that began in earlier chunks.
     pub(super) lead: Vec<u8>,
     pub(super) body: Range<usize>,
-    /// The filtered bytes end where replay can stand, and not in a segment switch's padding.
-    pub ends_record: bool,
 }
 
 impl Default for Chunk {
     fn default() -> Self {
         let arena = vec![0; ARENA_BYTES].into();
-        Self {
-            arena,
-            filled: 0,
-            start: Lsn::NONE,
-            lead: Vec::new(),
-            body: 0..0,
-            ends_record: false,
-        }
+        Self { arena, filled: 0, start: Lsn::NONE, lead: Vec::new(), body: 0..0 }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The files that the shadow keeps although their numbers are in the user range.
+//! The files that the shadow keeps although their numbers are in the user range, and those that
+//! it keeps without their pages.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,6 +17,25 @@ pub enum Keep {
     Catalog,
     /// A file of a table in `shadow_rels`.
     ShadowRelation,
+    /// The shadow has the file, but none of its pages, which may hold user data.
+    Empty,
+    /// Likewise, but with the one page that makes it a valid B-tree.
+    EmptyIndex,
+}
+
+impl Keep {
+    /// For a file that is known to be this relation's.
+    pub fn of_relation(oid: Oid) -> Self {
+        match oid {
+            _ if oid.is_shadow_catalog() => Self::Catalog,
+            _ if Oid::STATISTICS_INDEXES.contains(&oid) => Self::EmptyIndex,
+            _ => Self::Empty,
+        }
+    }
+
+    pub fn has_pages(self) -> bool {
+        matches!(self, Self::Catalog | Self::ShadowRelation)
+    }
 }
 
 type Files = BTreeMap<Locator, Keep>;
@@ -54,6 +74,7 @@ impl From<KeptFiles> for Files {
 }
 
 impl KeptFiles {
+    /// Whether the shadow keeps the file's pages.
     #[inline(always)]
     pub fn keeps(&self, locator: Locator) -> bool {
         if locator.file < Oid::FIRST_USER {
@@ -68,7 +89,7 @@ impl KeptFiles {
     #[cold]
     #[inline(never)]
     fn lists(&self, tablespace: Oid, database: Oid, file: Oid) -> bool {
-        self.why(Locator { tablespace, database, file }).is_some()
+        self.why(Locator { tablespace, database, file }).is_some_and(Keep::has_pages)
     }
 
     #[inline(never)]
@@ -76,8 +97,18 @@ impl KeptFiles {
         self.0.files.get(&locator).copied()
     }
 
-    pub fn is_catalog_anywhere(&self, file: Oid) -> bool {
-        self.0.files.iter().any(|(locator, &keep)| locator.file == file && keep == Keep::Catalog)
+    pub fn iter(&self) -> impl Iterator<Item = (Locator, Keep)> {
+        self.0.files.iter().map(|(&locator, &keep)| (locator, keep))
+    }
+
+    /// How a file of this number is kept in any database, unless as a shadow relation's.
+    pub fn why_anywhere(&self, file: Oid) -> Option<Keep> {
+        let is_it = |&(it, keep): &(Locator, _)| it.file == file && keep != Keep::ShadowRelation;
+        self.iter().find(is_it).map(|(_, keep)| keep)
+    }
+
+    pub fn empty_files(&self) -> Vec<(Locator, Keep)> {
+        self.iter().filter(|(_, keep)| !keep.has_pages()).collect()
     }
 
     pub fn insert(&mut self, locator: Locator, keep: Keep) {
@@ -93,8 +124,7 @@ impl KeptFiles {
     }
 
     pub fn retain(&mut self, keep: impl Fn(Locator) -> bool) {
-        let files = self.0.files.iter().map(|(&locator, &why)| (locator, why));
-        *self = files.filter(|&(locator, _)| keep(locator)).collect::<Files>().into();
+        *self = self.iter().filter(|&(locator, _)| keep(locator)).collect::<Files>().into();
     }
 
     /// The shadow copies the directory as it has it, so what was kept there is kept in the copy.

@@ -1,16 +1,18 @@
 //! The hot loop: checks each record, decides where it goes, and rewrites it in place.
 //!
-//! It decides from WAL and its own saved state alone, so a restart gives the same bytes.
+//! It decides from WAL and its own saved state alone, so a restart gives the same verdicts.
 
 mod boundary;
 mod chosen;
 mod chunk;
+mod feed;
 mod files;
-mod hold;
 mod ledger;
 mod queue;
+mod rebuilds;
 mod sink;
 mod step;
+mod subxids;
 mod tracker;
 mod trees;
 
@@ -18,21 +20,21 @@ use serde::{Deserialize, Serialize};
 
 pub use boundary::{Boundary, BoundaryKind, Changes};
 pub use chunk::Chunk;
+pub use feed::{CatalogWatch, Feed, KeptBatch};
 pub use files::Keep;
-pub use hold::{Event, Hold};
 pub use ledger::{Skip, SkipLedger};
 pub use queue::{Batch, Queue, Queued};
-pub use sink::{Head, Reason, Record, RecordSink, Verdict};
+pub use sink::{Head, Reason, Record, RecordSink, Verdict, Walked};
 pub use tracker::Tracker;
 
 use crate::error::Result;
 use crate::runtime::thread_cpu_time;
 use crate::telemetry::PumpStats;
-use crate::wal::Lsn;
 use crate::wal::crc::{self, Crc, WithCrc};
 use crate::wal::frame::{Cursor, Framer, Invalid};
 use crate::wal::noop::Rewriter;
 use crate::wal::page::{self, Cluster, LONG_HEADER_BYTES, PAGE_BYTES};
+use crate::wal::{Fingerprint, Landmark, Lsn};
 use step::{Routes, Step};
 
 /// A place to start reading from, with the pump's state there.
@@ -74,6 +76,11 @@ struct Core<S> {
     sink: S,
     marks: Vec<Mark>,
     last_mark: Lsn,
+    /// Of the last record, as the source wrote it.
+    last_crc: u32,
+    dated: Option<Landmark>,
+    /// Records before this were read by an earlier pump.
+    started_at: Lsn,
 }
 
 impl<S: RecordSink> Pump<S> {
@@ -83,6 +90,9 @@ impl<S: RecordSink> Pump<S> {
             core: Core {
                 cluster,
                 last_mark: start.position(),
+                started_at: start.position(),
+                last_crc: 0,
+                dated: None,
                 tracker: start.tracker,
                 rewriter: Rewriter::default(),
                 routes: Routes::new(&sink),
@@ -109,7 +119,19 @@ impl<S: RecordSink> Pump<S> {
 
     /// Tells the sink how far the chunks so far have gone.
     pub fn flush(&mut self) -> Result<()> {
-        self.core.sink.flush(self.walked(), self.walked() + self.carry.len())
+        let (end, fingerprint) = (self.walked(), self.fingerprint());
+        let (received, tracker) = (end + self.carry.len(), &self.core.tracker);
+        self.core.sink.flush(&Walked { end, received, fingerprint, tracker })
+    }
+
+    /// Of the records so far.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let Cursor { next: end, previous: start } = self.framer.cursor();
+        let last = Landmark { start, end, crc: self.core.last_crc };
+        Fingerprint {
+            dated: self.core.dated,
+            last: (start >= self.core.started_at).then_some(last),
+        }
     }
 
     /// The marks made since the last call, about one per segment.
@@ -133,7 +155,7 @@ impl<S: RecordSink> Pump<S> {
             self.carry.extend_from_slice(&chunk.input()[consumed + walked..]);
             result
         });
-        chunk.ends_record = self.framer.is_between_records();
+        stats.xid_ceiling = self.core.tracker.xid_ceiling();
         stats.cpu += thread_cpu_time() - started;
         result
     }

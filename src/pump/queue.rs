@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Boundary, Head, Record, RecordSink};
+use super::{Boundary, Head, Record, RecordSink, Walked};
 use crate::error::{Error, Result};
 use crate::runtime::{Consumer, Producer, prefetch, ring};
 use crate::wal::{Kind, Lsn, Xid};
@@ -118,9 +118,9 @@ impl RecordSink for Queue {
         self.batch.boundaries.push(Arc::clone(boundary));
     }
 
-    fn flush(&mut self, walked: Lsn, received: Lsn) -> Result<()> {
+    fn flush(&mut self, walked: &Walked<'_>) -> Result<()> {
         let gone = || Error::retry("the decoder has stopped");
-        (self.batch.walked, self.batch.received) = (walked, received);
+        (self.batch.walked, self.batch.received) = (walked.end, walked.received);
         let full = std::mem::replace(&mut self.batch, self.ring.take().ok_or_else(gone)?);
         self.batch.clear();
         self.ring.send(full).then_some(()).ok_or_else(gone)

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Boundary;
+use super::{Boundary, Tracker};
 use crate::error::Result;
 use crate::wal::frame::Span;
-use crate::wal::{Kind, Locator, Lsn, Xid};
+use crate::wal::{Fingerprint, Kind, Locator, Lsn, Xid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// The shadow replays the record.
     Shadow,
-    /// The shadow gets a NOOP.
+    /// The record becomes a NOOP.
     Decoder(Reason),
 }
 
@@ -70,6 +70,16 @@ pub struct Record<'a> {
     pub main: &'a [u8],
 }
 
+/// Where the pump stands after a chunk.
+pub struct Walked<'a> {
+    /// Every record before this has been dispatched.
+    pub end: Lsn,
+    /// No other record ends by this, which may lie inside the next.
+    pub received: Lsn,
+    pub fingerprint: Fingerprint,
+    pub tracker: &'a Tracker,
+}
+
 pub trait RecordSink {
     /// Whether the sink reads records of this kind. The answer must not change.
     fn wants(&self, kind: Kind) -> bool;
@@ -86,12 +96,15 @@ pub trait RecordSink {
     /// A record that the sink wants, before it is rewritten.
     fn record(&mut self, record: &Record<'_>);
 
+    /// A record that the shadow gets, with its bytes as it is to replay them.
+    #[inline(always)]
+    fn kept(&mut self, _record: &Record<'_>, _bytes: &[u8], _tracker: &Tracker) {}
+
     /// A candidate boundary, before the record that raised it.
     fn boundary(&mut self, _boundary: &Arc<Boundary>) {}
 
-    /// Every record before `walked` has been dispatched, and no other ends by `received`. Only this
-    /// call may wait or fail.
-    fn flush(&mut self, _walked: Lsn, _received: Lsn) -> Result<()> {
+    /// Ends a chunk. Only this call may wait or fail.
+    fn flush(&mut self, _walked: &Walked<'_>) -> Result<()> {
         Ok(())
     }
 }
@@ -122,14 +135,20 @@ impl<A: RecordSink, B: RecordSink> RecordSink for (A, B) {
         }
     }
 
+    #[inline(always)]
+    fn kept(&mut self, record: &Record<'_>, bytes: &[u8], tracker: &Tracker) {
+        self.0.kept(record, bytes, tracker);
+        self.1.kept(record, bytes, tracker);
+    }
+
     fn boundary(&mut self, boundary: &Arc<Boundary>) {
         self.0.boundary(boundary);
         self.1.boundary(boundary);
     }
 
-    fn flush(&mut self, walked: Lsn, received: Lsn) -> Result<()> {
-        self.0.flush(walked, received)?;
-        self.1.flush(walked, received)
+    fn flush(&mut self, walked: &Walked<'_>) -> Result<()> {
+        self.0.flush(walked)?;
+        self.1.flush(walked)
     }
 }
 
@@ -157,11 +176,16 @@ impl<S: RecordSink> RecordSink for Option<S> {
         }
     }
 
+    #[inline(always)]
+    fn kept(&mut self, record: &Record<'_>, bytes: &[u8], tracker: &Tracker) {
+        self.iter_mut().for_each(|sink| sink.kept(record, bytes, tracker));
+    }
+
     fn boundary(&mut self, boundary: &Arc<Boundary>) {
         self.iter_mut().for_each(|sink| sink.boundary(boundary));
     }
 
-    fn flush(&mut self, walked: Lsn, received: Lsn) -> Result<()> {
-        self.iter_mut().try_for_each(|sink| sink.flush(walked, received))
+    fn flush(&mut self, walked: &Walked<'_>) -> Result<()> {
+        self.iter_mut().try_for_each(|sink| sink.flush(walked))
     }
 }

@@ -10,7 +10,7 @@ use crate::wal::cluster_records::MAIN_FORK;
 use crate::wal::crc::Crc;
 use crate::wal::frame::{Cursor, Records, Rejected, Span};
 use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
-use crate::wal::{Kind, Locator, Rmgr, cluster_records};
+use crate::wal::{Fingerprint, Kind, Landmark, Locator, Rmgr, cluster_records};
 
 /// Chunks arrive from another core. This is far enough ahead to hide a fetch from its cache.
 const PREFETCH_BYTES: usize = 2048;
@@ -73,6 +73,7 @@ impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
             self.stats.skipped[reason as usize] += 1;
             self.core.rewriter.rewrite(self.crc, bytes);
         }
+        self.core.last_crc = computed;
         let counters = self.stats.counters(header.rmgr);
         counters.records += 1;
         counters.bytes += u64::from(header.length);
@@ -130,7 +131,7 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
         bytes: &mut [u8],
         span: Span,
     ) -> Result<Option<Reason>, Malformed> {
-        let Core { cluster, tracker, sink, .. } = &mut *self.core;
+        let Core { cluster, tracker, sink, dated, .. } = &mut *self.core;
         let (layout, first, kept) = walk(tracker, bytes)?;
         let head = head(header, span, first, kept);
         tracker.note(head.kind, head.xid, layout.top_xid, head.locator);
@@ -148,11 +149,17 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
         let verdict = record.head.verdict;
         if verdict == Verdict::Shadow {
             self.stats.counters(header.rmgr).to_shadow += 1;
+            if Fingerprint::is_dated(head.kind) {
+                *dated = Some(Landmark::new(span, header.crc));
+            }
+            let (head, top) = (record.head, record.top);
             if matches!(head.kind, Kind::CREATE_TABLESPACE | Kind::LOCKS | Kind::INVALIDATIONS)
-                && amend(&tracker.chosen, head.kind, record.head.locator, &layout, bytes)
+                && amend(&tracker.chosen, head.kind, head.locator, &layout, bytes)
             {
                 self.crc.seal(self.crc.body(bytes), bytes);
             }
+            sink.kept(&Record { head, top, block: &[], main: layout.main(bytes) }, bytes, tracker);
+            tracker.new_empty_indexes.clear();
         }
         Ok(verdict.reason())
     }

@@ -1,7 +1,7 @@
 //! The catalog tracker: all that the pump remembers from one record to the next.
 //!
 //! A catalog's new file is written before anything says whose it is. But the exclusive lock on the
-//! catalog is logged first, so the tracker keeps what a tree creates once it holds such a lock.
+//! catalog is logged first, so the tracker looks closely at what a tree creates under such a lock.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,14 +10,17 @@ use serde::{Deserialize, Serialize};
 
 use super::chosen::{Chosen, RelationId};
 use super::files::{Keep, KeptFiles};
+use super::rebuilds::Rebuilds;
+use super::subxids::Subxids;
 use super::trees::Trees;
 use super::{Boundary, BoundaryKind, Reason, Record, RecordSink, Verdict};
+use crate::stored::since;
 use crate::wal::cluster_records::{
-    self, CopyDatabase, CreateFile, INIT_FORK, MAIN_FORK, RunningXacts, TruncateFile,
+    self, CopyDatabase, CreateFile, INIT_FORK, MAIN_FORK, Running, TruncateFile,
 };
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{Fields, Malformed};
-use crate::wal::xact::{Invalidated, Invalidations, Outcome};
+use crate::wal::xact::{Invalidations, Outcome};
 use crate::wal::{Kind, Locator, Lsn, Oid, Rmgr, Xid, heap};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +31,13 @@ pub struct Tracker {
     /// Databases that were copied to another tablespace, and are not yet removed from the old one.
     moving: BTreeSet<Oid>,
     xid_ceiling: Xid,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    rebuilds: Rebuilds,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub(super) subxids: Subxids,
+    /// Those that the current record makes or reveals, which need their one page.
+    #[serde(skip)]
+    pub(super) new_empty_indexes: Vec<Locator>,
 }
 
 fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
@@ -39,8 +49,18 @@ fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
 impl Tracker {
     pub fn new(kept: impl IntoIterator<Item = (Locator, Keep)>) -> Self {
         let files = kept.into_iter().collect::<std::collections::BTreeMap<_, _>>().into();
-        let (trees, chosen, moving) = Default::default();
-        Self { files, trees, chosen, moving, xid_ceiling: Xid::NONE }
+        let (trees, chosen, moving, xid_ceiling, rebuilds, subxids, new_empty_indexes) =
+            Default::default();
+        Self { files, trees, chosen, moving, xid_ceiling, rebuilds, subxids, new_empty_indexes }
+    }
+
+    /// The files whose numbers do not tell how the shadow keeps them.
+    pub fn files(&self) -> impl Iterator<Item = (Locator, Keep)> {
+        self.files.iter()
+    }
+
+    pub fn set_file(&mut self, locator: Locator, keep: Keep) {
+        self.files.insert(locator, keep);
     }
 
     /// Names the relations whose files were given as [`Keep::ShadowRelation`].
@@ -67,6 +87,7 @@ impl Tracker {
         }
         if kind == Kind::IMAGE {
             self.trees.image_written(xid, locator.file);
+            self.rebuilds.forget(locator);
         }
     }
 
@@ -119,8 +140,8 @@ impl Tracker {
             if !heap::has_tuple(head.kind, record.main) {
                 return;
             }
-            // A user table, created while its transaction happened to hold a catalog's lock.
-            self.files.remove(head.locator);
+            // No catalog's rows are logged with their tuples, so the file was taken for one wrongly.
+            self.files.insert(head.locator, Keep::Empty);
             head.verdict = Verdict::Decoder(Reason::UserRelation);
         }
         if !heap::is_logical(head.kind, record.main) {
@@ -144,6 +165,7 @@ impl Tracker {
             self.files.remove(locator);
             self.trees.file_dropped(locator.file);
             self.chosen.file_dropped(locator);
+            self.rebuilds.forget(locator);
         }
         for relation in outcome.dropped_relations(cluster.major) {
             self.chosen.relation_dropped(relation);
@@ -165,13 +187,18 @@ impl Tracker {
             Kind::NEW_CID => self.trees.open(head.xid).wrote_catalog(head.xid, head.span.start),
             Kind::INVALIDATIONS => {
                 let messages = Invalidations::parse(record.main)?;
-                self.release_user_files(head.xid, messages.objects(cluster.major));
                 self.trees.invalidated(cluster.major, head.xid, messages);
                 let objects = messages.objects(cluster.major);
                 let made =
                     self.chosen.invalidated(objects, record.top, &self.trees, &mut self.files);
                 // The shadow is to create this file in the record's place.
                 record.head.locator = made.unwrap_or_default();
+                self.new_empty_indexes = self.rebuilds.invalidated(
+                    messages,
+                    record.top,
+                    &mut self.trees,
+                    &mut self.files,
+                );
             }
             Kind::ABORT | Kind::ABORT_PREPARED => {
                 let abort = self.outcome(cluster, record)?;
@@ -180,7 +207,9 @@ impl Tracker {
                 raise(boundary, sink);
             }
             Kind::RUNNING_XACTS => {
-                let oldest = main.take::<RunningXacts>()?.oldest;
+                let running = Running::parse(record.main)?;
+                let oldest = running.header.oldest;
+                self.subxids.observe(&running, &self.trees);
                 self.chosen.expire(oldest);
                 for boundary in self.trees.expire(oldest, head.span.end) {
                     raise(Some(boundary), sink);
@@ -196,6 +225,9 @@ impl Tracker {
                 let create: CreateFile = main.take()?;
                 self.create_file(head.xid, &create);
                 self.judge_file(record, create.locator);
+                if self.files.why(create.locator).is_some() {
+                    record.head.verdict = Verdict::Shadow;
+                }
                 self.chosen.created(&create, head.xid, &self.trees, &mut self.files);
             }
             Kind::TRUNCATE_FILE => self.judge_file(record, main.take::<TruncateFile>()?.locator),
@@ -224,8 +256,10 @@ impl Tracker {
         for lock in cluster_records::locks(record.main)? {
             let is_chosen = self.chosen.locked(&lock, self.trees.top(lock.xid));
             let tree = self.trees.open(lock.xid);
-            tree.locked_catalog |= lock.relation.is_shadow_catalog();
-            tree.owned.insert(lock.relation);
+            let oid = lock.relation;
+            tree.locked_catalog |= oid.is_shadow_catalog() || oid.is_statistics();
+            tree.locked_user_relation |= oid >= Oid::FIRST_USER;
+            tree.owned.insert(oid);
             if is_chosen {
                 tree.locked_chosen_in = lock.database;
                 record.head.verdict = Verdict::Shadow;
@@ -238,43 +272,34 @@ impl Tracker {
         if fork == INIT_FORK {
             self.trees.unlogged_file_created(xid);
         }
-        if locator.file < Oid::FIRST_USER || fork != MAIN_FORK {
+        if fork != MAIN_FORK {
             return;
         }
-        // A catalog's second REINDEX takes no new lock, so in a fresh savepoint it has no xid.
-        if !xid.is_some() && self.trees.any_rewrote_catalog() {
-            self.files.insert(locator, Keep::Catalog);
-        }
-        match self.trees.get(xid) {
+        let (top, any_rewrote_catalog) = (self.trees.top(xid), self.trees.any_rewrote_catalog());
+        let (known, undecided) = match self.trees.get(xid) {
+            _ if locator.file.is_statistics() => (Some(Keep::of_relation(locator.file)), None),
+            _ if locator.file < Oid::FIRST_USER => return,
             // The record does not name the template, whose file numbers the copy keeps.
             Some(tree) if tree.new_database == locator.database && locator.database.is_some() => {
-                if self.files.is_catalog_anywhere(locator.file) {
-                    self.files.insert(locator, Keep::Catalog);
-                }
-                return;
+                let Some(keep) = self.files.why_anywhere(locator.file) else { return };
+                (Some(keep), None)
             }
             Some(tree) if tree.locked_catalog => {
                 tree.rewrote_catalog = true;
-                self.files.insert(locator, Keep::Catalog);
+                // SET TABLESPACE writes pages before it invalidates, so its lock must tell.
+                (None, Some(if tree.locked_user_relation { Keep::Empty } else { Keep::Catalog }))
             }
-            _ => {}
+            // A catalog's second REINDEX takes no new lock, so in a fresh savepoint it has no xid.
+            _ => (None, (!xid.is_some() && any_rewrote_catalog).then_some(Keep::Empty)),
+        };
+        if let Some(keep) = known {
+            self.new_empty_indexes.extend((keep == Keep::EmptyIndex).then_some(locator));
+            return self.files.insert(locator, keep);
+        } else if let Some(keep) = undecided {
+            self.files.insert(locator, keep);
+            self.rebuilds.created(locator, top);
         }
         self.trees.file_created(xid, locator.file);
-    }
-
-    /// A file that was made with no xid proves to be a new relation's, before it has any page.
-    fn release_user_files(&mut self, xid: Xid, objects: impl Iterator<Item = (Oid, Invalidated)>) {
-        if self.trees.get(xid).is_some_and(|tree| tree.locked_catalog) {
-            return;
-        }
-        for (database, object) in objects {
-            if let Invalidated::Relation(oid) = object
-                && self.trees.is_unclaimed(oid)
-                && self.files.is_catalog_anywhere(oid)
-            {
-                self.files.retain(|it| (it.database, it.file) != (database, oid));
-            }
-        }
     }
 
     fn judge_file(&self, record: &mut Record<'_>, locator: Locator) {

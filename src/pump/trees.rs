@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Boundary, BoundaryKind, Changes};
+use super::{Boundary, BoundaryKind, Changes, Keep};
 use crate::stored::since;
 use crate::wal::xact::{Invalidated, Invalidations, Outcome};
 use crate::wal::{Lsn, Major, Oid, Xid};
@@ -35,6 +35,11 @@ pub(super) struct Tree {
     /// It has written a catalog row since its last invalidations.
     #[serde(deserialize_with = "since::<2, _, _>")]
     command_wrote: bool,
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub locked_user_relation: bool,
+    /// The transient table of its latest rewrite of a catalog, and how that is kept.
+    #[serde(deserialize_with = "since::<2, _, _>")]
+    pub last_rewrite: Option<(Oid, Keep)>,
 }
 
 impl Tree {
@@ -94,6 +99,13 @@ impl Trees {
         if self.tops.is_empty() { xid } else { self.tops.get(&xid).copied().unwrap_or(xid) }
     }
 
+    /// The subtransactions that have written to WAL and not ended, by top-level transaction.
+    pub fn open_subxids(&self) -> HashMap<Xid, Vec<Xid>> {
+        let mut subxids = HashMap::<_, Vec<_>>::default();
+        self.tops.iter().for_each(|(&subxid, &top)| subxids.entry(top).or_default().push(subxid));
+        subxids
+    }
+
     #[inline(always)]
     pub fn all_clean(&self) -> bool {
         self.trees.is_empty()
@@ -120,7 +132,7 @@ impl Trees {
         self.trees.values().any(|tree| tree.rewrote_catalog)
     }
 
-    pub fn is_unclaimed(&self, file: Oid) -> bool {
+    fn is_unclaimed(&self, file: Oid) -> bool {
         self.unclaimed_files.contains(&file)
     }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use zerocopy::FromBytes;
 
+use super::wal::MOST_FOLDED_XIDS;
 use super::{DATA_DIR, Owner, PORT, STATE_DIR_IN_SHADOW, WALSENDER_PORT};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError};
@@ -37,6 +38,7 @@ wal_retrieve_retry_interval = 200ms
 
 fsync = on
 wal_init_zero = off
+wal_recycle = off
 checkpoint_timeout = 30s
 checkpoint_completion_target = 0.1
 
@@ -126,7 +128,7 @@ pub(super) fn write(data_dir: &Path, owner: &Owner, settings: &Settings) -> Resu
 }
 
 fn server_settings(settings: &Settings, control: &Control) -> String {
-    // A source may allow fewer sessions than we open, one for each followed database.
+    // A source may allow fewer sessions than we open.
     let ours = Limits { max_connections: 100, max_locks_per_transaction: 64, ..Limits::default() };
     let Limits {
         max_connections,
@@ -135,8 +137,10 @@ fn server_settings(settings: &Settings, control: &Control) -> String {
         max_prepared_transactions,
         max_locks_per_transaction,
     } = settings.limits.max(control.limits).max(ours);
-    // Enough for old segments to be used again, which is much cheaper than making new ones.
-    let wal_mib = (2 * (control.segment_size.bytes() >> 20)).max(256);
+    // A standby tracks 65 xids for each session, and must also have room for those that are folded.
+    let max_connections = max_connections + MOST_FOLDED_XIDS.div_ceil(65) as u32;
+    // Past this a restartpoint is made at once, if the source has had a checkpoint.
+    let wal_mib = (2 * (control.segment_size.bytes() >> 20)).max(32);
     // Replay stops at a commit whose origin finds no free state, and origin ids have 16 bits.
     let origins = u16::MAX;
     let by_major = match settings.major {

@@ -66,7 +66,8 @@ pub fn create(
     let mut backup = BaseBackup::start(source, keep_going).context(doing)?;
     let (start, timeline) = (backup.start, backup.timeline);
     let seed = seed::read(source, choice, keep_going).context(doing)?;
-    let kept = seed.files.iter().chain(&seed.chosen.files).copied().collect();
+    let catalogs = seed.files.iter().filter(|(_, keep)| keep.has_pages()).map(|(file, _)| file);
+    let kept = catalogs.chain(&seed.chosen.files).copied().collect();
     let landing = Landing { dir, owner, kept };
     let progress = progress_bar(backup.estimated_bytes);
     while let Some(archive) = backup.next_archive().context(doing)? {
@@ -77,6 +78,26 @@ pub fn create(
     let synced = nix::unistd::syncfs(File::open(dir)?).map_err(io::Error::from);
     synced.context(|| format!("cannot sync {}", dir.display()))?;
     Ok(Backup { start, timeline, end, seed })
+}
+
+/// The tablespace and OID of each database, for the directory that has its catalogs.
+pub fn database_homes(dir: &Path) -> Result<Vec<(Oid, Oid)>> {
+    let (mut homes, mut unread) = (Vec::new(), vec![String::from("base"), "pg_tblspc".into()]);
+    while let Some(name) = unread.pop() {
+        let path = dir.join(&name);
+        if let Some(home) = relation_dir(&Vec::from_iter(name.split('/'))) {
+            homes.extend(path.join("pg_filenode.map").exists().then_some(home));
+        } else {
+            for entry in
+                fs::read_dir(&path).context(|| format!("cannot list {}", path.display()))?
+            {
+                let entry = entry?;
+                let is_dir = entry.file_type()?.is_dir();
+                unread.extend(is_dir.then(|| format!("{name}/{}", entry.file_name().display())));
+            }
+        }
+    }
+    Ok(homes)
 }
 
 fn progress_bar(total_bytes: u64) -> ProgressBar {

@@ -1,122 +1,146 @@
 //! Decides at each candidate boundary whether to hold, and logs what is read while it does.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry as Slot;
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
 
-use super::publisher::Interrupted;
-use super::{Access, Capture, Unsent, Walsender, is_lost, is_open};
+use crossbeam::channel::Receiver;
+
+use super::reader::{Reader, Unread};
+use super::wal::{Marker, ShadowWal};
+use super::{Access, Notice};
 use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Followed, Need, Wanted};
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pgwire::PgError;
 use crate::pump::{Boundary, BoundaryKind, Changes};
 use crate::runtime::Stop;
 use crate::telemetry::Durations;
-use crate::wal::{Lsn, Oid};
-
-/// The postmaster learns from replay by a signal that it may open. This is ample for that.
-const OPENING: Duration = Duration::from_secs(3);
-const RECONNECTS: u32 = 3;
+use crate::wal::{Limits, Lsn, Oid, Xid};
 
 /// What the holds need of the run.
 pub struct Holds<'a> {
     pub log: &'a DescriptorLog,
     pub access: &'a Access,
+    pub wal: &'a ShadowWal,
     pub databases: &'a [Oid],
     /// Before this the shadow's catalogs may not be whole, or may lack a database.
     pub attach_from: Lsn,
+    /// The shadow's own.
+    pub limits: Limits,
+    pub xid_ceiling: &'a (dyn Fn() -> Xid + Sync),
     pub times: &'a Durations,
+    pub stop: &'a Stop,
 }
 
-pub(super) struct Holder<'a> {
-    holds: Holds<'a>,
-    walsender: &'a Walsender,
-    stop: &'a Stop,
-    sessions: HashMap<Oid, Capture>,
-    /// The shadow did not open when it was last waited for.
-    stayed_shut: bool,
+struct Holder<'a> {
+    holds: &'a Holds<'a>,
+    reader: Reader<'a>,
+    /// Databases that could not be read, and that nothing since can have made readable.
+    unreadable: BTreeSet<Oid>,
+    told_of_wait: bool,
 }
 
-/// Why nothing was read.
-enum Unread {
-    /// It never can be, at this position.
-    Unanswerable(String),
-    Failed(Error),
-    Unsent(Unsent),
+/// What a boundary takes.
+enum Decision {
+    /// The event, if any, follows from WAL and earlier entries, wherever the shadow is.
+    Known(Option<Event>),
+    Hold(Need),
 }
 
-impl From<Unsent> for Unread {
-    fn from(unsent: Unsent) -> Self {
-        Self::Unsent(unsent)
-    }
-}
-
-impl<'a> Holder<'a> {
-    pub fn new(holds: Holds<'a>, walsender: &'a Walsender, stop: &'a Stop) -> Self {
-        Self { holds, walsender, stop, sessions: HashMap::new(), stayed_shut: false }
-    }
-
-    /// `publish` sends the WAL up to the boundary, and is called only for a hold.
-    pub fn boundary(
-        &mut self,
-        boundary: &Boundary,
-        publish: impl FnOnce() -> Result<(), Unsent>,
-    ) -> Result<(), Interrupted> {
-        let log = self.holds.log;
-        let (at, top, database) = (boundary.order(), boundary.top, boundary.database);
-        let entry = |event| Entry { at, database, event };
-        let mut head = log.head();
-        // Several boundaries can share the position at which the log ends.
-        let is_decided = match boundary.kind {
-            // One that is done has left no timeline, so it can be done again.
-            BoundaryKind::Abort { .. } => at < head.covered(),
-            BoundaryKind::DatabaseMoved if at == head.covered() => {
-                head.catalogs.databases.get(&database).is_none_or(|it| it.captured_at >= at)
+impl Holds<'_> {
+    /// Returns the limits that the shadow must restart with before it replays more, if that is why
+    /// it ends before the notices do.
+    pub fn run(&self, notices: Receiver<Notice>) -> Result<Option<Limits>> {
+        let Self { access, wal, stop, .. } = *self;
+        let reader = Reader { access, wal, stop, sessions: Default::default() };
+        let mut holder =
+            Holder { holds: self, reader, unreadable: BTreeSet::new(), told_of_wait: false };
+        for notice in notices {
+            match notice {
+                Notice::Limits(limits) if self.limits.max(limits) != self.limits => {
+                    return Ok(Some(limits));
+                }
+                Notice::Limits(_) => {}
+                Notice::Snapshot => holder.unreadable.clear(),
+                Notice::Boundaries(boundaries, marker) => holder.boundaries(&boundaries, marker)?,
+                Notice::Progress { walked, received, marker } => {
+                    self.log.advance(walked);
+                    holder.reader.release(marker)?;
+                    holder.settle(marker, received >= self.attach_from)?;
+                }
             }
-            _ => at <= head.covered(),
-        };
-        if is_decided {
+        }
+        Ok(None)
+    }
+}
+
+impl Holder<'_> {
+    /// They share one place. The log gets the entries of all of them or of none.
+    fn boundaries(&mut self, boundaries: &[Arc<Boundary>], marker: Option<Marker>) -> Result<()> {
+        let (log, at, started) = (self.holds.log, boundaries[0].order(), Instant::now());
+        if at <= log.head().covered() {
             return Ok(());
         }
-        let (need, has_timeline) = (head.catalogs.need(boundary), head.catalogs.has_timeline(top));
-        let event = match (&boundary.kind, &need) {
+        let (mut entries, mut has_held) = (Vec::new(), false);
+        for boundary in boundaries {
+            let events = match self.decide(boundary) {
+                Decision::Known(event) => Vec::from_iter(event),
+                Decision::Hold(need) => {
+                    has_held = true;
+                    self.hold(boundary, marker, &need)?
+                }
+            };
+            let database = boundary.database;
+            entries.extend(events.into_iter().map(|event| Entry { at, database, event }));
+        }
+        if has_held {
+            failpoint::reach("catalog read");
+            let mut head = log.head();
+            head.append_together(entries)?;
+            // The shadow cannot come back here, so it goes on only once this is on disk.
+            head.sync()?;
+            failpoint::reach("log synced");
+        } else if !entries.is_empty() {
+            log.head().append_together(entries)?;
+        }
+        log.advance(at);
+        if has_held {
+            failpoint::reach("hold released");
+            self.holds.times.record(started.elapsed());
+        }
+        // A commit may have allowed logins again, and the rows that follow need not be fenced.
+        match (marker, &boundaries[0].kind) {
+            (Some(marker), BoundaryKind::Commit { .. }) => {
+                self.unreadable.clear();
+                self.settle(marker, false)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn decide(&mut self, boundary: &Boundary) -> Decision {
+        let (catalogs, top) = (&self.holds.log.head().catalogs, boundary.top);
+        let (need, has_timeline) = (catalogs.need(boundary), catalogs.has_timeline(top));
+        Decision::Known(match (&boundary.kind, &need) {
             (&BoundaryKind::Abort { xid }, _) => has_timeline.then_some(Event::Abort { top, xid }),
             (BoundaryKind::DatabaseDropped { tablespaces }, _) => {
-                let followed = head.catalogs.databases.get(&database);
+                let followed = catalogs.databases.get(&boundary.database);
                 let home = followed.map(|followed| followed.catalog.database.tablespace);
-                self.sessions.remove(&database);
+                self.reader.sessions.close(boundary.database);
                 home.is_some_and(|home| tablespaces.contains(&home)).then_some(Event::Dropped)
             }
             (BoundaryKind::Commit { .. }, Need::Nothing) if has_timeline => {
-                Some(head.catalogs.event(boundary, Vec::new(), false))
+                Some(catalogs.event(boundary, Vec::new(), false))
             }
             (_, Need::Nothing) => None,
             (&BoundaryKind::Command { xid, rewrote_catalog, .. }, _)
-                if let Some(cause) =
-                    self.obstacle(head.catalogs.is_fenced(top), rewrote_catalog) =>
+                if let Some(cause) = self.obstacle(catalogs.is_fenced(top), rewrote_catalog) =>
             {
                 Some(Event::Fenced { top, xid, cause })
             }
-            _ => {
-                drop(head);
-                let started = Instant::now();
-                publish()?;
-                let events = self.hold(boundary, &need)?;
-                failpoint::reach("catalog read");
-                let mut head = log.head();
-                head.append_together(events.into_iter().map(entry).collect())?;
-                head.sync()?;
-                drop(head);
-                failpoint::reach("log synced");
-                log.advance(at);
-                failpoint::reach("hold released");
-                self.holds.times.record(started.elapsed());
-                return Ok(());
-            }
-        };
-        // These need no sync: they follow from WAL and earlier entries, wherever the shadow is.
-        Ok(event.map_or(Ok(()), |event| head.append(entry(event)))?)
+            _ => return Decision::Hold(need),
+        })
     }
 
     /// Why a transaction's uncommitted catalog cannot be read.
@@ -130,7 +154,12 @@ impl<'a> Holder<'a> {
         }
     }
 
-    fn hold(&mut self, boundary: &Boundary, need: &Need) -> Result<Vec<Event>, Interrupted> {
+    fn hold(
+        &mut self,
+        boundary: &Boundary,
+        marker: Option<Marker>,
+        need: &Need,
+    ) -> Result<Vec<Event>> {
         let (top, is_move) = (boundary.top, boundary.kind == BoundaryKind::DatabaseMoved);
         let writers = match &boundary.kind {
             BoundaryKind::Command { writers, .. } => writers.as_slice(),
@@ -138,10 +167,10 @@ impl<'a> Holder<'a> {
         };
         if is_move {
             // A session keeps the directory that it started in.
-            self.sessions.remove(&boundary.database);
+            self.reader.sessions.close(boundary.database);
         }
-        let Holds { log, access, .. } = self.holds;
-        let read = self.read_at(boundary.at, boundary.database, |capture| {
+        let Holds { log, access, .. } = *self.holds;
+        let read = self.reader.read_at(marker, boundary.database, |capture| {
             let moved = is_move.then(|| capture.database()).transpose()?;
             let read = match need {
                 Need::Read(wanted) => capture.read(wanted, writers)?,
@@ -157,132 +186,94 @@ impl<'a> Holder<'a> {
             } else {
                 log.head().catalogs.event(boundary, read, *need == Need::Everything)
             };
-            Ok([event]
-                .into_iter()
-                .chain(moved.map(|it| Event::Moved(access.complete(it))))
-                .collect())
+            let moved = moved.map(|database| Event::Moved(access.complete(database)));
+            Ok([event].into_iter().chain(moved).collect())
         });
-        Ok(match (read, &boundary.kind) {
-            (Ok(events), _) => events,
-            (Err(Unread::Unsent(unsent)), _) => return Err(unsent.into()),
-            (Err(Unread::Unanswerable(cause)), &BoundaryKind::Command { xid, .. }) => {
-                vec![Event::Fenced { top, xid, cause }]
-            }
-            (Err(Unread::Failed(error)), &BoundaryKind::Command { xid, .. }) => {
-                vec![Event::Fenced { top, xid, cause: format!("reading it failed: {error}") }]
-            }
-            (Err(Unread::Unanswerable(cause)), _) => {
-                vec![Event::Blind {
-                    top,
-                    blindness: Blindness { cause, relations: named(boundary, need) },
-                }]
-            }
+        let is_command = matches!(boundary.kind, BoundaryKind::Command { .. });
+        let cause = match read {
+            Ok(events) => return Ok(events),
+            Err(Unread::Unanswerable(cause)) => cause,
+            Err(Unread::Refused(error)) => refusal(&error),
+            Err(Unread::Failed(error)) if is_command => format!("reading it failed: {error}"),
             // The shadow stays here, so the next start can try again.
-            (Err(Unread::Failed(error)), _) => return Err(error.into()),
-        })
+            Err(Unread::Failed(error) | Unread::Ended(error)) => return Err(error),
+        };
+        Ok(vec![match boundary.kind {
+            BoundaryKind::Command { xid, .. } => Event::Fenced { top, xid, cause },
+            _ => Event::Blind {
+                top,
+                blindness: Blindness { cause, relations: named(boundary, need) },
+            },
+        }])
     }
 
-    /// Whether a database waits for a capture of everything.
-    pub fn has_arrears(&self) -> bool {
-        self.arrears().is_some()
+    /// The databases that wait for a capture of everything, each with whether the log has it.
+    fn arrears(&self, may_attach: bool) -> Vec<(Oid, bool)> {
+        let known = &self.holds.log.head().catalogs.databases;
+        let waits = |oid: &&Oid| known.get(oid).map_or(may_attach, Followed::is_stale);
+        let waiting = self.holds.databases.iter().filter(waits);
+        let readable = waiting.filter(|oid| !self.unreadable.contains(oid));
+        readable.map(|oid| (*oid, known.contains_key(oid))).collect()
     }
 
-    fn arrears(&self) -> Option<(Oid, bool)> {
-        let catalogs = &self.holds.log.head().catalogs;
-        let is_stale =
-            |it: &Followed| it.blindness.is_some() || !it.catalog.database.has_current_descriptors;
-        let stale = catalogs.databases.iter().find(|(_, it)| is_stale(it) && !it.dropped);
-        let new = self.holds.databases.iter().find(|oid| !catalogs.databases.contains_key(oid));
-        stale.map(|(&oid, _)| (oid, true)).or(new.map(|&oid| (oid, false)))
-    }
-
-    /// Attaches new databases and reads stale ones afresh, if the shadow can answer at `published`.
-    pub fn settle(&mut self, published: Lsn) -> Result<(), Interrupted> {
-        while let Some((database, is_attached)) = self.arrears()
-            && published >= self.holds.log.head().covered()
-            && (is_attached || published >= self.holds.attach_from)
-            && is_open(&self.holds.access.state_dir)
-        {
-            let read = self.read_at(published, database, |capture| {
+    /// Attaches new databases and reads stale ones afresh, if the log ends at the marker.
+    fn settle(&mut self, marker: Marker, may_attach: bool) -> Result<()> {
+        let (&Holds { log, access, wal, .. }, at) = (self.holds, marker.source);
+        if at < log.head().covered() || at < wal.closed_up_from {
+            return Ok(());
+        }
+        let arrears = self.arrears(may_attach);
+        for &(database, is_attached) in &arrears {
+            let read = self.reader.read_at(Some(marker), database, |capture| {
                 Ok((capture.database()?, capture.next_xid()?, capture.read_all()?))
             });
-            let (about, horizon, objects) = match read {
+            let (about, next_xid, objects) = match read {
                 Ok(read) => read,
-                Err(Unread::Unanswerable(_)) => break,
-                Err(Unread::Unsent(unsent)) => return Err(unsent.into()),
-                Err(Unread::Failed(error)) => return Err(error.into()),
+                Err(Unread::Refused(error)) if !is_attached => {
+                    return Err(cannot_attach(&access.name_of(database), &error));
+                }
+                Err(Unread::Refused(_)) => {
+                    self.unreadable.insert(database);
+                    continue;
+                }
+                Err(Unread::Unanswerable(cause)) => {
+                    if !std::mem::replace(&mut self.told_of_wait, true) {
+                        eprintln!("walpump: waiting to read the catalogs, because {cause}");
+                    }
+                    self.unreadable.extend(arrears.iter().map(|&(oid, _)| oid));
+                    break;
+                }
+                Err(Unread::Failed(error) | Unread::Ended(error)) => return Err(error),
             };
-            let (about, mut head) = (self.holds.access.complete(about), self.holds.log.head());
-            let entry = |event| Entry { at: published, database, event };
-            if is_attached {
-                let all = Boundary::of_database(BoundaryKind::DatabaseMoved, database, published);
-                let event = head.catalogs.event(&all, objects, true);
-                head.append_together(vec![entry(event), entry(Event::Moved(about))])?;
+            // The shadow has not heard of open transactions that wrote only user rows.
+            let ceiling = Some((self.holds.xid_ceiling)()).filter(|it| it.is_some());
+            let horizon = ceiling.map_or(next_xid, |ceiling| next_xid.later(ceiling.next()));
+            let (about, mut head) = (access.complete(about), log.head());
+            let events = if is_attached {
+                let all = Boundary::of_database(BoundaryKind::DatabaseMoved, database, at);
+                vec![head.catalogs.event(&all, objects, true), Event::Moved(about)]
             } else {
-                head.append(entry(Event::Attach { database: about, horizon, objects }))?;
-            }
+                vec![Event::Attach { database: about, horizon, objects }]
+            };
+            head.append_together(
+                events.into_iter().map(|event| Entry { at, database, event }).collect(),
+            )?;
             head.sync()?;
         }
         Ok(())
     }
+}
 
-    /// Waits until replay stands at `at`, and reads there.
-    fn read_at<T>(
-        &mut self,
-        at: Lsn,
-        database: Oid,
-        mut read: impl FnMut(&mut Capture) -> Result<T, PgError>,
-    ) -> Result<T, Unread> {
-        let mut reconnects = 0;
-        loop {
-            self.walsender.wait_applied(at, self.stop)?;
-            if self.walsender.applied() > at {
-                return Err(Unread::Unanswerable("the shadow had already replayed past it".into()));
-            }
-            if !self.sessions.contains_key(&database) {
-                self.wait_open()?;
-            }
-            let error = match self.session(database).and_then(&mut read) {
-                Ok(value) => return Ok(value),
-                Err(error) => error,
-            };
-            self.sessions.remove(&database);
-            if !is_lost(&error) || reconnects == RECONNECTS {
-                let failed =
-                    Err(error).context(|| format!("cannot read the shadow's catalog at {at}"));
-                return failed.map_err(Unread::Failed);
-            }
-            std::thread::sleep(Duration::from_millis(200) * reconnects);
-            reconnects += 1;
-        }
-    }
+fn refusal(error: &PgError) -> String {
+    format!("the shadow, which has the source's roles and databases, refused a login ({error})")
+}
 
-    fn wait_open(&mut self) -> Result<(), Unread> {
-        let since = Instant::now();
-        while !is_open(&self.holds.access.state_dir) {
-            if self.stop.requested() {
-                return Err(Unsent::Stopped.into());
-            } else if self.stayed_shut || since.elapsed() > OPENING {
-                self.stayed_shut = true;
-                return Err(Unread::Unanswerable(
-                    "the restarted shadow needed more WAL to open".into(),
-                ));
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        Ok(())
-    }
-
-    fn session(&mut self, database: Oid) -> Result<&mut Capture, PgError> {
-        let access = self.holds.access;
-        match self.sessions.entry(database) {
-            Slot::Occupied(open) => Ok(open.into_mut()),
-            Slot::Vacant(slot) => {
-                let connection = access.connect(database)?;
-                Ok(slot.insert(Capture::new(connection, access.module.as_ref().ok())?))
-            }
-        }
-    }
+fn cannot_attach(database: &str, error: &PgError) -> Error {
+    Error::permanent(format!(
+        "cannot follow database {database}: {}. Let a superuser log in to it on the source, with \
+         ALTER DATABASE ... ALLOW_CONNECTIONS true or ALTER ROLE ... LOGIN, and start again",
+        refusal(error)
+    ))
 }
 
 /// The relations that a commit may have changed, unless it changed what many depend on.

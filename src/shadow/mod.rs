@@ -12,12 +12,15 @@ mod module;
 mod owner;
 mod process;
 mod publisher;
-mod wal_files;
+mod reader;
+mod replay;
+mod sessions;
+pub mod wal;
 mod walsender;
 
 use std::path::{Path, PathBuf};
 
-pub use access::{Access, is_lost};
+pub use access::{Access, Failure};
 pub use binaries::Binaries;
 pub use capture::Capture;
 pub use config::{Settings, connect};
@@ -26,15 +29,17 @@ pub use libraries::Libraries;
 pub use module::{Module, Printer};
 pub use owner::Owner;
 pub use process::{Shadow, is_open, take_over};
-pub use publisher::{Interrupted, Publisher};
-pub use walsender::{Unsent, Walsender};
+pub use publisher::{Notice, Publisher};
+pub use replay::Replay;
+pub use sessions::Sessions;
+pub use walsender::Walsender;
 
 /// The shadow's data directory and its log, within the state directory.
 pub const DATA_DIR: &str = "shadow";
 pub const LOG_FILE: &str = "shadow.log";
 
 /// What else the shadow needs there.
-pub const SUPPORT_DIRS: [&str; 2] = [module::DIR, locales::DIR];
+pub const SUPPORT_DIRS: [&str; 3] = [wal::DIR, module::DIR, locales::DIR];
 
 /// The numbers of the two unix sockets in the state directory. Neither is a TCP port.
 pub const PORT: u16 = 5432;

@@ -34,9 +34,8 @@ pub struct SourceFacts {
     pub timeline: Timeline,
     pub flush: Lsn,
     pub limits: Limits,
-    /// Who we are in the shadow: the role that `initdb` made or, if it may not log in, the next
-    /// superuser.
-    pub superuser: String,
+    /// Who we may be in the shadow. Never empty.
+    pub superusers: Vec<String>,
     pub databases: Vec<(Oid, String)>,
     /// The server's own, which no role's or database's setting hides from a replication connection.
     pub lc_monetary: String,
@@ -68,9 +67,19 @@ pub fn inspect(source: &ConnInfo, needs_slot: bool) -> Result<SourceFacts> {
         .map(|row| Ok((row.get(0)?, session::shared_name(row, 1))))
         .collect::<Result<_>>()?;
     let lc_monetary = session::first(&replication.simple("SHOW lc_monetary")?)?.get(0)?;
-    let Server { limits, superuser, .. } = server;
+    let (limits, superusers) = (server.limits, list_superusers(&mut sql)?);
     let cluster = Cluster { major, system, segment_size };
-    Ok(SourceFacts { cluster, timeline, flush, limits, superuser, databases, lc_monetary })
+    Ok(SourceFacts { cluster, timeline, flush, limits, superusers, databases, lc_monetary })
+}
+
+/// Those that may not log in now come last. They may have been able to, where the shadow stands.
+pub fn superusers(source: &ConnInfo) -> Result<Vec<String>> {
+    list_superusers(&mut session::open(source)?)
+}
+
+fn list_superusers(connection: &mut Connection) -> Result<Vec<String>> {
+    let sql = "SELECT rolname FROM pg_roles WHERE rolsuper ORDER BY rolcanlogin DESC, oid";
+    Ok(connection.simple(sql)?.iter().map(|row| session::shared_name(row, 0)).collect())
 }
 
 /// A warning, if nothing keeps the slot from filling the source's disk.

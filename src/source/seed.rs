@@ -1,12 +1,13 @@
 //! Asks the source which files to keep that their numbers and our WAL do not tell.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread::sleep;
 
 use super::chosen::{self, Choice, Chosen};
 use super::session;
 use crate::error::{Context, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row};
+use crate::pump::Keep;
 use crate::wal::{Locator, Lsn, Oid};
 
 /// Whoever may be rewriting a catalog, or creating or moving a database. A transaction keeps its
@@ -33,7 +34,7 @@ const REWRITTEN: &str = "
 #[derive(Clone, Debug)]
 pub struct Seed {
     /// The catalog files that cannot be told from a user's by their number.
-    pub files: Vec<Locator>,
+    pub files: Vec<(Locator, Keep)>,
     pub chosen: Chosen,
     /// The source's flush position once they were all read.
     pub as_of: Lsn,
@@ -43,7 +44,7 @@ pub struct Seed {
 pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> bool) -> Result<Seed> {
     let mut home = session::open(source)?;
     wait_out(&mut home, WRITERS, "have locked a catalog", keep_going)?;
-    let mut files = BTreeSet::from_iter(rewritten(&mut home, keep_going)?);
+    let mut files = BTreeMap::from_iter(rewritten(&mut home, keep_going)?);
     let mut unread = Vec::new();
     for row in ask(&mut home, DATABASES, keep_going)? {
         let (name, open, limited) = (session::shared_name(&row, 0), row.flag(1)?, row.flag(2)?);
@@ -103,15 +104,32 @@ pub(super) fn wait_out(
     Ok(())
 }
 
-fn rewritten(database: &mut Connection, keep_going: &dyn Fn() -> bool) -> Result<Vec<Locator>> {
+fn rewritten(
+    database: &mut Connection,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<Vec<(Locator, Keep)>> {
     let mut files = Vec::new();
     for row in ask(database, REWRITTEN, keep_going)? {
-        if row.get::<Oid>(0)?.is_shadow_catalog() {
-            let (tablespace, database, file) = (row.get(1)?, row.get(2)?, row.get(3)?);
-            files.push(Locator { tablespace, database, file });
-        }
+        let (tablespace, database, file) = (row.get(1)?, row.get(2)?, row.get(3)?);
+        files.push((Locator { tablespace, database, file }, Keep::of_relation(row.get(0)?)));
     }
     Ok(files)
+}
+
+/// The relations that have any of these files now. None, if the database shuts us out.
+pub fn relations_of(database: &ConnInfo, files: &[Locator]) -> Result<Vec<(Locator, Oid)>> {
+    const RELATION: &str = "SELECT pg_filenode_relation($1, $2)::oid";
+    let mut connection = match session::open(database) {
+        Err(error) if shuts_us_out(&error, false) => return Ok(Vec::new()),
+        opened => opened?,
+    };
+    let mut relations = Vec::new();
+    for &file in files {
+        let rows =
+            connection.query(RELATION, &[&file.tablespace.to_string(), &file.file.to_string()])?;
+        relations.extend(session::first(&rows)?.opt(0)?.map(|relation| (file, relation)));
+    }
+    Ok(relations)
 }
 
 /// Whether a refusal is about this database, rather than a passing state of the server.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
-use crate::wal::Rmgr;
+use crate::wal::{Rmgr, Xid};
 
 /// Gaps are uniform from 1 to this, once a resource manager is common.
 const LONGEST_GAP: u64 = 1024;
@@ -39,6 +39,8 @@ pub struct PumpStats {
     pub cpu: Duration,
     /// The records that the shadow did not get, by the number of the pump's reason.
     pub skipped: [u64; 3],
+    /// The highest xid that the pump has seen.
+    pub xid_ceiling: Xid,
     clock_read: Duration,
     random: u64,
 }
@@ -50,6 +52,7 @@ impl Default for PumpStats {
             slots: Box::new(std::array::from_fn(|_| Slot::default())),
             cpu: Duration::ZERO,
             skipped: Default::default(),
+            xid_ceiling: Xid::NONE,
             clock_read: *reads.select_nth_unstable(50).1,
             random: 0x9E37_79B9_7F4A_7C15,
         }

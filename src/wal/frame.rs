@@ -109,8 +109,9 @@ impl Framer {
         self.done
     }
 
-    pub fn is_between_records(&self) -> bool {
-        self.done == self.cursor.next
+    /// The place after the last record.
+    pub fn cursor(&self) -> Cursor {
+        self.cursor
     }
 
     /// Hands over each whole record in `bytes`, which start at `self.done()`.

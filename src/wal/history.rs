@@ -1,7 +1,5 @@
 //! A timeline and its ancestors.
 
-use std::fmt::Write;
-
 use super::{Lsn, Timeline};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,16 +33,5 @@ impl History {
     pub fn end_of(&self, timeline: Timeline) -> Option<Lsn> {
         let mut all = self.parents.iter().copied().chain([(self.newest, Lsn::MAX)]);
         all.find(|&(known, _)| known == timeline).map(|(_, end)| end)
-    }
-
-    /// The history file of `timeline`: empty if it is no ancestor, as then nobody follows it.
-    pub fn file_of(&self, timeline: Timeline) -> String {
-        let mut text = String::new();
-        for (parent, end) in &self.parents {
-            if *parent < timeline && self.end_of(timeline).is_some() {
-                _ = writeln!(text, "{parent}\t{end}");
-            }
-        }
-        text
     }
 }

@@ -56,6 +56,16 @@ impl Xid {
         self != Self::NONE
     }
 
+    /// The xid that is assigned after this one. The first three have special meanings.
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1).max(3))
+    }
+
+    /// The later of two, either of which may be none.
+    pub fn later(self, other: Self) -> Self {
+        if !self.is_some() || other.is_some() && self.precedes(other) { other } else { self }
+    }
+
     pub fn precedes(self, other: Self) -> bool {
         self.0.wrapping_sub(other.0).cast_signed() < 0
     }
@@ -66,16 +76,26 @@ impl Oid {
     pub const FIRST_USER: Self = Self(16384);
     const LARGE_OBJECTS: Self = Self(2613);
     const LARGE_OBJECT_INDEX: Self = Self(2683);
+    /// `pg_statistic` and `pg_statistic_ext_data`, each with its TOAST table.
+    pub const STATISTICS_TABLES: [Self; 4] = [Self(2619), Self(2840), Self(3429), Self(3430)];
+    pub const STATISTICS_INDEXES: [Self; 4] = [Self(2696), Self(2841), Self(3433), Self(3431)];
 
     pub fn is_some(self) -> bool {
         self != Self::NONE
     }
 
-    /// Whether this OID, or a file that still has this number, is a catalog that the shadow needs.
-    /// `pg_largeobject` is left out: it holds user data.
+    /// Whether this OID, or a file that still has this number, is a catalog whose pages the shadow
+    /// needs. `pg_largeobject` and the planner's statistics are left out: they hold user data.
     #[inline(always)]
     pub fn is_shadow_catalog(self) -> bool {
-        self < Self::FIRST_USER && self != Self::LARGE_OBJECTS && self != Self::LARGE_OBJECT_INDEX
+        self < Self::FIRST_USER
+            && self != Self::LARGE_OBJECTS
+            && self != Self::LARGE_OBJECT_INDEX
+            && !self.is_statistics()
+    }
+
+    pub fn is_statistics(self) -> bool {
+        Self::STATISTICS_TABLES.contains(&self) || Self::STATISTICS_INDEXES.contains(&self)
     }
 }
 

@@ -2,20 +2,25 @@
 
 pub mod cluster_records;
 pub mod crc;
+mod fingerprint;
 pub mod frame;
 pub mod heap;
 mod history;
 mod ids;
+pub mod image;
 pub mod level;
 mod limits;
 mod lsn;
 mod major;
+pub mod name_hash;
 pub mod noop;
 pub mod page;
 pub mod record;
 mod rmgr;
+pub mod writer;
 pub mod xact;
 
+pub use fingerprint::{Fingerprint, Landmark};
 pub use history::History;
 pub use ids::{Locator, Oid, SystemId, Timeline, Xid};
 pub use limits::Limits;

@@ -27,24 +27,7 @@ impl Rewriter {
     /// The record must have passed the walk, which rules out the one body no NOOP has: one byte.
     #[inline(always)]
     pub fn rewrite(&mut self, crc: impl Crc, record: &mut [u8]) {
-        let (header, body) = record.split_at_mut(HEADER_BYTES);
-        header[KIND_OFFSET..][..NOOP_KIND.len()].copy_from_slice(&NOOP_KIND);
-        match body.len() {
-            // Most index records. Two overlapping stores of fixed size spare them a call.
-            length @ SHORT_FILL..=LONGEST_SHORT_BODY => {
-                body[..SHORT_FILL].fill(0);
-                body[length - SHORT_FILL..].fill(0);
-            }
-            _ => body.fill(0),
-        }
-        match body.len() {
-            0 => {}
-            length @ ..=257 => body[..2].copy_from_slice(&[MAIN_SHORT, (length - 2) as u8]),
-            length => {
-                body[0] = MAIN_LONG;
-                body[1..5].copy_from_slice(&(length as u32 - 5).to_le_bytes());
-            }
-        }
+        blank(record);
         let state = match self.body_states.get_mut(record.len()) {
             Some(cached) => {
                 if *cached == 0 {
@@ -55,6 +38,29 @@ impl Rewriter {
             None => crc.body(record),
         };
         crc.seal(state, record);
+    }
+}
+
+/// Makes the record a NOOP of zeros, and leaves its CRC to the caller.
+#[inline(always)]
+pub(super) fn blank(record: &mut [u8]) {
+    let (header, body) = record.split_at_mut(HEADER_BYTES);
+    header[KIND_OFFSET..][..NOOP_KIND.len()].copy_from_slice(&NOOP_KIND);
+    match body.len() {
+        // Most index records. Two overlapping stores of fixed size spare them a call.
+        length @ SHORT_FILL..=LONGEST_SHORT_BODY => {
+            body[..SHORT_FILL].fill(0);
+            body[length - SHORT_FILL..].fill(0);
+        }
+        _ => body.fill(0),
+    }
+    match body.len() {
+        0 => {}
+        length @ ..=257 => body[..2].copy_from_slice(&[MAIN_SHORT, (length - 2) as u8]),
+        length => {
+            body[0] = MAIN_LONG;
+            body[1..5].copy_from_slice(&(length as u32 - 5).to_le_bytes());
+        }
     }
 }
 

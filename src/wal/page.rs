@@ -76,6 +76,11 @@ impl Cluster {
         if self.segment_size.offset(page) == 0 { LONG_HEADER_BYTES } else { SHORT_HEADER_BYTES }
     }
 
+    /// Where the record after one that ends at `end` starts.
+    pub fn record_start(&self, end: Lsn) -> Lsn {
+        if offset(end) == 0 { end + self.header_bytes(end) } else { end }
+    }
+
     /// Checks that `bytes` start with the header of this cluster's page at `page`.
     #[inline]
     pub fn check_page(&self, bytes: &[u8], page: Lsn) -> Result<PageHeader, String> {

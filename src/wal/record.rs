@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::page::PAGE_BYTES;
 use super::{Kind, Locator, Lsn, Rmgr, Xid};
@@ -18,12 +18,16 @@ const TOP_XID: u8 = 252;
 const MAX_BLOCK_ID: u8 = 32;
 
 const FORK_MASK: u8 = 0x0F;
-const HAS_IMAGE: u8 = 0x10;
+pub(super) const HAS_IMAGE: u8 = 0x10;
 const HAS_DATA: u8 = 0x20;
-const SAME_RELATION: u8 = 0x80;
+const WILL_INIT: u8 = 0x40;
+pub(super) const SAME_RELATION: u8 = 0x80;
 
-const IMAGE_HAS_HOLE: u8 = 0x01;
-const IMAGE_COMPRESSED: u8 = 0x04 | 0x08 | 0x10;
+pub(super) const IMAGE_HAS_HOLE: u8 = 0x01;
+pub(super) const IMAGE_PGLZ: u8 = 0x04;
+pub(super) const IMAGE_LZ4: u8 = 0x08;
+const IMAGE_ZSTD: u8 = 0x10;
+pub(super) const IMAGE_COMPRESSED: u8 = IMAGE_PGLZ | IMAGE_LZ4 | IMAGE_ZSTD;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -55,6 +59,31 @@ impl RecordHeader {
         record[std::mem::offset_of!(Self, info)] = kind.info();
         record[std::mem::offset_of!(Self, rmgr)] = kind.rmgr().0;
     }
+
+    /// Sets the bits of `info` that are flags. Leaves the CRC to the caller.
+    pub(super) fn set_flags(record: &mut [u8], flags: u8) {
+        record[std::mem::offset_of!(Self, info)] |= flags;
+    }
+
+    /// Leaves the CRC to the caller.
+    pub(super) fn set_length(record: &mut [u8]) {
+        let length = record.len() as u32;
+        record[..size_of::<u32>()].copy_from_slice(length.as_bytes());
+    }
+}
+
+/// A record without blocks, whose main data is `parts` joined. Its writer adds back-link and CRC.
+pub fn build(kind: Kind, xid: Xid, parts: &[&[u8]]) -> Vec<u8> {
+    let mut record = RecordHeader { xid, ..RecordHeader::new_zeroed() }.as_bytes().to_vec();
+    match parts.iter().map(|part| part.len()).sum::<usize>() {
+        0 => {}
+        length @ ..=255 => record.extend([MAIN_SHORT, length as u8]),
+        length => record.extend([MAIN_LONG].iter().chain((length as u32).as_bytes())),
+    }
+    parts.iter().for_each(|part| record.extend_from_slice(part));
+    RecordHeader::set_kind(&mut record, kind);
+    RecordHeader::set_length(&mut record);
+    record
 }
 
 #[derive(FromBytes, Immutable, KnownLayout)]
@@ -76,12 +105,12 @@ struct UsualShape {
     main_bytes: u8,
 }
 
-#[derive(FromBytes, Immutable, KnownLayout)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C, packed)]
-struct ImageHeader {
-    bytes: u16,
-    hole_offset: u16,
-    info: u8,
+pub(super) struct ImageHeader {
+    pub bytes: u16,
+    pub hole_offset: u16,
+    pub info: u8,
 }
 
 /// Why bytes are not what their header says they are.
@@ -131,13 +160,24 @@ pub fn items<T: FromBytes>(bytes: &[u8]) -> impl Iterator<Item = T> + use<'_, T>
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     pub id: u8,
-    pub fork: u8,
+    pub(super) flags: u8,
     pub locator: Locator,
     pub number: u32,
     /// Where this block's image, then its data, start among the record's payloads.
     payload_offset: u32,
     image_bytes: u16,
     data_bytes: u16,
+}
+
+impl Block {
+    pub fn fork(&self) -> u8 {
+        self.flags & FORK_MASK
+    }
+
+    /// Whether replay rebuilds the page without reading what it held before.
+    pub fn replaces_page(&self) -> bool {
+        self.flags & (HAS_IMAGE | WILL_INIT) != 0
+    }
 }
 
 /// What the header area says besides its block references.
@@ -172,10 +212,10 @@ fn usual_shape(record: &[u8]) -> Option<(Layout, Block)> {
         & (usual.main_id == MAIN_SHORT)
         & (payloads.len() == usize::from(data_bytes) + usize::from(usual.main_bytes));
     let (main_bytes, payloads) = (usual.main_bytes.into(), size_of::<UsualShape>() as u32);
-    let (fork, payload_offset, image_bytes) = (flags & FORK_MASK, 0, 0);
+    let (payload_offset, image_bytes) = (0, 0);
     is_usual.then_some((
         Layout { main_bytes, payloads, ..Layout::default() },
-        Block { id: 0, fork, locator, number, payload_offset, image_bytes, data_bytes },
+        Block { id: 0, flags, locator, number, payload_offset, image_bytes, data_bytes },
     ))
 }
 
@@ -211,7 +251,7 @@ fn walk_any(record: &[u8], mut visit: impl FnMut(Block)) -> Result<Layout, Malfo
             }
             visit(Block {
                 id,
-                fork: header.flags & FORK_MASK,
+                flags: header.flags,
                 locator,
                 number: fields.take()?,
                 payload_offset: payload_bytes as u32,

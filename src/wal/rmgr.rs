@@ -98,14 +98,19 @@ impl Kind {
     pub const ONLINE_CHECKPOINT: Self = Self::new(Rmgr::XLOG, 0x10);
     pub const NOOP: Self = Self::new(Rmgr::XLOG, 0x20);
     pub const SWITCH: Self = Self::new(Rmgr::XLOG, 0x40);
+    pub const BACKUP_END: Self = Self::new(Rmgr::XLOG, 0x50);
     pub const PARAMETER_CHANGE: Self = Self::new(Rmgr::XLOG, 0x60);
+    pub const RESTORE_POINT: Self = Self::new(Rmgr::XLOG, 0x70);
+    pub const END_OF_RECOVERY: Self = Self::new(Rmgr::XLOG, 0x90);
     pub const HINT_IMAGE: Self = Self::new(Rmgr::XLOG, 0xA0);
     pub const IMAGE: Self = Self::new(Rmgr::XLOG, 0xB0);
+    pub const OVERWRITE_CONTRECORD: Self = Self::new(Rmgr::XLOG, 0xD0);
 
     pub const COMMIT: Self = Self::new(Rmgr::TRANSACTION, 0x00);
     pub const ABORT: Self = Self::new(Rmgr::TRANSACTION, 0x20);
     pub const COMMIT_PREPARED: Self = Self::new(Rmgr::TRANSACTION, 0x30);
     pub const ABORT_PREPARED: Self = Self::new(Rmgr::TRANSACTION, 0x40);
+    pub const ASSIGNMENT: Self = Self::new(Rmgr::TRANSACTION, 0x50);
     pub const INVALIDATIONS: Self = Self::new(Rmgr::TRANSACTION, 0x60);
 
     pub const CREATE_FILE: Self = Self::new(Rmgr::STORAGE, 0x10);
@@ -133,6 +138,8 @@ impl Kind {
     /// These name no block. They cancel readers who could still reach an index page that is reused.
     pub const BTREE_REUSE: Self = Self::new(Rmgr::BTREE, 0xD0);
     pub const GIST_REUSE: Self = Self::new(Rmgr::GIST, 0x20);
+
+    pub const GIST_SPLIT: Self = Self::new(Rmgr::GIST, 0x30);
 
     /// The number of distinct values of [`Kind::index`].
     pub const COUNT: usize = 256 * 16;

@@ -1,9 +1,9 @@
 //! Transaction records: commits, aborts and cache invalidations.
 
-use zerocopy::{FromBytes, Immutable, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::record::{Fields, Malformed, items};
-use super::{Locator, Major, Oid, Xid};
+use super::record::{self, Fields, Malformed, RecordHeader, items};
+use super::{Kind, Locator, Major, Oid, Xid};
 
 const HAS_FLAGS: u8 = 0x80;
 
@@ -12,8 +12,12 @@ const SUBXIDS: u32 = 0x002;
 const DROPPED_FILES: u32 = 0x004;
 const INVALIDATIONS: u32 = 0x008;
 const PREPARED: u32 = 0x010;
+const ORIGIN: u32 = 0x020;
 const DROPPED_STATS: u32 = 0x100;
+const APPLY_FEEDBACK: u32 = 1 << 29;
 const FORCED_SYNC: u32 = 1 << 31;
+
+const RELATION_CACHE: i8 = -2;
 
 /// A commit or an abort.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,8 @@ pub struct Outcome<'a> {
     pub database: Oid,
     /// It made, moved or removed the directory of a database or a tablespace.
     pub changed_directories: bool,
+    /// It says no more than that its transactions have ended.
+    pub is_plain: bool,
     subxids: &'a [u8],
     dropped_files: &'a [u8],
     dropped_stats: &'a [u8],
@@ -54,6 +60,7 @@ impl<'a> Outcome<'a> {
             time,
             database,
             changed_directories,
+            is_plain: flags & !(DATABASE | SUBXIDS | ORIGIN | APPLY_FEEDBACK) == 0,
             subxids,
             dropped_files,
             dropped_stats,
@@ -78,6 +85,21 @@ impl<'a> Outcome<'a> {
             (kind == RELATION).then_some((Oid(database), Oid(object)))
         })
     }
+}
+
+/// One commit or abort that ends all of `xids`, by listing the others as subtransactions.
+pub fn outcome_of_many(kind: Kind, time: i64, first: Xid, others: &[Xid]) -> Vec<u8> {
+    let counted = [SUBXIDS, others.len() as u32];
+    let mut record =
+        record::build(kind, first, &[time.as_bytes(), counted.as_bytes(), others.as_bytes()]);
+    RecordHeader::set_flags(&mut record, HAS_FLAGS);
+    record
+}
+
+/// A record that tells a standby whose subtransactions these are.
+pub fn assignment(top: Xid, subxids: &[Xid]) -> Vec<u8> {
+    let header = [top.0, subxids.len() as u32];
+    record::build(Kind::ASSIGNMENT, Xid::NONE, &[header.as_bytes(), subxids.as_bytes()])
 }
 
 #[derive(FromBytes, Immutable, KnownLayout)]
@@ -120,9 +142,18 @@ impl<'a> Invalidations<'a> {
         items::<Message>(self.0).any(|message| message.cache == major.caches().statistics)
     }
 
+    /// Whether they name a catalog row that is cached under this hash.
+    pub fn include_hash(&self, hash: u32) -> bool {
+        items::<Message>(self.0).any(|message| message.cache >= 0 && message.key == hash)
+    }
+
+    /// The relations that they name, shared catalogs included.
+    pub fn relations(&self) -> impl Iterator<Item = Oid> + use<'a> {
+        items::<Message>(self.0).filter(|it| it.cache == RELATION_CACHE).map(|it| Oid(it.key))
+    }
+
     /// The objects that walpump keeps track of, each with its database.
     pub fn objects(&self, major: Major) -> impl Iterator<Item = (Oid, Invalidated)> + use<'a> {
-        const RELATION_CACHE: i8 = -2;
         let caches = major.caches();
         items::<Message>(self.0).filter_map(move |message| {
             let object = match message.cache {
@@ -157,10 +188,7 @@ mod tests {
     #[test]
     fn a_cache_hash_gives_back_its_oid() {
         for oid in [1u32, 16384, 0x8000_0001, u32::MAX] {
-            // murmurhash32 of PostgreSQL's hashfn.h.
-            let hash = (oid ^ oid >> 16).wrapping_mul(0x85EB_CA6B);
-            let hash = (hash ^ hash >> 13).wrapping_mul(0xC2B2_AE35);
-            assert_eq!(unhash(hash ^ hash >> 16), Oid(oid));
+            assert_eq!(unhash(crate::wal::name_hash::murmurhash32(oid)), Oid(oid));
         }
     }
 }

@@ -457,6 +457,6 @@ fn a_login_that_the_shadows_shutdown_cancels_may_be_tried_again() {
             });
             shadow::connect(state, "postgres", "app").err().unwrap()
         });
-        assert_eq!(shadow::is_lost(&error), is_lost, "{error}");
+        assert_eq!(shadow::Failure::of(&error) == shadow::Failure::Lost, is_lost, "{error}");
     }
 }

@@ -11,12 +11,13 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 use walpump::error::Class;
 use walpump::pgwire::{ConnInfo, Connection};
+use walpump::pump::Keep;
 use walpump::shadow::datadir::{self, Backup};
 use walpump::shadow::{self, Binaries, Owner, Settings, Shadow};
 use walpump::source::checks::{self, SourceFacts};
 use walpump::source::chosen::Choice;
 use walpump::source::slot::{self, Slot};
-use walpump::wal::{Major, SegmentName};
+use walpump::wal::{Major, Oid, SegmentName};
 
 use crate::support::{
     Scratch, Source, Stop, each_major, files_below, newest, pg_bin, stdout_of, wait_until,
@@ -24,6 +25,11 @@ use crate::support::{
 
 fn as_role(source: &Source, role: &str) -> ConnInfo {
     ConnInfo::local(source.socket_dir(), source.port(), role, "app")
+}
+
+/// That of `pg_statistic_ext_data` in `template0`.
+fn empty_index(source: &Source) -> Vec<u8> {
+    fs::read(source.data_dir().join("base/4/3433")).unwrap()
 }
 
 /// A landed data directory, made by a role that has only LOGIN and REPLICATION.
@@ -63,6 +69,18 @@ impl Landed {
             self.owner.chown(&copy).unwrap();
             lsn += size.bytes();
         }
+        // In a run, the shadow's own WAL makes the files of the statistics.
+        let files = files_below(&self.state.join("shadow"));
+        for map in files.iter().filter(|file| file.ends_with("pg_filenode.map")) {
+            let usual = [Oid(2619), Oid(2696)].map(|file| (file, Keep::of_relation(file)));
+            let moved = self.backup.seed.files.iter().map(|&(it, keep)| (it.file, keep));
+            for (file, keep) in moved.chain(usual).filter(|(_, keep)| !keep.has_pages()) {
+                let (path, is_index) =
+                    (map.with_file_name(file.to_string()), keep == Keep::EmptyIndex);
+                fs::write(&path, if is_index { empty_index(source) } else { Vec::new() }).unwrap();
+                self.owner.chown(&path).unwrap();
+            }
+        }
     }
 
     fn spawn(&self) -> Shadow {
@@ -76,7 +94,7 @@ impl Landed {
         let mut shadow = self.spawn();
         wait_until("the shadow opens", || {
             assert_eq!(shadow.exited(), None);
-            match shadow::connect(&self.state, &self.facts.superuser, "app") {
+            match shadow::connect(&self.state, &self.facts.superusers[0], "app") {
                 Err(error) if error.sqlstate().is_none_or(|code| code == "57P03") => false,
                 opened => opened.map(|_| true).unwrap(),
             }
@@ -85,7 +103,8 @@ impl Landed {
     }
 
     fn value(&self, database: &str, sql: &str) -> String {
-        let mut session = shadow::connect(&self.state, &self.facts.superuser, database).unwrap();
+        let mut session =
+            shadow::connect(&self.state, &self.facts.superusers[0], database).unwrap();
         session.simple(sql).unwrap()[0].get(0).unwrap()
     }
 
@@ -201,7 +220,7 @@ fn the_shadow_opens_on_rewritten_catalogs_and_holds_no_user_data() {
         let _shadow = landed.open();
         assert_eq!(databases.map(|database| landed.value(database, CATALOG)), catalogs);
         assert_eq!(landed.value("app", "SHOW listen_addresses"), "");
-        assert_eq!(landed.value("app", "SHOW max_connections"), "150");
+        assert_eq!(landed.value("app", "SHOW max_connections"), "166");
     });
 }
 
@@ -232,7 +251,7 @@ fn a_catalog_rewrite_that_is_open_at_the_backup_is_waited_out() {
         });
         assert_eq!(looks.get(), 6);
         let path = source.sql("SELECT pg_relation_filepath('pg_seclabel_object_index')");
-        let [file] = landed.backup.seed.files[..] else { panic!("{:?}", landed.backup.seed) };
+        let [(file, _)] = landed.backup.seed.files[..] else { panic!("{:?}", landed.backup.seed) };
         assert_eq!(path, format!("base/{}/{}", file.database, file.file));
         assert!(landed.state.join("shadow").join(path).exists());
     });

@@ -1,6 +1,6 @@
 //! Tables that `--shadow-rel` keeps are readable in the shadow, and equal to the source's.
 
-use crate::support::{Follower, Running, Source, Walpump, each_major, newest, pg_tool, stdout_of};
+use crate::support::{Follower, Running, Source, Walpump, each_major, newest, waldump};
 
 const TABLES: &str = "
 CREATE EXTENSION amcheck;
@@ -167,19 +167,15 @@ fn the_reuse_of_an_index_page_is_passed_on_for_kept_indexes_only() {
         source.sql("CREATE TABLE other (id int PRIMARY KEY)");
         let follower = Follower::to_file(&source);
         let mut running = command(&follower).spawn().streaming();
-        let start = source.flush_lsn().to_string();
         for table in ["kept.t", "other"] {
             let fill = format!("INSERT INTO {table} SELECT generate_series(1, 3000);");
             let vacuum = format!("VACUUM {table}; SELECT txid_current(); SELECT txid_current();");
             source.sql(&format!("{fill} DELETE FROM {table}; {vacuum} {vacuum} {fill}"));
         }
-        let end = source.flush_lsn().to_string();
         follower.wait_for_replay(&mut running);
         let reuses = |data_dir: &std::path::Path, index: &str| {
             let file = source.sql(&format!("SELECT pg_relation_filenode('{index}')"));
-            let mut waldump = pg_tool(major, "pg_waldump");
-            waldump.args(["--rmgr=Btree", "--start", &start, "--end", &end, "--path"]);
-            let dump = stdout_of(waldump.arg(data_dir.join("pg_wal")));
+            let dump = waldump(major, &data_dir.join("pg_wal"));
             dump.lines()
                 .filter(|line| line.contains("REUSE_PAGE") && line.contains(&format!("/{file}")))
                 .count()

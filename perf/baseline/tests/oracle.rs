@@ -18,7 +18,7 @@ impl Records for Compared {
         let theirs = parse_record_from_bytes(bytes, self.major.page_magic()).unwrap();
         let our_blocks = ours.blocks.iter().map(|&(block, image, data)| {
             let file = [block.locator.tablespace.0, block.locator.database.0, block.locator.file.0];
-            (block.id, block.fork, file, block.number, image, data)
+            (block.id, block.fork(), file, block.number, image, data)
         });
         let their_blocks = theirs.blocks.iter().map(|block| {
             let (header, at) = (&block.header, block.header.location);

@@ -42,6 +42,8 @@ pub struct Status {
     pub load: LoadStatus,
     pub pending_databases: Vec<String>,
     pub holds: Option<u64>,
+    /// The highest xid that the pump has seen.
+    pub xid_ceiling: Option<Xid>,
     pub attention: Vec<Attention>,
     /// What is wrong now, and why something is unknown.
     pub problems: Vec<String>,
@@ -108,6 +110,10 @@ impl Status {
             let tables = status.read_tables(dir, checkpoint, &sink.unwrap_or(SinkName::Null));
             status.note(tables);
         }
+        let seen = live.map_or(Xid::NONE, |live| live.pump().xid_ceiling);
+        let saved =
+            checkpoint.as_ref().map(|it| it.xid_ceiling.later(it.mark.tracker.xid_ceiling()));
+        status.xid_ceiling = Some(seen.later(saved.unwrap_or_default())).filter(|it| it.is_some());
         let mut delivered = durable;
         if let Some(live) = live {
             end = end.max(live.stream.source.get());
@@ -198,7 +204,8 @@ impl Status {
         }
         // One that has ended on the source is held up itself.
         let place = standing.map_or(Some("open or prepared".into()), |it| it.transaction);
-        let behind = progress.replayed.min(durable);
+        // Only a schema change that capture waits to read makes the slot wait for the shadow.
+        let behind = progress.captured.min(durable);
         match oldest.zip(place) {
             Some(((first, xid), place)) if first <= behind || behind >= recent => {
                 holder("transaction", format!("transaction {xid}, {place}, since {first}"))
@@ -206,8 +213,8 @@ impl Status {
             _ if behind >= recent => {
                 holder("nothing", "nothing: a restart reads the last segments again")
             }
-            _ if progress.replayed < durable => {
-                holder("shadow", "the shadow, which has not replayed it")
+            _ if progress.captured < recent && progress.shadow_problem.is_some() => {
+                holder("shadow", "the shadow, from which a schema change must be read")
             }
             _ if !self.load.finished => holder("load", "a load, which has not finished"),
             _ => holder("sink", "the sink, which has not made it durable"),

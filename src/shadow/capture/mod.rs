@@ -16,7 +16,7 @@ use crate::catalog::{
 };
 use crate::pgwire::{Connection, PgError, Row};
 use crate::shadow::Module;
-use crate::wal::{Major, Oid, Xid};
+use crate::wal::{Lsn, Major, Oid, Xid};
 
 /// Leaves the planner only index scans, whatever the statistics say, and plans each statement once.
 /// Printing a shadow relation's row type takes its lock, which parked replay would never release.
@@ -24,6 +24,7 @@ const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = for
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
     SET enable_memoize = off; SET lock_timeout = '1s'";
 const SET_WRITERS: &str = "SELECT set_config('walpump.xids', $1, true)";
+const REPLAYED: &str = "SELECT pg_last_wal_replay_lsn()";
 const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
 /// A TOAST table or an index can change by itself, and no invalidation then names its table.
 const OWNERS: &str = "SELECT refobjid FROM pg_depend
@@ -48,6 +49,8 @@ pub struct Capture {
     charset: Option<Arc<Charset>>,
     database: Option<Database>,
     builtins: BTreeMap<ObjectId, Object>,
+    /// Where replay must stand. A read fails if it finds it elsewhere.
+    pub parked_at: Option<Lsn>,
 }
 
 /// The state of one [`Capture::read`].
@@ -73,6 +76,7 @@ impl Capture {
             charset: None,
             database: None,
             builtins: BTreeMap::new(),
+            parked_at: None,
         })
     }
 
@@ -242,8 +246,16 @@ impl Capture {
         let setting = (!writers.is_empty()).then_some((SET_WRITERS, [writers]));
         let bound: Vec<_> =
             setting.into_iter().chain(arrays.iter().map(|(sql, oids)| (*sql, [&**oids]))).collect();
-        let queries: Vec<_> = bound.iter().map(|(sql, values)| (*sql, &values[..])).collect();
-        let results = self.connection.pipeline(&queries)?;
+        let queries = bound.iter().map(|(sql, values)| (*sql, &values[..]));
+        let queries: Vec<_> = queries.chain(self.parked_at.map(|_| (REPLAYED, &[][..]))).collect();
+        let mut results = self.connection.pipeline(&queries)?;
+        if let Some(expected) = self.parked_at {
+            let found: Lsn = only(results.pop().unwrap_or_default())?.get(0)?;
+            if found != expected {
+                let moved = format!("replay stands at {found}, and not at {expected}");
+                return Err(std::io::Error::other(moved).into());
+            }
+        }
         let mut results = results.into_iter().skip(setting.iter().len());
         Ok(statements.map(|(_, oids)| match oids.is_empty() {
             true => Vec::new(),

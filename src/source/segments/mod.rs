@@ -3,7 +3,6 @@
 mod end;
 mod file;
 mod head;
-mod landmarks;
 mod listing;
 mod reader;
 #[cfg(test)]

@@ -294,20 +294,3 @@ fn the_wrong_path_is_a_usage_error_that_says_what_to_give() {
     fs::create_dir(case.dir.path().join("pg_wal")).unwrap();
     refused("", "is a data directory");
 }
-
-#[test]
-fn landmarks_are_the_last_whole_records_wherever_the_wal_is_torn() {
-    let case = Case::new();
-    case.add(1, [0]);
-    for cut in (0..MIB).step_by(77_773) {
-        // The file was recycled, so older WAL follows the cut.
-        let torn = [&case.segments[1][..cut], &case.segments[0][cut..]].concat();
-        case.write(&name(1, 1), &torn);
-        let (dir, end) = (case.open(), start(1) + cut);
-        let landmarks = dir.landmarks(end, None).unwrap();
-        assert!(landmarks.last().unwrap().end <= end + 8, "{landmarks:?} for {end}");
-        for near in [start(0), start(3)] {
-            assert_eq!(dir.landmarks(near, None).unwrap(), landmarks, "from {near} for {end}");
-        }
-    }
-}

@@ -129,26 +129,3 @@ fn a_failed_read_is_fenced() {
     }
     assert_fenced(&follower, until_current(&follower).run(), "reading it failed");
 }
-
-#[test]
-fn a_shadow_that_cannot_open_yet_stops_only_the_tables_that_changed() {
-    let source = source(newest());
-    source.sql(&format!("{T} CREATE TABLE u (id int); CREATE TABLE noise (id int)"));
-    let follower = Follower::to_file(&source);
-    let mut running = follower.spawn();
-    source.sql(&format!("BEGIN; {BENIGN} COMMIT"));
-    // A standby does not open from a checkpoint at which a snapshot has overflowed.
-    let mut overflow = source.session();
-    overflow.run(&format!("BEGIN; {}", "SAVEPOINT s; INSERT INTO noise VALUES (1);".repeat(70)));
-    source.sql("CHECKPOINT");
-    follower.wait_for_replay(&mut running);
-    follower.shadow_sql("app", "CHECKPOINT");
-    running.terminate().succeeds();
-    source.sql(&format!(
-        "ALTER TABLE t ADD y int; INSERT INTO u VALUES (1); BEGIN; {UNPROVABLE} COMMIT"
-    ));
-    overflow.run("ROLLBACK");
-    source.sql("CHECKPOINT");
-    assert_fenced(&follower, until_current(&follower).run(), "needed more WAL to open");
-    assert_eq!(follower.changes().of("u").row_summaries(), ["insert u 1"]);
-}

@@ -57,6 +57,10 @@ fn every_catalog_record_is_kept_and_no_other() {
         || '/' END || pg_relation_filenode(c.oid) FROM pg_class c, pg_database d
         WHERE datname = current_database() AND pg_relation_filenode(c.oid) IS NOT NULL
         AND c.oid NOT IN (2613, 2683)";
+    // The planner's statistics count as user data.
+    let statistics =
+        "c.oid < 16384 AND c.oid NOT IN (2619, 2696, 2840, 2841, 3429, 3430, 3431, 3433)";
+    let files = &files.replace("c.oid < 16384", statistics);
     each_major(|major| {
         let source = keeping(major);
         let start = next_segment(&source);

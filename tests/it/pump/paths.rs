@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::iter::repeat;
 
+use std::sync::Arc;
+
 use walpump::pump::{
-    Head, Hold, Keep, Mark, Queue, Queued, RecordSink, SkipLedger, Tracker, Verdict,
+    CatalogWatch, Feed, Head, Keep, Mark, Queue, Queued, RecordSink, SkipLedger, Tracker, Verdict,
     Verdict::Shadow,
 };
+use walpump::wal::Lsn;
 use walpump::wal::{Kind, Major, Rmgr, record};
 
 use super::rig::{Pumped, Spy, Wal};
@@ -72,12 +75,14 @@ fn a_sink_that_refuses_headers_closes_the_path_also_behind_a_queue() {
 #[test]
 fn the_path_is_closed_only_while_a_database_is_pending() {
     const CHUNK_BYTES: usize = 1 << 16;
-    let (wal, hold, pending) = (Wal::fixture(Major::V18), Hold::default(), 10..20);
+    let (wal, watch, pending) = (Wal::fixture(Major::V18), Arc::<CatalogWatch>::default(), 10..20);
+    let (feed, kept) = Feed::new(Arc::clone(&watch), Lsn::NONE, None);
+    std::thread::spawn(move || std::iter::from_fn(|| kept.take()).for_each(|it| kept.pass(it)));
     let sizes = (0..).map(|chunk| {
-        hold.set_database_pending(pending.contains(&chunk));
+        watch.set_database_pending(pending.contains(&chunk));
         CHUNK_BYTES
     });
-    let (gated, mut pump) = wal.pump_from(wal.first_mark(), (hold.clone(), Spy::lean()), sizes);
+    let (gated, mut pump) = wal.pump_from(wal.first_mark(), (feed, Spy::lean()), sizes);
     let (open, mut open_pump) = wal.pump(Spy::lean());
     let chunk_of = |head: &Head| (head.span.end - wal.start - 1) / CHUNK_BYTES;
     let (closed, rest): (Vec<Head>, _) =

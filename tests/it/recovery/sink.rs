@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
@@ -77,7 +78,8 @@ fn memory_stays_bounded_behind_a_blocked_sink_and_sigterm_still_ends_the_run() {
     running.terminate().succeeds().says("does not answer");
     assert_eq!(follower.shadow_pid(), None);
     let files = files_below(&follower.state());
-    let outside_shadow = files.iter().filter(|file| !file.starts_with(follower.shadow_dir()));
+    let is_shadows = |file: &&PathBuf| file.to_str().unwrap().contains("/state/shadow");
+    let outside_shadow = files.iter().filter(|file| !is_shadows(file));
     let bytes: u64 = outside_shadow.map(|file| file.metadata().unwrap().len()).sum();
     assert!(bytes < 1 << 20, "a spill file is left among {files:?}");
 }
@@ -168,7 +170,7 @@ fn rotated_files_hold_each_row_once_between_them() {
 
 /// `fill` makes a write of the running walpump fail, and `says` names what could not be written.
 fn resumes_after(says: &str, fill: impl FnOnce(&Source, &Follower, &Running)) {
-    let source = with_table(Source::builder(newest()));
+    let source = with_table(small_segments(newest()));
     let follower = Follower::to_file(&source);
     let mut running = follower.spawn();
     deliver(&source, &follower, &mut running, 0);
@@ -184,7 +186,7 @@ fn resumes_after(says: &str, fill: impl FnOnce(&Source, &Follower, &Running)) {
 #[test]
 fn a_full_disk_under_the_sink_is_resumable() {
     resumes_after("changes.jsonl", |source, _, running| {
-        limit_files(running, 1_000_000);
+        limit_files(running, 1 << 20);
         source.sql(&bulk(1, 2000));
     });
 }
@@ -192,18 +194,21 @@ fn a_full_disk_under_the_sink_is_resumable() {
 #[test]
 fn a_full_disk_under_a_spill_is_resumable() {
     resumes_after("too large", |source, _, running| {
-        limit_files(running, 1_000_000);
+        limit_files(running, 1 << 20);
         source.sql(&format!("BEGIN; {} ROLLBACK; INSERT INTO t VALUES (1)", bulk(1, 70_000)));
     });
 }
 
 #[test]
 fn a_full_disk_under_the_descriptor_log_is_resumable() {
-    resumes_after("descriptors.log", |source, follower, running| {
-        let log = follower.state().join("descriptors.log");
-        limit_files(running, log.metadata().unwrap().len() + 5000);
-        let columns: String = (0..500).map(|n| format!(", ADD column_{n} int")).collect();
-        source.sql(&format!("ALTER TABLE t ADD w int {columns}; INSERT INTO t VALUES (1)"));
+    resumes_after("descriptors.log", |source, _, running| {
+        // The limit must leave room for a segment of the shadow's WAL.
+        limit_files(running, 1 << 20);
+        let columns: String = (0..1500).map(|n| format!(r#", "{n:063}" int"#)).collect();
+        let tables = (0..12).map(|n| {
+            format!("CREATE TYPE wide_{n} AS (id int {columns}); CREATE TABLE u_{n} (v wide_{n});")
+        });
+        source.sql(&format!("{} INSERT INTO t VALUES (1)", tables.collect::<String>()));
     });
 }
 
@@ -217,11 +222,23 @@ fn a_full_disk_under_the_checkpoint_is_resumable() {
 }
 
 #[test]
+fn a_full_disk_under_the_shadows_wal_is_resumable() {
+    resumes_after("the shadow's WAL", |source, follower, running| {
+        let checkpoint = follower.state().join("checkpoint").metadata().unwrap();
+        limit_files(running, checkpoint.len() + 10_000);
+        source.sql("CREATE TABLE u AS SELECT 1 AS id; INSERT INTO t VALUES (1)");
+    });
+}
+
+#[test]
 fn a_full_disk_under_the_shadow_is_resumable() {
     resumes_after("the shadow stopped", |source, follower, running| {
-        // The next shadow inherits the limit.
-        limit_files(running, 2_000_000);
-        source.sql(&format!("BEGIN; {} ROLLBACK; INSERT INTO t VALUES (1)", bulk(1, 4000)));
+        // The next shadow inherits the limit, which its copy of `pg_description` outgrows.
+        limit_files(running, 1 << 20);
         kill(Pid::from_raw(follower.shadow_pid().unwrap()), Signal::SIGKILL).unwrap();
+        source.sql(
+            "INSERT INTO pg_description SELECT g, 0, 0, md5(g::text) FROM generate_series(1, 30000) g;
+             INSERT INTO t VALUES (1)",
+        );
     });
 }

@@ -1,6 +1,8 @@
 //! A state directory that follows a source, and a look into its shadow.
 
 use std::fs;
+use std::io::{BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
@@ -17,7 +19,8 @@ const CATALOG_DIGEST: &str = r"
 SET timezone = UTC;
 SET jit = off;
 SELECT array_agg(oid) AS catalogs FROM pg_class
-WHERE relnamespace = 'pg_catalog'::regnamespace AND relkind = 'r' AND relname <> 'pg_largeobject' \gset
+WHERE relnamespace = 'pg_catalog'::regnamespace AND relkind = 'r' 
+    AND relname NOT IN ('pg_largeobject', 'pg_statistic', 'pg_statistic_ext_data') \gset
 \set digest 'SELECT %L, count(*), sum(hashtext(r)) FROM (SELECT t::text r FROM %s t %s) rows'
 SELECT format(:'digest', it, it, '') FROM unnest(:'catalogs'::regclass[]) it ORDER BY it \gexec
 SELECT 'SET enable_seqscan = off', 'SET enable_sort = off'
@@ -29,6 +32,17 @@ UNION ALL (
     ) listed
     WHERE indrelid = ANY (:'catalogs') ORDER BY indexrelid
 ) \gexec
+";
+
+/// Counts the planner's statistics, by heap scan and through each index.
+const STATISTICS: &str = "
+SELECT (SELECT count(*) FROM pg_statistic) + (SELECT count(*) FROM pg_statistic_ext_data)
+    + (SELECT count(*) FROM pg_toast.pg_toast_2619) + (SELECT count(*) FROM pg_toast.pg_toast_3429);
+SET enable_seqscan = off;
+SELECT (SELECT count(*) FROM pg_statistic WHERE starelid > 0)
+    + (SELECT count(*) FROM pg_statistic_ext_data WHERE stxoid > 0)
+    + (SELECT count(*) FROM pg_toast.pg_toast_2619 WHERE chunk_id > 0)
+    + (SELECT count(*) FROM pg_toast.pg_toast_3429 WHERE chunk_id > 0);
 ";
 
 /// Dropping it stops a shadow that a killed walpump has left.
@@ -136,8 +150,13 @@ impl<'a> Follower<'a> {
 
     /// False also while the shadow is not open.
     pub fn has_replayed(&self, lsn: Lsn) -> bool {
-        let replayed = self.try_shadow_sql("postgres", "SELECT pg_last_wal_replay_lsn()");
-        replayed.is_ok_and(|replayed| replayed.parse::<Lsn>().unwrap() >= lsn)
+        let replayed = || {
+            let mut socket = UnixStream::connect(self.state().join("status.sock")).ok()?;
+            socket.write_all(b"\n").ok()?;
+            let status: serde_json::Value = serde_json::from_reader(BufReader::new(socket)).ok()?;
+            status["positions"]["replayed"].as_str()?.parse::<Lsn>().ok()
+        };
+        replayed() >= Some(lsn) && walpump::shadow::is_open(&self.state())
     }
 
     /// The `--report` of the last run that ended.
@@ -198,6 +217,7 @@ impl<'a> Follower<'a> {
         for (found, expected) in found.lines().zip(expected.lines()) {
             assert_eq!(found, expected, "in database {database}");
         }
+        assert_eq!(self.shadow_sql(database, STATISTICS), "0\n0", "in database {database}");
     }
 
     /// Asserts that no file in the state directory, WAL included, holds `text`.

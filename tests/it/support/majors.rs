@@ -2,10 +2,10 @@
 
 use std::env;
 use std::panic::{self, AssertUnwindSafe};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use walpump::wal::Major;
+use walpump::wal::{Major, SegmentName};
 
 use super::system;
 
@@ -60,4 +60,18 @@ fn find_bin(major: Major) -> Option<PathBuf> {
     let debian = PathBuf::from(format!("/usr/lib/postgresql/{major}/bin"));
     let conda = tools_dir().join(format!("pg{major}/bin"));
     [debian, conda].into_iter().find(|bin| bin.join("postgres").exists())
+}
+
+/// What `pg_waldump` prints of a directory's segments. It must read on to where they end.
+#[track_caller]
+pub fn waldump(major: Major, dir: &Path) -> String {
+    let mut segments = super::files_in(dir);
+    segments
+        .retain(|path| SegmentName::parse(path.file_name().unwrap().to_str().unwrap()).is_some());
+    let ends = [&segments[0], segments.last().unwrap()];
+    let output = pg_tool(major, "pg_waldump").args(ends).output().unwrap();
+    let fault = String::from_utf8_lossy(&output.stderr);
+    let is_at_end = fault.contains("got 0") || fault.contains("magic number 0000");
+    assert!(output.status.success() || is_at_end, "{fault}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }

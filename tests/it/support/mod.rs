@@ -24,7 +24,7 @@ pub use clickhouse::ClickHouse;
 pub use dice::Dice;
 pub use fixtures::{files_in, fixture_dir, unpack_fixture};
 pub use follower::{Follower, files_below};
-pub use majors::{each_major, majors, newest, pg_bin, pg_tool};
+pub use majors::{each_major, majors, newest, pg_bin, pg_tool, waldump};
 pub use power::{Loss, Power};
 pub use replica::Replica;
 pub use session::Session;
