@@ -293,7 +293,7 @@ impl DescriptorLog {
             head.synced = at;
         }
         let (file, path) = (head.file.clone(), head.path.clone());
-        // The publisher goes on while the disk works.
+        // Capture goes on while the disk works.
         drop(head);
         file.map_or(Ok(()), |file| file.sync_data()).context(|| cannot_write(&path))?;
         Ok(at)

@@ -42,7 +42,7 @@ use step::{Routes, Step};
 pub struct Mark {
     /// `None`: at the first record that starts after `serves_from`.
     pub cursor: Option<Cursor>,
-    /// Starting here reproduces the filtered WAL from this segment start on.
+    /// A segment start: reading begins no later, and the filtered chunks are whole from there on.
     pub serves_from: Lsn,
     pub tracker: Tracker,
 }

@@ -389,7 +389,7 @@ impl Framer {
         }
     }
 
-    /// The shadow must find a torn record where the source did, but reads only its fixed header.
+    /// A torn record may hold user data. A reader of the filtered WAL needs only its fixed header.
     #[cold]
     fn blank_torn(&self, raw: &mut [u8], start: Lsn) {
         let first_piece = raw.len().min(PAGE_BYTES - page::offset(start));

@@ -23,7 +23,7 @@ impl Default for Rewriter {
 }
 
 impl Rewriter {
-    /// Keeps the length, the back-link and the xid, which the shadow needs to track transactions.
+    /// Keeps the length, the back-link and the xid, so the WAL stays readable at its positions.
     /// The record must have passed the walk, which rules out the one body no NOOP has: one byte.
     #[inline(always)]
     pub fn rewrite(&mut self, crc: impl Crc, record: &mut [u8]) {

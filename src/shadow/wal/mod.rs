@@ -4,7 +4,7 @@
 //! disk and ends with a marker, so after a crash the writer goes on from the last one.
 //!
 //! A base backup's pages carry the source's positions. So until the shadow is consistent, records
-//! keep those positions, with NOOPs between them and no markers.
+//! keep those positions, with NOOPs between them and no marker records.
 
 mod compactor;
 mod fold;
