@@ -155,7 +155,11 @@ impl ForeignPrinter for ShadowPrinter {
                     Failure::Closed | Failure::Refused
                         if caught_up.is_some_and(|parked| access.replay.is_still(parked)) =>
                     {
-                        return Err(unprintable(&format!("it allows no login now ({error})")));
+                        return Err(unprintable(&format!(
+                            "it allows no login now ({error}). Allow one on the source, with ALTER \
+                             DATABASE ... ALLOW_CONNECTIONS true or ALTER ROLE ... LOGIN, reload \
+                             the table, and start again"
+                        )));
                     }
                     Failure::Closed | Failure::Refused | Failure::Lost => {}
                 }

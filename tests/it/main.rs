@@ -20,6 +20,7 @@ mod rows;
 mod run;
 mod scalars;
 mod segments;
+mod shadow;
 mod shadow_rels;
 mod source_settings;
 mod tools;

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use crate::support::{Follower, Running, Scratch, Source, Stop, Walpump, newest};
 
-fn get(running: &Running, path: &str) -> String {
+pub fn get(running: &Running, path: &str) -> String {
     let stderr = running.stderr();
     let address = stderr.split_once("http://").unwrap().1.split_once('/').unwrap().0;
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
@@ -14,7 +14,7 @@ fn get(running: &Running, path: &str) -> String {
     response
 }
 
-fn is_healthy(running: &Running) -> bool {
+pub fn is_healthy(running: &Running) -> bool {
     get(running, "/health").split(' ').nth(1) == Some("200")
 }
 

@@ -3,7 +3,7 @@
 mod advice;
 mod check;
 mod config;
-mod metrics;
+pub mod metrics;
 mod remedies;
 mod remove;
 mod status;
@@ -49,7 +49,7 @@ fn backquoted<'a>(message: &'a str, start: &str) -> &'a str {
 
 /// Gives a shell the command that a message suggests, and agrees if it asks.
 #[track_caller]
-fn paste_command(message: &str, start: &str) {
+pub fn paste_command(message: &str, start: &str) {
     let script =
         format!(r#"walpump() {{ echo yes | "$0" "$@"; }}; {}"#, backquoted(message, start));
     stdout_of(Command::new("bash").args(["-ec", &script, env!("CARGO_BIN_EXE_walpump")]));

@@ -1,0 +1,58 @@
+//! A shadow that is stopped or killed delays only the rows that need a descriptor from it.
+
+use super::{FLOOD, T};
+use crate::load::wait_for;
+use crate::support::{Follower, Paused, Running, Source, newest};
+use crate::tools::metrics::{get, is_healthy};
+
+/// Stops the postmaster, which comes first, and all that replays or answers.
+fn pause_shadow(follower: &Follower) -> Vec<Paused> {
+    let others = "SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()
+        AND (backend_type <> 'client backend' OR datname = 'app')";
+    let others = follower.shadow_sql("postgres", others);
+    let postmaster = follower.shadow_pid().unwrap().to_string();
+    [postmaster.as_str()].into_iter().chain(others.lines()).map(Paused::new).collect()
+}
+
+fn wait_for_slot(source: &Source, running: &mut Running) {
+    let flushed = source.flush_lsn();
+    let has_passed = format!("SELECT restart_lsn >= '{flushed}' FROM pg_replication_slots");
+    running.wait_until("the slot moves on", |_| {
+        // The slot stays at the start of a segment that is still needed.
+        source.sql("SELECT pg_logical_emit_message(true, 'flush', ''); SELECT pg_switch_wal()");
+        source.sql(&has_passed) == "t"
+    });
+}
+
+#[test]
+fn known_tables_and_the_slot_go_on_and_a_change_of_shape_waits() {
+    let source = Source::builder(newest()).initdb_arg("--wal-segsize=1").start();
+    source.sql(T);
+    let follower = Follower::to_file(&source);
+    let mut running = follower.command().args(["--metrics", ":0"]).spawn().streaming();
+    for (column, is_killed) in [("woken", false), ("restarted", true)] {
+        follower.wait_for_replay(&mut running);
+        let paused = pause_shadow(&follower);
+        let id = 2 * i32::from(is_killed);
+        source.sql(&format!("{FLOOD} CHECKPOINT; INSERT INTO t VALUES ({id}, 'known')"));
+        wait_for(&follower, &mut running, "known", 1 + usize::from(is_killed));
+        wait_for_slot(&source, &mut running);
+
+        source.sql(&format!(
+            "ALTER TABLE t ADD {column} int; INSERT INTO t (id, {column}) VALUES ({id} + 1, 7)"
+        ));
+        running.wait_until("it is unhealthy", |running| !is_healthy(running));
+        let health = get(&running, "/health");
+        assert!(health.contains("waiting for the shadow, which has stopped replaying"), "{health}");
+        assert!(!std::fs::read_to_string(follower.sink_file()).unwrap().contains(column));
+        match is_killed {
+            true => paused.into_iter().rev().for_each(Paused::kill),
+            false => drop(paused),
+        }
+        wait_for(&follower, &mut running, &format!(r#""{column}":7"#), 1);
+        running.wait_until("it is healthy", is_healthy);
+    }
+    running.terminate().succeeds().says("restarting the shadow");
+    let expected = ["0,known", "1,null,7", "2,known,null", "3,null,null,7"];
+    assert_eq!(follower.changes().row_summaries(), expected.map(|row| format!("insert t {row}")));
+}
