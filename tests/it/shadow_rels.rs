@@ -202,3 +202,77 @@ fn a_choice_that_cannot_be_kept_is_refused() {
     run("public.t*").exits_with(2).says("--shadow-rel public.t.").says("walpump remove");
     run("public.t").succeeds();
 }
+
+/// Wide keys, so that few rows split many pages. The shadow's positions fall far behind the source's.
+fn split_pages(first: u32, last: u32) -> String {
+    format!(
+        "SELECT pg_switch_wal(); CHECKPOINT;
+         INSERT INTO kept.spots SELECT i, point(i * 7919 % 1000, i * 104729 % 997), repeat('x', 300)
+         FROM generate_series({first}, {last}) i;"
+    )
+}
+
+#[test]
+fn gist_scans_stay_right_through_page_splits() {
+    const ALL: &str = "FROM kept.spots WHERE at <@ box '(0,0),(1000,1000)'";
+    let scans = format!(
+        "SET enable_seqscan = off; SET enable_bitmapscan = off; EXPLAIN (COSTS off) SELECT id {ALL};
+         SELECT count(*), sum(id) {ALL};
+         SELECT count(*), sum(id) FROM kept.spots WHERE at <@ box '(100,200),(400,900)'"
+    );
+    each_major(|major| {
+        let source = Source::builder(major).initdb_arg("--wal-segsize=1");
+        let source = source.setting("allow_in_place_tablespaces", "on").start();
+        source.sql(
+            "CREATE SCHEMA kept; CREATE TABLE kept.spots (id int, at point, pad text);
+             CREATE INDEX near ON kept.spots USING gist (at) INCLUDE (pad)",
+        );
+        source.sql(&split_pages(1, 500));
+        let follower = Follower::new(&source, "null");
+        let mut running = command(&follower).spawn().streaming();
+        let assert_equal_after = |running: &mut Running, change: &str| {
+            source.sql(change);
+            follower.wait_for_replay(running);
+            let expected = source.sql(&scans);
+            assert!(expected.contains("Index Scan using near"), "{expected}");
+            assert_eq!(follower.shadow_sql("app", &scans), expected, "after {change}");
+        };
+        for (step, method) in (1..).zip(["off", "pglz", "lz4", "zstd"]) {
+            let [first, second] =
+                [1, 501].map(|n| step * 1000 + n).map(|n| split_pages(n, n + 499));
+            let script = format!("SET wal_compression = {method}; {first} {second}");
+            assert_equal_after(&mut running, &script);
+        }
+        running.kill();
+        running = follower.spawn();
+        assert_equal_after(&mut running, &split_pages(5001, 5500));
+        assert_equal_after(
+            &mut running,
+            "CREATE TABLESPACE far LOCATION ''; ALTER INDEX kept.near SET TABLESPACE far",
+        );
+
+        // Pages split, and come again as images, between a scan's visit to their parent and to them.
+        let slow_scan = format!(
+            "SET enable_seqscan = off; SET enable_bitmapscan = off;
+             BEGIN; DECLARE scan CURSOR FOR SELECT id {ALL}; FETCH scan;
+             DO $$ BEGIN WHILE NOT EXISTS (SELECT {ALL} AND id = 8000) LOOP PERFORM pg_sleep(0.05);
+             END LOOP; END $$; FETCH ALL scan"
+        );
+        let expected = source.sql("SELECT id FROM kept.spots ORDER BY id");
+        let found = std::thread::scope(|scope| {
+            let reader = scope.spawn(|| follower.shadow_sql("app", &slow_scan));
+            let waits = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'DO %'";
+            running.wait_until("the scan waits", |_| follower.shadow_sql("app", waits) == "1");
+            source.sql(&(split_pages(6001, 7500) + &split_pages(7501, 8000)));
+            reader.join().unwrap()
+        });
+        let mut found: Vec<_> = found.lines().collect();
+        found.sort_by_key(|id| id.parse::<u32>().unwrap());
+        assert_eq!(found.len(), expected.lines().count());
+        assert!(found.into_iter().eq(expected.lines()));
+
+        running.terminate().succeeds();
+        let change = "DELETE FROM kept.spots WHERE at[0] < 700; VACUUM kept.spots;";
+        assert_equal_after(&mut follower.spawn(), &(change.to_owned() + &split_pages(9001, 9500)));
+    });
+}

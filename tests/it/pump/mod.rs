@@ -7,4 +7,7 @@ mod live;
 mod mutants;
 mod paths;
 mod rig;
+mod round_trip;
+mod user_values;
 mod waldump;
+mod writer;

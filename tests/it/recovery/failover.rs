@@ -228,3 +228,35 @@ fn a_running_walpump_refuses_a_restored_copy_among_its_hosts() {
     running.wait().exits_with(3).says("restored copy");
     assert_eq!(follower.changes().row_summaries(), ["insert t 1,row 1."]);
 }
+
+#[test]
+fn a_fork_past_the_shadow_and_the_checkpoint_is_told_by_the_last_record_alone() {
+    each_major(|major| {
+        let first = primary(major);
+        let follower = Follower::to_file(&first);
+        follower.catch_up();
+        let restored = restored_from(&first);
+        let mut running = follower.spawn();
+        follower.wait_for_replay(&mut running);
+        running.terminate().succeeds();
+        let early = follower.twin().with_url(restored.url());
+
+        // The row needs nothing of the shadow, which therefore stays before the fork.
+        let mut running = follower.spawn();
+        follower.wait_for_replay(&mut running);
+        follower.shadow_sql("app", "SELECT pg_wal_replay_pause()");
+        let is_paused = || follower.shadow_sql("app", "SELECT pg_get_wal_replay_pause_state()");
+        wait_until("replay pauses", || is_paused() == "paused");
+        deliver(&first, &follower, &mut running, 1);
+        running.kill();
+        restored.sql("INSERT INTO t VALUES (1, 'not 1.')");
+        restored.sql(&bulk(10, 100));
+
+        fs::copy(follower.state().join("reached"), early.state().join("reached")).unwrap();
+        for follower in [early, follower.with_url(restored.url())] {
+            let mut run = follower.command().option("--until-lsn", "current");
+            run.run().exits_with(3).says("diverged").says("restored copy");
+            assert_eq!(follower.changes().row_summaries(), ["insert t 1,row 1."]);
+        }
+    });
+}

@@ -106,3 +106,27 @@ fn a_first_start_without_room_leaves_only_its_error_and_a_drain_says_so_too() {
     assert!(!printed.lines().any(|line| line == "shadow"), "{printed}");
     assert_eq!(printed.matches("Make room").count(), 3, "{printed}");
 }
+
+#[test]
+fn the_xid_ceiling_is_the_last_writers_in_status_and_in_the_report() {
+    let source = Source::new(newest());
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)");
+    let follower = Follower::new(&source, "null");
+    let mut running = follower.spawn();
+    // The subtransaction's xid is above that of the commit, which is the last record.
+    let write = "BEGIN; SAVEPOINT a; INSERT INTO t VALUES (1) RETURNING xmin; COMMIT";
+    let xid: u32 = source.sql(write).parse().unwrap();
+    follower.wait_for_replay(&mut running);
+    running.wait_until("the ceiling rises", |_| status(&follower)["xid_ceiling"] == xid);
+    running.terminate().succeeds();
+    assert_eq!(follower.report()["xid_ceiling"], xid, "{}", follower.report());
+    assert_eq!(status(&follower)["xid_ceiling"], xid);
+    let text = tool("status", &follower).run().succeeds().stdout;
+    let line = text.lines().find_map(|line| line.strip_prefix("xid ceiling"));
+    assert_eq!(line.map(|it| it.trim_start_matches([' ', ':'])), Some(&*xid.to_string()), "{text}");
+
+    // A run that reads no new xid still knows it.
+    follower.catch_up();
+    assert_eq!(follower.report()["xid_ceiling"], xid);
+    assert_eq!(status(&follower)["xid_ceiling"], xid);
+}
