@@ -68,16 +68,16 @@ impl<'a> Keeper<'a> {
         self.restart_with(self.limits())
     }
 
-    /// Says so, if the shadow has had WAL for some seconds and has replayed none of it.
+    /// Says so, if the shadow has had WAL or a question for some seconds, and has not got on.
     pub fn stall(&self) -> Option<String> {
-        (self.replay.stalled_for() > MENTION_AFTER).then(|| {
-            let standing = match self.replay.applied() {
-                Lsn::NONE => "is not asking for WAL yet",
-                _ => "has stopped replaying",
-            };
-            let log = self.state.path.join(LOG_FILE);
-            format!("waiting for the shadow, which {standing}. See {}", log.display())
-        })
+        let standing = match (self.replay.stalled_for() > MENTION_AFTER, self.replay.applied()) {
+            (true, Lsn::NONE) => "is not asking for WAL yet",
+            (true, _) => "has stopped replaying",
+            _ if self.replay.unanswered_for() > MENTION_AFTER => "has yet to answer a query",
+            _ => return None,
+        };
+        let log = self.state.path.join(LOG_FILE);
+        Some(format!("waiting for the shadow, which {standing}. See {}", log.display()))
     }
 
     pub fn restart_with(&mut self, limits: Limits) -> Result<()> {

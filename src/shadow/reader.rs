@@ -54,7 +54,8 @@ impl Reader<'_> {
             if parked.at > marker.own {
                 return Err(passed());
             }
-            let read = self.session(database).and_then(|capture| {
+            let read = replay.asking(|| {
+                let capture = self.session(database)?;
                 capture.parked_at = Some(marker.own);
                 read(capture)
             });

@@ -23,6 +23,8 @@ struct State {
     connection: u64,
     /// Since when the shadow has had WAL to replay, and has replayed none.
     stalled_since: Option<Instant>,
+    /// Since when capture has waited for a login or a query.
+    asked_since: Option<Instant>,
 }
 
 /// Shared by capture, which releases WAL, the walsender, and those who ask the shadow anything.
@@ -67,6 +69,18 @@ impl Replay {
 
     pub fn stalled_for(&self) -> Duration {
         self.state().stalled_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn unanswered_for(&self) -> Duration {
+        self.state().asked_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Times a question. Nothing is released meanwhile, so replay would not show a stall.
+    pub(super) fn asking<T>(&self, ask: impl FnOnce() -> T) -> T {
+        self.state().asked_since = Some(Instant::now());
+        let answer = ask();
+        self.state().asked_since = None;
+        answer
     }
 
     pub(super) fn expect(&self, walked: Lsn) {

@@ -130,3 +130,21 @@ fn a_change_from_before_the_only_superuser_was_renamed_stops_the_run_until_a_rel
     session.run("ALTER ROLE founder RENAME TO postgres");
     follower.assert_equals_source();
 }
+
+#[test]
+fn a_database_that_is_created_closed_attaches_once_it_is_opened() {
+    let source = Source::new(newest());
+    source.sql("CREATE DATABASE model");
+    source.sql_in("model", &format!("{T} INSERT INTO t VALUES (1, 'copied')"));
+    let (follower, names) = (Follower::to_file(&source), ["--database=app", "--database=late"]);
+    let running = follower.command().args(names).spawn().streaming();
+    source.sql("CREATE DATABASE late TEMPLATE model ALLOW_CONNECTIONS false");
+    running.wait().says("late").says("ALLOW_CONNECTIONS true");
+    source.sql("ALTER DATABASE late ALLOW_CONNECTIONS true");
+    let mut run = until_current(&follower).args(names);
+    run.run().succeeds();
+    source.sql_in("late", "INSERT INTO t VALUES (2, 'opened')");
+    run.run().succeeds();
+    let expected = ["truncate t", "load t 1,copied", "insert t 2,opened"];
+    assert_eq!(follower.changes().row_summaries(), expected);
+}

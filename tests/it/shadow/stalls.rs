@@ -1,5 +1,8 @@
 //! A shadow that is stopped or killed delays only the rows that need a descriptor from it.
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use super::{FLOOD, T};
 use crate::load::wait_for;
 use crate::support::{Follower, Paused, Running, Source, newest};
@@ -55,4 +58,24 @@ fn known_tables_and_the_slot_go_on_and_a_change_of_shape_waits() {
     running.terminate().succeeds().says("restarting the shadow");
     let expected = ["0,known", "1,null,7", "2,known,null", "3,null,null,7"];
     assert_eq!(follower.changes().row_summaries(), expected.map(|row| format!("insert t {row}")));
+}
+
+#[test]
+fn a_login_that_hangs_is_reported_and_does_not_hold_up_a_stop() {
+    let source = Source::new(newest());
+    source.sql(T);
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    let mut running = follower.command().args(["--metrics", ":0"]).spawn().streaming();
+    follower.wait_for_replay(&mut running);
+    // Replay goes on without the postmaster. walpump wakes it in order to stop it.
+    kill(Pid::from_raw(follower.shadow_pid().unwrap()), Signal::SIGSTOP).unwrap();
+    source.sql("ALTER TABLE t ADD w int; INSERT INTO t VALUES (1, 'a', 7)");
+    running.wait_until("it is unhealthy", |running| {
+        get(running, "/health").contains("waiting for the shadow, which has yet to answer")
+    });
+    assert!(!is_healthy(&running));
+    running.terminate().succeeds();
+    follower.catch_up();
+    assert_eq!(follower.changes().row_summaries(), ["insert t 1,a,7"]);
 }
