@@ -17,15 +17,19 @@ use std::path::PathBuf;
 use walpump::catalog::{LOG_FILE, LogContents};
 use walpump::wal::Major;
 
-use crate::support::{Changes, Follower, Outcome, Running, Source, Walpump};
+pub use crate::support::FLUSH;
+use crate::support::{Changes, Follower, Outcome, Running, Source, SourceBuilder, Walpump};
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
-/// Makes the records of open transactions durable, and so sends them.
-pub const FLUSH: &str = "SELECT pg_logical_emit_message(true, 'flush', '')";
 
 /// It keeps its WAL, for [`drain`], and has the tablespace `spare`.
 pub fn source(major: Major) -> Source {
-    let builder = Source::builder(major).setting("wal_keep_size", "1GB");
+    start(Source::builder(major))
+}
+
+/// Like [`source`], with more settings.
+pub fn start(builder: SourceBuilder) -> Source {
+    let builder = builder.setting("wal_keep_size", "1GB");
     let source = builder.setting("allow_in_place_tablespaces", "on").start();
     source.sql("CREATE TABLESPACE spare LOCATION ''");
     source

@@ -20,7 +20,7 @@ use step::{Interruption, Step};
 use walpump::wal::Major;
 
 use crate::ddl;
-use crate::support::{ClickHouse, Dice, each_major, newest, setting};
+use crate::support::{ClickHouse, Dice, each_major, newest, setting, subtransactions};
 
 const CONNECTIONS: usize = 3;
 const STATEMENTS_PER_ROUND: usize = 120;
@@ -41,6 +41,13 @@ fn writers(may_reload: bool) -> [Writer; CONNECTIONS] {
     std::array::from_fn(|number| Writer::new(number, may_reload))
 }
 
+/// A connection of its own holds the transaction, with a checkpoint that lists it as overflowed.
+fn inside_subtransactions(restart: &Step, dice: &mut Dice) -> [Step; 3] {
+    let count = if dice.below(8) == 0 { 100_000 } else { 100 };
+    let open = format!("BEGIN; {}; CHECKPOINT", subtransactions(count));
+    [Step::Sql(CONNECTIONS, open), restart.clone(), Step::Sql(CONNECTIONS, "COMMIT".into())]
+}
+
 fn round(number: u64, dice: &mut Dice) -> Vec<Step> {
     let may_reload = number % ROUNDS_PER_SCHEMA >= ROUNDS_WITHOUT_RELOADS;
     let mut steps = Vec::from_iter(may_reload.then_some(Step::AllowReloads));
@@ -54,7 +61,7 @@ fn round(number: u64, dice: &mut Dice) -> Vec<Step> {
             if matches!(restart, Step::RestartSource | Step::CrashSource) {
                 writing = writers(may_reload);
             }
-            steps.push(restart.clone());
+            steps.extend(inside_subtransactions(restart, dice));
         }
         let writer = &mut writing[dice.below(CONNECTIONS as u64) as usize];
         steps.extend(writer.next(dice).into_iter().map(|it| Step::Sql(writer.number, it)));
@@ -85,6 +92,7 @@ fn explore(major: Major, server: &ClickHouse, seed: u64) -> Option<Vec<Step>> {
             println!("seed {seed}, round {number}: {accepted} of {tried} steps ran");
             assert!(3 * accepted >= tried, "the source refused too much for this to be a test");
         }
+        world.compare_catalogs();
         None
     })
 }

@@ -24,7 +24,7 @@ pub struct World<'a> {
 
 impl World<'_> {
     pub fn with<T>(major: Major, server: &ClickHouse, work: impl FnOnce(&mut World) -> T) -> T {
-        let source = &ddl::source(major);
+        let source = &ddl::start(Source::builder(major).near_wraparound(500, 1, 500));
         source.start_autovacuum();
         let (file, replica) = (Follower::to_file(source).with_load(), follow(source, server));
         file.catch_up();
@@ -94,6 +94,13 @@ impl World<'_> {
         if is_live {
             self.running = vec![self.file.spawn(), self.replica.spawn()];
         }
+    }
+
+    /// After a [`Step::Compare`].
+    pub fn compare_catalogs(&self) {
+        let mut running = self.file.spawn();
+        self.file.wait_for_equal_catalog(&mut running);
+        running.terminate().succeeds();
     }
 
     fn compare(&mut self) {

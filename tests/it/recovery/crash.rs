@@ -1,8 +1,10 @@
 //! The seeded crash test of the file sink. `WALPUMP_SEED` and `WALPUMP_CRASH_ROUNDS` steer it.
 
+use walpump::wal::Major;
+
 use super::havoc::Havoc;
 use super::small_segments;
-use crate::support::{Follower, newest};
+use crate::support::{Follower, each_major};
 
 const LEDGER_CHANGES: &str = r"
 SELECT xid, lower(found[1]), found[2]
@@ -12,7 +14,11 @@ WHERE found IS NOT NULL";
 
 #[test]
 fn the_file_has_every_change_once_whatever_is_killed_and_whenever() {
-    let source = small_segments(newest()).start();
+    each_major(check_crashes);
+}
+
+fn check_crashes(major: Major) {
+    let source = small_segments(major).near_wraparound(50_000, 2, 20).start();
     let follower = Follower::to_file(&source).with_load();
     let havoc = Havoc::begin(&follower);
     source.sql("SELECT pg_create_logical_replication_slot('oracle', 'test_decoding')");
@@ -34,4 +40,7 @@ fn the_file_has_every_change_once_whatever_is_killed_and_whenever() {
     }
     assert_eq!(expected.next(), None);
     follower.assert_clean_shadow_log();
+    let has_wrapped = "CHECKPOINT; SELECT split_part(next_xid, ':', 1), \
+                       next_multixact_id::text::int8 < 1e6 FROM pg_control_checkpoint()";
+    assert_eq!(source.sql(has_wrapped), "1|t");
 }

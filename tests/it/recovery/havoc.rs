@@ -6,7 +6,9 @@ use std::thread;
 use nix::sys::signal::Signal;
 
 use super::workload::Workload;
-use crate::support::{Dice, Follower, Running, Stop, Walpump, setting, wait_until};
+use crate::support::{
+    Dice, Follower, Running, Stop, Walpump, setting, subtransactions, wait_until,
+};
 
 #[derive(Clone, Copy, Debug)]
 enum Blow {
@@ -15,6 +17,8 @@ enum Blow {
     Shadow,
     Source,
     Everything,
+    /// walpump and the shadow, after a restartpoint inside a transaction of this many subtransactions.
+    Nested(u32),
     /// At a failpoint that the workload reaches often.
     Often(&'static str),
     /// At one that is reached once a second, and on the way out.
@@ -25,11 +29,15 @@ enum Blow {
     Sink,
 }
 
-const BLOWS: [Blow; 16] = [
+const BLOWS: [Blow; 20] = [
     Blow::Walpump,
     Blow::Shadow,
     Blow::Source,
     Blow::Everything,
+    Blow::Nested(100),
+    Blow::Nested(100_000),
+    Blow::Often("shadow WAL written"),
+    Blow::Often("shadow WAL synced"),
     Blow::Often("catalog read"),
     Blow::Often("descriptor appended"),
     Blow::Often("log synced"),
@@ -75,7 +83,7 @@ impl<'a> Havoc<'a> {
     /// Deals every blow before it repeats one, and then lets walpump catch up.
     pub fn wreak(mut self) {
         let mut deck = Vec::new();
-        for round in 1..=setting("WALPUMP_CRASH_ROUNDS", 30) {
+        for round in 1..=setting("WALPUMP_CRASH_ROUNDS", self.blows.len() as u64) {
             if deck.is_empty() {
                 deck.extend(&self.blows);
             }
@@ -84,6 +92,9 @@ impl<'a> Havoc<'a> {
             self.deal(blow);
         }
         self.workload.settle();
+        let mut running = self.command().spawn().streaming();
+        self.follower.wait_for_equal_catalog(&mut running);
+        running.terminate().succeeds();
         self.catch_up();
     }
 
@@ -113,6 +124,7 @@ impl<'a> Havoc<'a> {
                 running
             }
             Blow::Shadow | Blow::Source | Blow::Everything => self.kill_servers(blow),
+            Blow::Nested(count) => self.kill_inside_subtransactions(count),
             Blow::Sink => {
                 let mut running = self.command().spawn().streaming();
                 thread::scope(|scope| {
@@ -165,6 +177,32 @@ impl<'a> Havoc<'a> {
                     && self.follower.has_replayed(flushed)
         });
         running.signal(Signal::SIGTERM);
+    }
+
+    fn kill_inside_subtransactions(&mut self, count: u32) -> Running {
+        let (source, table) = (self.follower.source(), format!("nest{count}"));
+        let (mut running, mut open) = (self.command().spawn().streaming(), source.session());
+        open.run(&format!(
+            "BEGIN; SAVEPOINT early; DROP TABLE IF EXISTS {table};
+             CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1); {};
+             SAVEPOINT late; ALTER TABLE {table} ADD late int; INSERT INTO {table} VALUES (2, 2)",
+            subtransactions(count)
+        ));
+        source.sql("CHECKPOINT");
+        self.follower.wait_for_replay(&mut running);
+        self.follower.shadow_sql("app", "CHECKPOINT");
+        self.work();
+        running.kill();
+        self.follower.kill_shadow();
+
+        let mut running = self.command().spawn().streaming();
+        self.work();
+        self.follower.wait_for_replay(&mut running);
+        open.run(&format!(
+            "ALTER TABLE {table} ADD last int; INSERT INTO {table} VALUES (3, 3, 3); COMMIT"
+        ));
+        running.signal(Signal::SIGKILL);
+        running
     }
 
     fn kill_servers(&mut self, blow: Blow) -> Running {

@@ -118,11 +118,18 @@ impl Writer {
     fn alter(&self, dice: &mut Dice) -> String {
         let (own, side) = (format!("own{}", self.number), format!("side{}", self.number));
         let (column, n) = (format!("c{}", dice.below(3)), dice.below(100));
-        match dice.below(7) {
+        match dice.below(9) {
             0 | 1 => format!("ALTER TABLE {own} ADD IF NOT EXISTS {column} int DEFAULT {n}"),
             2 => format!("ALTER TABLE {own} DROP IF EXISTS {column}"),
             3 => format!("ALTER TABLE {own} ALTER n TYPE {} USING n + 1", ["int", "int8"][n as usize % 2]),
             4 => format!("TRUNCATE {own}"),
+            // Only its multixact says whether the old row of `pg_description` is dead.
+            5 | 6 => format!(
+                "DO $$ BEGIN COMMENT ON TABLE {own} IS 'first';
+                 PERFORM FROM pg_description WHERE objoid = '{own}'::regclass FOR KEY SHARE;
+                 BEGIN COMMENT ON TABLE {own} IS '{n}';
+                 EXCEPTION WHEN division_by_zero THEN NULL; END; END $$"
+            ),
             _ => format!(
                 "DROP TABLE IF EXISTS {side}; CREATE TABLE {side} (id int PRIMARY KEY, {column} text);
                  INSERT INTO {side} VALUES ({n}, 'new')"

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::attached;
-use crate::support::{Follower, Line, Source, Stop, each_major, files_below, newest, stdout_of};
+use crate::support::{Follower, Line, Source, Stop, each_major, files_below, newest};
 
 const TABLE: &str = "CREATE TABLE t (id int PRIMARY KEY, v text);";
 
@@ -67,17 +67,8 @@ fn rolled_back_savepoints_vanish_and_prepared_rows_wait_for_their_commit() {
 
 #[test]
 fn xids_and_oids_may_wrap() {
-    let near_the_end = |source: &Source| {
-        let script = source.data_dir().join("freeze.sql");
-        fs::write(&script, "VACUUM FREEZE\n").unwrap();
-        let mut single = source.tool("postgres");
-        stdout_of(single.args(["--single", "app"]).stdin(fs::File::open(script).unwrap()));
-        let counters = ["-x", "4294967270", "-u", "4294967000", "-o", "4294967270"];
-        stdout_of(source.tool("pg_resetwal").args(counters).arg(source.data_dir()));
-        source.write_file("pg_xact/0FFF", vec![0; 256 << 10]);
-    };
     each_major(|major| {
-        let source = Source::builder(major).before_start(near_the_end).start();
+        let source = Source::builder(major).near_wraparound(26, 1, 26).start();
         source.sql(TABLE);
         let (follower, mut open) = (attached(&source), source.session());
         open.run("BEGIN; INSERT INTO t VALUES (1, 'kept'); SAVEPOINT s; INSERT INTO t VALUES (2)");

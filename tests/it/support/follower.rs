@@ -11,6 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use walpump::wal::Lsn;
 
+use super::source::FLUSH;
 use super::system::{self, Scratch, stdout_of};
 use super::{Outcome, Running, Source, Walpump, pg_bin, pg_tool, shadow_log};
 
@@ -218,6 +219,16 @@ impl<'a> Follower<'a> {
             assert_eq!(found, expected, "in database {database}");
         }
         assert_eq!(self.shadow_sql(database, STATISTICS), "0\n0", "in database {database}");
+    }
+
+    /// Like [`Self::assert_equal_catalog`], while autovacuum changes the source's catalog.
+    #[track_caller]
+    pub fn wait_for_equal_catalog(&self, running: &mut Running) {
+        running.wait_until("the shadow's catalog equals the source's", |_| {
+            self.source.sql(FLUSH);
+            self.try_shadow_sql("app", CATALOG_DIGEST) == Ok(self.source.sql(CATALOG_DIGEST))
+        });
+        assert_eq!(self.shadow_sql("app", STATISTICS), "0\n0");
     }
 
     /// Asserts that no file in the state directory, WAL included, holds `text`.

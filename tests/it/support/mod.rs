@@ -28,6 +28,6 @@ pub use majors::{each_major, majors, newest, pg_bin, pg_tool, waldump};
 pub use power::{Loss, Power};
 pub use replica::Replica;
 pub use session::Session;
-pub use source::{Source, SourceBuilder, Stop};
+pub use source::{FLUSH, Source, SourceBuilder, Stop, subtransactions};
 pub use system::{Paused, Scratch, setting, stdout_of, wait_until};
 pub use wal_writer::{WalWriter, record_body};

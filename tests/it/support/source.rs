@@ -14,7 +14,7 @@ use nix::sys::signal::Signal;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use walpump::wal::{Lsn, Major};
 
-use super::system::{self, DEADLINE, Scratch, wait_until};
+use super::system::{self, DEADLINE, Scratch, stdout_of, wait_until};
 use super::{Session, pg_tool, template};
 
 const DEFAULT_SETTINGS: &str = "
@@ -26,6 +26,17 @@ max_prepared_transactions = 10
 listen_addresses = ''
 timezone = UTC
 ";
+
+/// Makes the records of open transactions durable, and so sends them.
+pub const FLUSH: &str = "SELECT pg_logical_emit_message(true, 'flush', '')";
+
+/// A statement that leaves this many subtransactions, each with an xid, in the open transaction.
+pub fn subtransactions(count: u32) -> String {
+    format!(
+        "DO $$ BEGIN FOR n IN 1..{count} LOOP BEGIN PERFORM pg_logical_emit_message(true, '', ''); \
+         EXCEPTION WHEN division_by_zero THEN NULL; END; END LOOP; END $$"
+    )
+}
 
 /// `pg_ctl`'s shutdown modes. `Immediate` is a crash: the next start recovers.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +80,25 @@ impl<'a> SourceBuilder<'a> {
     pub fn own_system_id(mut self) -> Self {
         self.cached = false;
         self
+    }
+
+    /// Puts the counters of xids, multixacts and OIDs this many short of wraparound.
+    pub fn near_wraparound(self, xids: u32, multixacts: u32, oids: u32) -> Self {
+        self.before_start(move |source| {
+            let [xid, multi, oid] = [xids, multixacts, oids].map(u32::wrapping_neg);
+            source.single_user_sql("VACUUM FREEZE");
+            let counters = format!("-x {xid} -u {xid} -m {multi},{multi} -o {oid}");
+            stdout_of(source.tool("pg_resetwal").args(counters.split(' ')).arg(source.data_dir()));
+            for file in ["pg_xact/0FFF", "pg_multixact/offsets/FFFF"] {
+                source.write_file(file, vec![0; 256 << 10]);
+            }
+            // As pg_upgrade does. Otherwise vacuum takes these for the future.
+            source.single_user_sql(&format!(
+                "UPDATE pg_class SET relfrozenxid = '{xid}', relminmxid = '{multi}' \
+                 WHERE relfrozenxid <> 0; \
+                 UPDATE pg_database SET datfrozenxid = '{xid}', datminmxid = '{multi}'"
+            ));
+        })
     }
 
     /// Runs `hook` on the configured cluster before its first start.
@@ -194,6 +224,12 @@ impl Source {
 
     pub fn session_in(&self, database: &str) -> Session {
         Session::open(self.psql(database))
+    }
+
+    fn single_user_sql(&self, line: &str) {
+        let mut single = self.tool("postgres");
+        single.args(["--single", "-c", "exit_on_error=on", "app"]);
+        stdout_of(single.stdin(system::input(&format!("{line}\n"))));
     }
 
     /// Has autovacuum visit every table that changed, catalogs too, once a second.
