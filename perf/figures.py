@@ -42,6 +42,9 @@ def show_side(name: str, runs: list[Run], size: int = 0, records: int = 0) -> No
     line("pump ns/record", spread((run.report["pump_ns_per_record"] for run in runs), 1))
     peaks = [run.peak_mib for run in runs if run.peak_mib]
     line("peak MiB", spread(peaks, 0) if peaks else "too short to sample")
+    if runs[0].shadow_wal_bytes:
+        line("shadow's WAL, KiB", spread((run.shadow_wal_bytes / 2**10 for run in runs), 0))
+        line("state grew, MiB", spread((run.state_growth_bytes / 2**20 for run in runs), 0))
     if runs[0].report["rows"]:
         line("rows", spread((run.report["rows"] for run in runs), 0))
     if runs[0].report["holds"]:

@@ -30,6 +30,8 @@ class Run:
     threads: dict[str, float] = field(default_factory=dict)
     servers: dict[str, float] = field(default_factory=dict)
     report: dict[str, Any] = field(default_factory=dict)
+    shadow_wal_bytes: int = 0
+    state_growth_bytes: int = 0
 
 
 def cpu_seconds(pid: int) -> float:

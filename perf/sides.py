@@ -1,6 +1,7 @@
 """The programs that are timed, each on the same backlog."""
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -16,6 +17,10 @@ from rig import build_baseline
 
 SEGMENT_BYTES = 16 << 20
 SUFFIXES = {"gzip": "gz", "lz4": "lz4", "zstd": "zst"}
+
+
+def size(directory: Path) -> int:
+    return sum(path.lstat().st_size for path in directory.rglob("*"))
 
 
 class Sides(ExitStack):
@@ -81,7 +86,18 @@ class Sides(ExitStack):
 
     def live(self, sink: str | None = None) -> Run:
         with self.backlog.output() as out:
-            return self.rig.time_walpump(self.live_command(out, sink or out / "rows.json"))
+            run = self.rig.time_walpump(self.live_command(out, sink or out / "rows.json"))
+            before, after = self.backlog.home / "state", out / "state"
+            run.shadow_wal_bytes = self.replayed(after) - self.replayed(before)
+            run.state_growth_bytes = size(after) - size(before)
+            return run
+
+    def replayed(self, state: Path) -> int:
+        """How far a shadow that was shut down has come in its own WAL."""
+        command: Command = [self.source.bin / "pg_controldata", state / "shadow"]
+        control = subprocess.check_output(command, text=True, env={"LC_ALL": "C"})
+        high, low = re.findall(r"Minimum recovery ending location: +(\w+)/(\w+)", control)[0]
+        return int(high, 16) << 32 | int(low, 16)
 
     @cached_property
     def server(self) -> clickhouse.ClickHouse:
