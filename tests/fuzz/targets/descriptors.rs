@@ -38,7 +38,7 @@ static PUMPED: LazyLock<(Cluster, Lsn, Batch)> = LazyLock::new(|| {
 
 fn file_of(input: &[u8]) -> Vec<u8> {
     let (header, mut entries) = split(input);
-    let (mut file, tail) = (b"walpump descriptors 1\n".to_vec(), entries.pop());
+    let (mut file, tail) = (b"walpump descriptors 2\n".to_vec(), entries.pop());
     for body in [header].into_iter().chain(entries) {
         let length = body.len() as u32;
         let [of_length, of_body] = [&length.to_le_bytes()[..], body].map(crc_fast::crc32_iscsi);

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::{LazyLock, Mutex};
-use std::thread;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::{fs, thread};
 
 use libfuzzer_sys::fuzz_target;
 use walpump::catalog::Catalog;
@@ -16,11 +16,13 @@ use walpump::error::Result;
 use walpump::pgwire::{ConnInfo, Connection, Reply, frame};
 use walpump::pump::Chunk;
 use walpump::runtime::{Stop, ring};
-use walpump::shadow::{Capture, Owner, PORT, WALSENDER_PORT, Walsender, socket_path};
+use walpump::shadow::wal::{Compactor, Origin};
+use walpump::shadow::{Capture, DATA_DIR, Owner, PORT, WALSENDER_PORT, Walsender, socket_path};
 use walpump::source::backup::BaseBackup;
 use walpump::source::stream::{Stream, StreamPositions};
+use walpump::wal::frame::Cursor;
 use walpump::wal::page::Cluster;
-use walpump::wal::{History, Lsn, Major, SegmentSize, SystemId, Timeline};
+use walpump::wal::{Lsn, Major, SegmentSize, SystemId, Timeline};
 use walpump_fuzz::{build_tables, join, scratch, split, start};
 
 type Session = fn() -> Result<()>;
@@ -124,10 +126,17 @@ fn capture() -> Result<()> {
 
 fn standby() -> Result<()> {
     static WALSENDER: LazyLock<Walsender> = LazyLock::new(|| {
-        let owner = Owner::prepare_state_dir(&scratch("state")).unwrap();
-        let walsender = Walsender::listen(&scratch("state"), &owner, cluster()).unwrap();
-        walsender.follow(History { newest: Timeline(2), parents: vec![(Timeline(1), Lsn(0x18))] });
-        walsender
+        let state = scratch("state");
+        let owner = Owner::prepare_state_dir(&state).unwrap();
+        // A shadow that has yet to begin.
+        fs::create_dir_all(state.join(DATA_DIR).join("pg_wal")).unwrap();
+        fs::write(state.join(DATA_DIR).join("backup_label"), "").unwrap();
+        let (pump_start, consistent_from) =
+            (Cursor { next: Lsn(0x28), previous: Lsn::NONE }, Lsn::MAX);
+        let origin =
+            Origin { cluster: cluster(), pump_start, timeline: Timeline(2), consistent_from };
+        let wal = Compactor::open(&state, &origin).unwrap().wal;
+        Walsender::listen(&state, &owner, wal, Arc::default()).unwrap()
     });
     LazyLock::force(&WALSENDER);
     let mut socket = UnixStream::connect(socket_path(&scratch("state"), WALSENDER_PORT))?;

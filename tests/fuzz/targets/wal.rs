@@ -7,11 +7,11 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use libfuzzer_sys::fuzz_target;
 use walpump::catalog::{DescriptorLog, Entry, Event, LogHeader, ObjectId};
-use walpump::pump::{Chunk, Hold, Keep, Mark, Pump, Queue, RecordSink, SkipLedger, Tracker};
+use walpump::pump::{Chunk, Feed, Keep, Mark, Pump, Queue, RecordSink, SkipLedger, Tracker};
 use walpump::reorder::Reorder;
 use walpump::telemetry::PumpStats;
 use walpump::wal::frame::Invalid;
@@ -157,7 +157,10 @@ fn run(input: &[u8]) {
     let tracker = Tracker::new(chosen.map(|(_, file)| (file, Keep::ShadowRelation)))
         .with_shadow_relations(BTreeSet::from_iter(chosen.map(|(oid, file)| (file.database, oid))));
     let mark = || Mark { cursor: None, serves_from: from, tracker: tracker.clone() };
-    let lean = |bytes| pump(Pump::new(cluster, mark(), Hold::default()), bytes, 1 << 18, || ());
+    let lean = |bytes| {
+        let (feed, _batches) = Feed::new(Arc::default(), from, Some(from));
+        pump(Pump::new(cluster, mark(), feed), bytes, 1 << 18, || ())
+    };
 
     let mut deliverer = deliverer(DescriptorLog::read_only(&WORLD.log).unwrap()).unwrap();
     let mut reorder = Reorder::new(cluster.major, scratch(""), from);
