@@ -106,9 +106,11 @@ fn open_shadow_wal(
     let pump_start = mark.cursor.expect("a run's marks lie between records");
     let (cluster, timeline, consistent_from) = (facts.cluster, *timeline, *whole_from);
     let origin = wal::Origin { cluster, pump_start, timeline, consistent_from };
-    let compactor = Compactor::open(&state.path, &origin)?;
+    let mut compactor = Compactor::open(&state.path, &origin)?;
     if compactor.needs_empty_files_at().is_some() {
-        find_empty_files(&state.path, run.source, &facts.databases, &mut mark.tracker)?;
+        if !find_empty_files(&state.path, run.source, &facts.databases, &mut mark.tracker)? {
+            compactor.doubt_until(facts.flush);
+        }
         state.save_checkpoint(checkpoint)?;
     }
     Ok(compactor)

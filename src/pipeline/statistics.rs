@@ -12,19 +12,24 @@ use crate::wal::{Locator, Oid};
 
 /// Adds the planner's statistics of each database to the tracker. Earlier releases kept their pages,
 /// and some of a user's indexes too, as a catalog's: the source says which files those are.
+///
+/// Returns whether it could name them all. One that it has dropped since is kept until that drop.
 pub fn find_empty_files(
     state_dir: &Path,
     source: &ConnInfo,
     databases: &[(Oid, String)],
     tracker: &mut Tracker,
-) -> Result<()> {
+) -> Result<bool> {
     let mut doubtful = BTreeMap::<Oid, Vec<Locator>>::new();
     for (file, _) in tracker.files().filter(|&(_, keep)| keep == Keep::Catalog) {
         doubtful.entry(file.database).or_default().push(file);
     }
+    let mut names_all = true;
     for (oid, name) in databases {
-        let Some(files) = doubtful.get(oid) else { continue };
-        for (file, relation) in seed::relations_of(&source.with_database(name), files)? {
+        let Some(files) = doubtful.remove(oid) else { continue };
+        let relations = seed::relations_of(&source.with_database(name), &files)?;
+        names_all &= relations.len() == files.len();
+        for (file, relation) in relations {
             tracker.set_file(file, Keep::of_relation(relation));
         }
     }
@@ -33,5 +38,6 @@ pub fn find_empty_files(
             tracker.set_file(Locator { tablespace, database, file }, Keep::of_relation(file));
         }
     }
-    Ok(())
+    // Shared catalogs belong to no database. Any others left are a dropped database's.
+    Ok(names_all && doubtful.keys().all(|database| !database.is_some()))
 }

@@ -30,6 +30,8 @@ pub struct Compactor {
     is_adopted: bool,
     /// The files to make empty before the first marker.
     empty_files: Vec<(Locator, Keep)>,
+    /// Up to here in the source's WAL, kept records may hold a user's values.
+    doubtful_until: Option<Lsn>,
     /// The next checkpoint's redo position lies after this, in the shadow's WAL.
     last_checkpoint: Lsn,
     removed_before: Lsn,
@@ -49,6 +51,7 @@ impl Compactor {
             fingerprint,
             is_adopted,
             empty_files,
+            doubtful_until: None,
             last_checkpoint,
             removed_before,
         })
@@ -61,6 +64,11 @@ impl Compactor {
 
     pub fn set_empty_files(&mut self, files: Vec<(Locator, Keep)>) {
         self.empty_files = files;
+    }
+
+    /// Says that an adopted shadow may go on getting a user's values until `source`.
+    pub fn doubt_until(&mut self, source: Lsn) {
+        self.doubtful_until = self.is_adopted.then_some(source);
     }
 
     /// Says that every kept record before `walked` has been given.
@@ -152,9 +160,8 @@ impl Compactor {
             self.pad_to(source)?;
         }
         let is_adopted = std::mem::take(&mut self.is_adopted);
-        if is_adopted {
-            // Earlier segments go after the next checkpoint, with the statistics in them.
-            self.writer.append(&record::build(Kind::SWITCH, Xid::NONE, &[]));
+        if self.doubtful_until.take_if(|until| *until <= source).is_some() || is_adopted {
+            self.leave_segment();
         }
         while let Some((file, keep)) = self.empty_files.pop() {
             let emptying =
@@ -165,6 +172,14 @@ impl Compactor {
             }
         }
         Ok(())
+    }
+
+    /// Lets the segments so far go after the next checkpoint, with the values in them.
+    #[cold]
+    fn leave_segment(&mut self) {
+        self.writer.append(&record::build(Kind::SWITCH, Xid::NONE, &[]));
+        // `trim` keeps the page before a checkpoint.
+        self.writer.pad_towards(self.writer.end() + PAGE_BYTES);
     }
 
     /// Moves the redo position and the timelines to the shadow's WAL. A checkpoint whose redo

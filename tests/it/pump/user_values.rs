@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use walpump::wal::Major;
+
 use crate::support::{Follower, Source, Walpump, each_major, files_below, releases};
 
 const SECRET: &str = "s3cr3t";
@@ -29,6 +31,11 @@ REINDEX TABLE pg_cast; REINDEX TABLE t; CREATE TABLE copied AS TABLE t; COMMIT;
 BEGIN; LOCK pg_am; CREATE INDEX kept_by_mistake ON t (short DESC); COMMIT;
 INSERT INTO t SELECT -id, short FROM t;";
 
+fn source(major: Major) -> Source {
+    let builder = Source::builder(major).setting("max_prepared_transactions", 1);
+    builder.setting("allow_in_place_tablespaces", "on").start()
+}
+
 fn holds_secret(follower: &Follower) -> bool {
     let holds = |bytes: Vec<u8>| memchr::memmem::find(&bytes, SECRET.as_bytes()).is_some();
     files_below(&follower.state()).iter().any(|file| holds(fs::read(file).unwrap()))
@@ -52,7 +59,7 @@ fn assert_none_after(follower: &Follower, script: &str) {
 #[test]
 fn statistics_stay_empty_through_rewrites_and_indexes_stay_out() {
     each_major(|major| {
-        let source = Source::new(major);
+        let source = source(major);
         source.sql(TABLES);
         let follower = Follower::new(&source, "null");
         assert_none_after(&follower, &format!("ANALYZE t; {REWRITES} {UNDER_A_CATALOGS_LOCK}"));
@@ -66,13 +73,25 @@ fn statistics_stay_empty_through_rewrites_and_indexes_stay_out() {
              BEGIN; LOCK t; CLUSTER pg_statistic; CLUSTER pg_am USING pg_am_oid_index;
              CLUSTER t USING short; ANALYZE t; COMMIT; VACUUM pg_statistic",
         );
+        assert_none_after(
+            &follower,
+            "SELECT lo_from_bytea(0, short::bytea) FROM t WHERE id = 1; VACUUM FULL; REINDEX DATABASE app;
+             BEGIN; LOCK pg_am; CLUSTER pg_largeobject USING pg_largeobject_loid_pn_index; COMMIT;
+             CREATE TABLESPACE far LOCATION '';
+             BEGIN; LOCK pg_am; ALTER INDEX short SET TABLESPACE far; COMMIT;
+             BEGIN; REINDEX TABLE pg_cast; ALTER TABLE t SET TABLESPACE far; SAVEPOINT a;
+             ALTER TABLE t SET TABLESPACE pg_default; TRUNCATE copied; INSERT INTO copied TABLE t;
+             ALTER TABLE t ALTER id TYPE bigint; CREATE MATERIALIZED VIEW seen AS TABLE t WITH NO DATA;
+             REFRESH MATERIALIZED VIEW seen; REINDEX TABLE pg_statistic; PREPARE TRANSACTION 'p';
+             COMMIT PREPARED 'p'; ANALYZE",
+        );
     });
 }
 
 #[test]
 fn a_copy_of_a_database_has_no_statistics_either() {
     each_major(|major| {
-        let source = Source::new(major);
+        let source = source(major);
         // The first start finds one catalog of statistics in new files, and one in its first.
         source.sql(&format!("{TABLES} VACUUM FULL pg_statistic"));
         let follower = Follower::new(&source, "null");
@@ -82,9 +101,31 @@ fn a_copy_of_a_database_has_no_statistics_either() {
                 "CREATE DATABASE logged TEMPLATE app STRATEGY wal_log;
                  CREATE DATABASE filed TEMPLATE app STRATEGY file_copy;
                  \\connect logged\nANALYZE t;\n\\connect filed\nANALYZE t; {REWRITES}
-                 CREATE DATABASE second TEMPLATE filed STRATEGY wal_log"
+                 CREATE DATABASE second TEMPLATE filed STRATEGY wal_log;
+                 CREATE TABLESPACE far LOCATION ''; ALTER DATABASE logged SET TABLESPACE far;
+                 \\connect logged\nANALYZE t"
             ),
         );
+    });
+}
+
+#[test]
+fn statistics_that_are_rewritten_during_a_first_start_stay_out() {
+    each_major(|major| {
+        let source = source(major);
+        source.sql(TABLES);
+        let follower = Follower::new(&source, "null");
+        std::thread::scope(|scope| {
+            let first_start = scope.spawn(|| follower.catch_up());
+            let mut session = source.session();
+            while !first_start.is_finished() {
+                session.run(REWRITES);
+                session.run("BEGIN; LOCK pg_am; CREATE INDEX brief ON t (short); COMMIT");
+                session.run("DROP INDEX brief");
+            }
+        });
+        follower.assert_state_lacks(SECRET);
+        assert_none_after(&follower, "ANALYZE t");
     });
 }
 
@@ -92,18 +133,23 @@ fn a_copy_of_a_database_has_no_statistics_either() {
 fn what_a_release_kept_is_purged() {
     each_major(|major| {
         for commit in releases() {
-            let source = Source::new(major);
+            let source = source(major);
             source.sql(TABLES);
             let follower = Follower::new(&source, "null");
             let released = || follower.with_run_options(Walpump::released(commit, "run"));
             released().option("--until-lsn", "current").run().succeeds();
             source.sql("CREATE DATABASE other TEMPLATE app; VACUUM FULL pg_statistic; ANALYZE t");
             source.sql(UNDER_A_CATALOGS_LOCK);
+            // The release's checkpoint knows of the files so far, and perhaps not of the next.
+            source.sql("SELECT pg_switch_wal(); REINDEX TABLE pg_statistic_ext_data");
+            source.sql("BEGIN; LOCK pg_am; CREATE INDEX ON t (short DESC, id); COMMIT");
             released().option("--until-lsn", "current").run().succeeds();
             assert!(holds_secret(&follower));
 
             // The release has not seen these. Its WAL goes with the source's next checkpoint.
             source.sql("ANALYZE t; UPDATE t SET id = id + 1000; VACUUM FULL pg_statistic_ext_data");
+            // Nor can the source say any longer whose the files were that they wrote to.
+            source.sql("VACUUM FULL pg_statistic; DROP INDEX kept_by_mistake");
             assert_none_after(&follower, "ANALYZE t; CHECKPOINT");
         }
     });
