@@ -237,7 +237,12 @@ fn gist_scans_stay_right_through_page_splits() {
             assert!(expected.contains("Index Scan using near"), "{expected}");
             assert_eq!(follower.shadow_sql("app", &scans), expected, "after {change}");
         };
-        for (step, method) in (1..).zip(["off", "pglz", "lz4", "zstd"]) {
+        // Not every build has lz4 and zstd.
+        let methods = source.sql(
+            "SELECT method FROM pg_settings, unnest(enumvals) method
+             WHERE name = 'wal_compression' AND method <> 'on'",
+        );
+        for (step, method) in (1..).zip(methods.lines()) {
             let [first, second] =
                 [1, 501].map(|n| step * 1000 + n).map(|n| split_pages(n, n + 499));
             let script = format!("SET wal_compression = {method}; {first} {second}");
