@@ -21,7 +21,7 @@ use crate::failpoint;
 use crate::pgwire::ConnInfo;
 use crate::runtime::{Cores, Stop};
 use crate::source::reading::{Copied, Reading, Snapshot, SourceTable};
-use crate::telemetry::LoadProgress;
+use crate::telemetry::{LoadProgress, Wait, Waits};
 use crate::wal::{Lsn, Oid, Xid};
 
 const REST_PER_LOAD_TIME: u32 = 2;
@@ -37,6 +37,7 @@ pub struct LoadSource {
     /// The databases whose tables need a load when they are first followed.
     pub loads_at_first: Vec<Oid>,
     pub progress: Arc<LoadProgress>,
+    pub sink: Waits,
 }
 
 enum Stage {
@@ -69,6 +70,8 @@ pub(super) struct Loads {
     rests: BTreeMap<TableId, Instant>,
     backoff: Duration,
     complaint: Option<Error>,
+    /// Outlasts a group that has to start again.
+    wait: Option<Wait>,
 }
 
 /// What a load works on.
@@ -81,7 +84,7 @@ pub(super) struct Stream<'a> {
 
 impl Loads {
     pub fn new(source: LoadSource) -> Self {
-        let (group, cursor, backoff, complaint) = Default::default();
+        let (group, cursor, backoff, complaint, wait) = Default::default();
         Self {
             source,
             cores: Cores::allowed(),
@@ -92,6 +95,7 @@ impl Loads {
             rests: BTreeMap::new(),
             backoff,
             complaint,
+            wait,
         }
     }
 
@@ -113,7 +117,7 @@ impl Loads {
     /// No load is owed any more, perhaps because the last table that needed one was dropped.
     pub fn call_off(&mut self) {
         if self.cursor.take().is_some() {
-            (self.group, self.complaint) = (None, None);
+            (self.group, self.complaint, self.wait) = (None, None, None);
             self.source.progress.clear();
         }
     }
@@ -169,7 +173,11 @@ impl Loads {
                     && self.rests.get(&id).is_none_or(|&until| until < Instant::now())
             })
             .peekable();
-        let Some(&first @ TableId { database, .. }) = ids.peek() else { return };
+        let Some(&first @ TableId { database, .. }) = ids.peek() else {
+            self.wait = None;
+            return;
+        };
+        self.wait.get_or_insert_with(|| self.source.progress.waits.begin());
         let ids =
             ids.take(Reading::MOST_TABLES).take_while(|&id| id.database == database && id >= first);
         let oids: BTreeSet<_> = ids.map(|id| id.oid).collect();
@@ -183,6 +191,7 @@ impl Loads {
             Vec::from_iter(oids.clone()),
             open(),
             progress,
+            self.source.sink.clone(),
         );
         (self.cursor, self.started) = (Some(first), Instant::now());
         let (stage, causes) = (Stage::Preparing, tables.roster.causes.clone());
@@ -216,6 +225,7 @@ impl Loads {
                 };
                 let rows = stream.output.load(&tables[table], &lines)?;
                 self.source.progress.update(|load| load.copied(&tables[table], rows, blocks));
+                self.wait.iter().for_each(Wait::restart);
                 failpoint::reach("rows loaded");
             }
             Ok(News::Ended(Ok(()))) => self.finish(stream)?,
@@ -239,6 +249,7 @@ impl Loads {
         let Stage::Waiting(snapshot, sources) = &group.stage else { return Ok(()) };
         // Until then a descriptor may have a name or key that the snapshot's rows have outgrown.
         if reached < snapshot.flushed {
+            self.wait.iter().for_each(Wait::restart);
             return Ok(());
         }
         let mut tables = Vec::new();
@@ -291,7 +302,7 @@ impl Loads {
             stream.output.sink.describe(&stream.tables.table(table.id)?, None)?;
         }
         stream.output.sink.commit()?;
-        (self.backoff, self.complaint) = (Duration::ZERO, None);
+        (self.backoff, self.complaint, self.wait) = (Duration::ZERO, None, None);
         let left = if stream.tables.owes_rows() { stream.tables.roster.owed.len() } else { 0 };
         self.source.progress.finish(tables.len(), left);
         Ok(())

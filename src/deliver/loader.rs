@@ -1,21 +1,24 @@
 //! The thread that reads one group of tables from the source for the decoder.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, Sender, bounded};
+use crossbeam::channel::{Receiver, RecvTimeoutError, SendTimeoutError, Sender, bounded};
 
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::runtime::{Cores, Stop};
-use crate::source::reading::{Copied, Reading, Selects, Snapshot, SourceTable};
-use crate::telemetry::LoadProgress;
+use crate::source::reading::{Copied, LockQueue, Reading, Selects, Snapshot, SourceTable};
+use crate::telemetry::{LoadProgress, Waits};
 use crate::wal::{Oid, Xid};
 
 const QUEUED_COPIES: usize = 16;
 /// Most writers end sooner than this, and are not worth a message.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
+/// DDL that is seen in the lock queue twice in a row is let through.
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(50);
 
 pub(super) enum News {
     Snapshot(Snapshot, Vec<SourceTable>),
@@ -41,6 +44,9 @@ struct Job {
     is_armed: Arc<AtomicBool>,
     stop: Stop,
     progress: Arc<LoadProgress>,
+    sink: Waits,
+    /// Why the tables must be let go.
+    objection: OnceLock<String>,
 }
 
 impl Loader {
@@ -51,11 +57,24 @@ impl Loader {
         oids: Vec<Oid>,
         open: Vec<Xid>,
         progress: Arc<LoadProgress>,
+        sink: Waits,
     ) -> Self {
         let ((tell, news), (go, hear)) = (bounded(QUEUED_COPIES), bounded(1));
         let loader = Self { news, go, is_armed: Arc::default(), stop: Stop::default() };
         let (is_armed, stop) = (Arc::clone(&loader.is_armed), loader.stop.clone());
-        let job = Job { source, oids, open, news: tell, go: hear, is_armed, stop, progress };
+        let objection = OnceLock::new();
+        let job = Job {
+            source,
+            oids,
+            open,
+            news: tell,
+            go: hear,
+            is_armed,
+            stop,
+            progress,
+            sink,
+            objection,
+        };
         cores.spawn_unpinned("loader", move || _ = job.news.send(News::Ended(job.run())));
         loader
     }
@@ -74,7 +93,6 @@ impl Drop for Loader {
 
 impl Job {
     fn run(&self) -> Result<()> {
-        let unwanted = || Error::retry("the load is no longer wanted");
         let mut reading = Reading::open(&self.source, &self.oids)?;
         if reading.tables.is_empty() {
             return Ok(());
@@ -92,15 +110,64 @@ impl Job {
         });
         self.progress.update(|load| load.obstacle = None);
         waited?;
+        let queue = reading.lock_queue();
+        let read = std::thread::scope(|scope| {
+            let (_reading, done) = bounded::<()>(0);
+            scope.spawn(move || self.watch(queue, &done));
+            self.read(reading)
+        });
+        read.map_err(|error| self.objection.get().map_or(error, Error::retry))
+    }
+
+    fn keeps_going(&self) -> bool {
+        !self.stop.requested() && self.objection.get().is_none()
+    }
+
+    fn read(&self, mut reading: Reading) -> Result<()> {
         reading.lock()?;
         self.is_armed.store(true, SeqCst);
         let snapshot = reading.snapshot()?;
         let snapshot_end = snapshot.end;
         self.news.send(News::Snapshot(snapshot, reading.tables.clone())).map_err(|_| unwanted())?;
-        let selects = self.go.recv().map_err(|_| unwanted())?;
-        let keep_going = || !self.stop.requested();
-        reading
-            .copy(&selects, &keep_going, &|copied| self.news.send(News::Rows(copied)).is_ok())?;
-        reading.finish(snapshot_end, &keep_going)
+        let selects = loop {
+            match self.go.recv_timeout(POLL) {
+                Err(RecvTimeoutError::Timeout) if self.keeps_going() => {}
+                answer => break answer.map_err(|_| unwanted())?,
+            }
+        };
+        reading.copy(&selects, &|| self.keeps_going(), &|copied| self.pass_on(copied))?;
+        reading.finish(snapshot_end, &|| !self.stop.requested())
     }
+
+    /// False: the copy must end.
+    fn pass_on(&self, copied: Copied) -> bool {
+        let mut rows = News::Rows(copied);
+        while self.keeps_going() {
+            match self.news.send_timeout(rows, POLL) {
+                Err(SendTimeoutError::Timeout(unsent)) => rows = unsent,
+                sent => return sent.is_ok(),
+            }
+        }
+        false
+    }
+
+    /// A lock keeps DDL waiting, and all queries behind that. A snapshot holds back vacuum.
+    fn watch(&self, mut queue: LockQueue, done: &Receiver<()>) {
+        let mut earlier = None;
+        while done.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
+            if self.sink.failure().is_some() {
+                _ = self.objection.set("the load let go of its tables, as the sink is down".into());
+            }
+            // The source may have no room for the session now, and have it the next time.
+            let queued = queue.first().unwrap_or_default();
+            if let Some((pid, table)) = queued.as_ref().filter(|_| queued == earlier) {
+                _ = self.objection.set(format!("the load gave way to process {pid} on {table}"));
+            }
+            earlier = queued;
+        }
+    }
+}
+
+fn unwanted() -> Error {
+    Error::retry("the load is no longer wanted")
 }

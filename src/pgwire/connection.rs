@@ -118,8 +118,7 @@ impl Connection {
     /// After a server's error, either read on to [`Reply::Ready`] or start the next query.
     pub fn next_reply(&mut self) -> Result<Reply<'_>, PgError> {
         if !self.await_reply(self.patience.map(|patience| Instant::now() + patience))? {
-            let problem = "the server has stopped answering";
-            return Err(io::Error::new(io::ErrorKind::TimedOut, problem).into());
+            return Err(PgError::silence());
         }
         let (tag, body) = self.wire.receive()?;
         match tag {

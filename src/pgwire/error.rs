@@ -22,6 +22,10 @@ pub enum PgError {
 }
 
 impl PgError {
+    pub fn silence() -> Self {
+        io::Error::new(io::ErrorKind::TimedOut, "the server has stopped answering").into()
+    }
+
     pub fn sqlstate(&self) -> Option<&str> {
         match self {
             Self::Server { sqlstate, .. } => Some(sqlstate),

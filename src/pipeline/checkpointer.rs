@@ -92,13 +92,13 @@ impl<'a> Checkpointer<'a> {
             self.deliveries.truncate(1);
             self.deliveries.push_back(delivery);
         }
-        let (mut next, mut answered) = (self.saved.clone(), Vec::new());
+        let (mut next, mut answered, mut durable_at) = (self.saved.clone(), Vec::new(), 0);
         while let Some(delivery) = self.deliveries.front_mut()
             && (delivery.barrier.is_durable)()?
             && let Some(delivery) = self.deliveries.pop_front()
         {
             (next.resume, next.sink) = (delivery.resume, Some(delivery.barrier.state));
-            answered = delivery.answered;
+            (answered, durable_at) = (delivery.answered, delivery.complete_at);
             (self.needs_from, self.has_arrived) = (delivery.needs_from, delivery.has_arrived);
         }
         let latest = self.needs_from.min(self.log.head().covered()).min(self.wal.resumes_from());
@@ -107,6 +107,7 @@ impl<'a> Checkpointer<'a> {
             next.mark = mark;
         }
         if next == self.saved && !is_last && answered.is_empty() {
+            self.observed.progress().saved(&self.saved, durable_at);
             return Ok(());
         }
         // A load hands on what its snapshot saw, which may lie ahead of the stream.
@@ -121,6 +122,7 @@ impl<'a> Checkpointer<'a> {
         self.log.sync()?;
         self.state.save_checkpoint(&next)?;
         self.saved = next;
+        self.observed.progress().saved(&self.saved, durable_at);
         // One that is already gone was answered by an earlier checkpoint too.
         answered.iter().for_each(|request| _ = std::fs::remove_file(request));
         self.observed.stream.released.advance(self.saved.mark.read_from());

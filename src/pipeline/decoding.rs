@@ -15,6 +15,7 @@ use crate::pump::Batch;
 use crate::reorder::Reorder;
 use crate::runtime::Consumer;
 use crate::sink::Barrier;
+use crate::telemetry::Wait;
 use crate::wal::Lsn;
 
 const BARRIER_EVERY: Duration = Duration::from_secs(1);
@@ -32,6 +33,10 @@ pub struct Delivery {
     pub needs_from: Lsn,
     pub has_arrived: bool,
     pub barrier: Barrier,
+    /// All that committed before this time came before the barrier.
+    pub complete_at: i64,
+    /// Lasts until the barrier is durable.
+    _wait: Wait,
     /// The requests that `resume` has taken up.
     pub answered: Vec<PathBuf>,
 }
@@ -165,10 +170,13 @@ impl Decoding<'_> {
     fn hand_over(&mut self) -> Result<()> {
         let position = self.reorder.position();
         self.observed.progress().handed_over(self.reorder.oldest(), self.deliverer.is_settled());
+        let complete_at = self.observed.progress().complete_at;
         let barrier = self.deliverer.sink().barrier()?;
         self.deliverer.hear_sink()?;
         let delivery = Delivery {
             barrier,
+            complete_at,
+            _wait: self.observed.sink.begin(),
             resume: self.deliverer.resume(),
             needs_from: self.reorder.oldest().map_or(position, |(first, _)| first.min(position)),
             has_arrived: self.deliverer.has_arrived(),

@@ -20,6 +20,7 @@ use crate::reorder::{EarlierTransactions, Reorder};
 use crate::runtime::{Consumer, Cores, Producer, Stop};
 use crate::sink::clickhouse::Identity;
 use crate::source::segments::{WalDir, WalReader};
+use crate::telemetry::Waits;
 use crate::wal::Lsn;
 
 pub struct Drain<'a> {
@@ -146,7 +147,14 @@ impl Drain<'_> {
         self.sink.check()?;
         let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
         let (sink, selection) = (
-            self.sink.open(identity, self.encoders, None, None, &Stop::default())?,
+            self.sink.open(
+                identity,
+                self.encoders,
+                None,
+                None,
+                &Stop::default(),
+                &Waits::default(),
+            )?,
             self.selection.clone(),
         );
         Deliverer::new(

@@ -50,11 +50,11 @@ pub fn serve(address: SocketAddr, state_dir: &Path, observed: &Arc<Observed>) ->
     std::thread::Builder::new().name("metrics".into()).spawn(move || {
         for request in server.incoming_requests() {
             let is_shadow_open = shadow::is_open(&state_dir);
-            let ailment = observed.progress().ailment(is_shadow_open);
-            let (code, kind, body) = match (request.url().split('?').next(), ailment) {
+            let problems = observed.problems(is_shadow_open);
+            let (code, kind, body) = match (request.url().split('?').next(), problems.is_empty()) {
                 (Some("/metrics"), _) => (200, OPEN_METRICS, render(&observed, is_shadow_open)),
-                (Some("/health" | "/healthz"), None) => (200, PLAIN, "ok\n".into()),
-                (Some("/health" | "/healthz"), Some(ailment)) => (503, PLAIN, ailment + "\n"),
+                (Some("/health" | "/healthz"), true) => (200, PLAIN, "ok\n".into()),
+                (Some("/health" | "/healthz"), false) => (503, PLAIN, problems.join("\n") + "\n"),
                 _ => (404, PLAIN, "see /metrics and /health\n".into()),
             };
             let kind = Header::from_bytes("Content-Type", kind).expect("a valid header");
@@ -70,11 +70,7 @@ fn render(observed: &Observed, is_shadow_open: bool) -> String {
     metrics.pump(observed);
     metrics.stream(observed);
     metrics.delivery(observed);
-    metrics.gauge(
-        "shadow_up",
-        "1 while the shadow accepts connections",
-        u8::from(is_shadow_open).into(),
-    );
+    metrics.flag("shadow_up", "1 while the shadow accepts connections", is_shadow_open);
     let mut text = String::new();
     encode(&mut text, &metrics.0).expect("a string takes any text");
     text
@@ -127,7 +123,7 @@ impl Metrics {
             ("source", source),
             ("received", stream.received.get()),
             ("replayed", progress.replayed),
-            ("delivered", progress.delivered),
+            ("delivered", progress.durable),
             ("checkpoint", progress.checkpoint),
             ("slot", slot),
         ];
@@ -138,15 +134,15 @@ impl Metrics {
             known.map(|(at, lsn)| (label("at", at), lsn.0 as f64)),
         );
         let behind = |lsn| if lsn == Lsn::NONE { f64::NAN } else { (source - lsn) as f64 };
-        self.gauge("lag_bytes", "WAL that is not delivered", behind(progress.delivered));
+        self.gauge("lag_bytes", "WAL that is not durable in the sink", behind(progress.durable));
         let seconds = progress.lag_seconds(source).unwrap_or(f64::NAN);
-        self.gauge("lag_seconds", "The age of what is not delivered", seconds);
+        self.gauge("lag_seconds", "The age of what is not durable in the sink", seconds);
         let kept_from = if slot == Lsn::NONE { progress.checkpoint } else { slot };
         self.gauge("slot_held_bytes", "WAL that the slot holds", behind(kept_from));
         let rings = progress.rings.iter().map(|(stage, share)| (label("stage", stage), share()));
         self.gauges("ring_occupancy_ratio", "The share of a ring that waits for a stage", rings);
-        let is_up = source != Lsn::NONE && progress.source_lost.is_none();
-        self.gauge("source_up", "1 while the source is connected", u8::from(is_up).into());
+        let is_lost = progress.source_lost.is_some() || observed.silent_source().is_some();
+        self.flag("source_up", "1 while the source answers", source != Lsn::NONE && !is_lost);
         self.gauge(
             "pending_databases",
             "Named databases that do not exist",
@@ -170,6 +166,12 @@ impl Metrics {
         self.gauges("hold_seconds", "The time of a hold, since the start", times);
         self.0.register("load_rows", "Rows loaded", ConstCounter::new(load.rows));
         self.0.register("load_tables", "Tables loaded", ConstCounter::new(load.tables_done));
+        self.flag("sink_up", "1 while the sink takes rows", observed.sink_problem().is_none());
+        self.flag(
+            "load_stuck",
+            "1 while a load makes no progress",
+            observed.load.stuck().is_some(),
+        );
         self.gauge("load_tables_left", "Tables that wait for a load", load.tables_left as f64);
         self.gauge("load_bytes", "The size of the tables being copied", load.bytes as f64);
         self.gauge("load_done_bytes", "How much of that is copied", load.bytes_done as f64);
@@ -177,6 +179,10 @@ impl Metrics {
 
     fn gauge(&mut self, name: &str, help: &str, value: f64) {
         self.0.register(name, help, ConstGauge::new(value));
+    }
+
+    fn flag(&mut self, name: &str, help: &str, is_set: bool) {
+        self.gauge(name, help, u8::from(is_set).into());
     }
 
     fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {

@@ -7,7 +7,7 @@ use super::progress::Progress;
 use crate::pump::SkipLedger;
 use crate::runtime::StageTimes;
 use crate::source::stream::StreamPositions;
-use crate::telemetry::{Durations, LoadProgress, PumpStats};
+use crate::telemetry::{Durations, LoadProgress, PumpStats, Waits};
 
 #[derive(Default)]
 pub struct Observed {
@@ -16,6 +16,7 @@ pub struct Observed {
     progress: Mutex<Progress>,
     pub stream: StreamPositions,
     pub load: Arc<LoadProgress>,
+    pub sink: Waits,
     pub stages: StageTimes,
     pub rows: AtomicU64,
     pub holds: Durations,
@@ -33,6 +34,22 @@ impl Observed {
 
     pub fn progress(&self) -> MutexGuard<'_, Progress> {
         self.progress.lock().expect("no stage has panicked")
+    }
+
+    /// All that keeps the run from being healthy.
+    pub fn problems(&self, is_shadow_open: bool) -> Vec<String> {
+        let ailment = self.progress().ailment(is_shadow_open);
+        let problems = [ailment, self.silent_source(), self.sink_problem(), self.load.stuck()];
+        problems.into_iter().flatten().collect()
+    }
+
+    pub fn silent_source(&self) -> Option<String> {
+        self.stream.silence.stuck("the source has been silent")
+    }
+
+    pub fn sink_problem(&self) -> Option<String> {
+        let failure = self.sink.failure().map(|cause| format!("the sink is down: {cause}"));
+        failure.or_else(|| self.sink.stuck("the sink has not taken what it was given"))
     }
 
     /// `None` without skip attribution, and while a pump has it.

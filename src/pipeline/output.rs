@@ -13,6 +13,7 @@ use crate::runtime::{Cores, Stop};
 use crate::shadow::{self, Access, Failure, Printer, Sessions};
 use crate::sink::clickhouse::{self, ClickHouse, Identity, Url};
 use crate::sink::{JsonLines, RowMatching, Sink, Target};
+use crate::telemetry::Waits;
 use crate::wal::Oid;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,6 +81,7 @@ impl SinkName {
         state: Option<&[u8]>,
         shadow: Option<Arc<Access>>,
         stop: &Stop,
+        waits: &Waits,
     ) -> Result<Box<dyn Sink>> {
         let printer =
             Box::new(ShadowPrinter { shadow, sessions: Sessions::default(), stop: stop.clone() });
@@ -89,12 +91,13 @@ impl SinkName {
             Self::File(path) => Target::File(path.clone()),
             Self::ClickHouse(url, settings) => {
                 return Ok(Box::new(ClickHouse::open(
-                    url, settings, identity, state, printer, stop,
+                    url, settings, identity, state, printer, stop, waits,
                 )?));
             }
         };
         Ok(Box::new(
             JsonLines::open(target, state, printer)?
+                .watched_by(waits)
                 .with_encoders(encoders.unwrap_or_else(spare_cores)),
         ))
     }

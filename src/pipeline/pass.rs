@@ -208,12 +208,11 @@ impl Pass<'_> {
     }
 
     fn publish(&self, replayed: Lsn) -> Result<()> {
-        let (source, saved) = (self.observed.stream.source.get(), &self.checkpointer.saved);
         let shadow_problem = self.keeper.stall().or_else(|| self.blind_span());
         let captured = self.setup.log.head().covered();
         let mut progress = self.observed.progress();
         (progress.shadow_problem, progress.captured) = (shadow_problem, captured);
-        progress.watched(source, replayed, saved, self.start_up.is_over);
+        progress.watched(&self.observed.stream, replayed, self.start_up.is_over);
         match progress.turns_healthy(self.setup.flush) {
             true => LastError::clear(&self.state.path),
             false => Ok(()),

@@ -1,11 +1,17 @@
 //! Where the stages of a run are, as they last said.
 
+use std::time::Duration;
+
 use super::state::Checkpoint;
 use crate::pgwire::replication::now;
 use crate::reorder::Reorder;
 use crate::runtime::Occupancy;
+use crate::source::stream::StreamPositions;
 use crate::telemetry::RowSkips;
 use crate::wal::{Lsn, Xid};
+
+/// The source is asked for its position once a second.
+const USUAL_SILENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Progress {
@@ -14,6 +20,8 @@ pub struct Progress {
     pub captured: Lsn,
     /// Commits before this have been given to the sink, which may not have made them durable.
     pub delivered: Lsn,
+    /// Commits before this are durable in the sink.
+    pub durable: Lsn,
     /// No record ends after `delivered` and by this, which may lie inside the next one.
     pub examined: Lsn,
     /// Where a restart would read from.
@@ -29,7 +37,11 @@ pub struct Progress {
     pub rings: Vec<(&'static str, Occupancy)>,
     pub skips: RowSkips,
     /// All that committed before this time is delivered. Zero until one is known.
-    complete_at: i64,
+    pub(super) complete_at: i64,
+    /// The same for what is durable.
+    durable_at: i64,
+    /// The source has answered of late, so its position is known.
+    is_source_known: bool,
     /// Every database has started, and no load is owed.
     pub is_settled: bool,
     was_healthy: bool,
@@ -53,18 +65,23 @@ impl Progress {
         (self.oldest, self.is_settled) = (oldest, is_settled);
     }
 
-    pub(super) fn watched(
-        &mut self,
-        source: Lsn,
-        replayed: Lsn,
-        saved: &Checkpoint,
-        is_streaming: bool,
-    ) {
-        (self.replayed, self.checkpoint, self.is_streaming) =
-            (replayed, saved.mark.read_from(), is_streaming);
-        self.delivered = self.delivered.max(saved.resume.delivered);
+    /// `durable_at` is the `complete_at` of the saved checkpoint.
+    pub(super) fn saved(&mut self, saved: &Checkpoint, durable_at: i64) {
+        (self.checkpoint, self.durable) = (saved.mark.read_from(), saved.resume.delivered);
+        self.delivered = self.delivered.max(self.durable);
+        self.durable_at = self.durable_at.max(durable_at);
+    }
+
+    pub(super) fn watched(&mut self, stream: &StreamPositions, replayed: Lsn, is_streaming: bool) {
+        let (silence, source) = (stream.silence.longest(), stream.source.get());
+        (self.replayed, self.is_streaming) = (replayed, is_streaming);
+        self.is_source_known = silence < USUAL_SILENCE;
+        let heard_at = now() - silence.as_micros() as i64;
         if self.delivered >= source {
-            self.complete_at = now();
+            self.complete_at = self.complete_at.max(heard_at);
+        }
+        if self.durable >= source {
+            self.durable_at = heard_at;
         }
     }
 
@@ -76,16 +93,17 @@ impl Progress {
         is_healthy && !std::mem::replace(&mut self.was_healthy, true)
     }
 
-    /// How old the oldest commit that is not delivered can be.
+    /// How old the oldest commit that is not durable in the sink can be.
     pub fn lag_seconds(&self, source: Lsn) -> Option<f64> {
-        if self.delivered >= source && self.is_streaming && self.source_lost.is_none() {
+        let is_heard = self.is_streaming && self.is_source_known && self.source_lost.is_none();
+        if self.durable >= source && is_heard {
             return Some(0.0);
         }
-        (self.complete_at != 0).then(|| now().saturating_sub(self.complete_at).max(0) as f64 / 1e6)
+        (self.durable_at != 0).then(|| now().saturating_sub(self.durable_at).max(0) as f64 / 1e6)
     }
 
-    /// What keeps the run from being healthy.
-    pub fn ailment(&self, is_shadow_open: bool) -> Option<String> {
+    /// What is wrong with the connection to the source, or with the shadow.
+    pub(super) fn ailment(&self, is_shadow_open: bool) -> Option<String> {
         match &self.source_lost {
             Some(error) => Some(format!("the source is lost: {error}")),
             None if is_shadow_open => self.shadow_problem.clone(),

@@ -116,6 +116,7 @@ impl Run<'_> {
                 .collect(),
             loads_at_first: loaded.map(|&(oid, _)| oid).collect(),
             progress: Arc::clone(&observed.load),
+            sink: observed.sink.clone(),
         };
         Scope {
             databases: setup.databases.oids(),
@@ -145,6 +146,7 @@ impl Run<'_> {
             checkpoint.sink.as_deref(),
             Some(Arc::clone(access)),
             self.stop,
+            &observed.sink,
         )?;
         let mut deliverer = Deliverer::new(
             Arc::clone(log),

@@ -15,6 +15,7 @@ use crate::pgwire::replication::{FromSender, StandbyStatus};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
 use crate::pump::Chunk;
 use crate::runtime::{Position, Producer, Stop};
+use crate::telemetry::Waits;
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{HEADER_BYTES, RecordHeader};
 use crate::wal::{History, Lsn, Timeline};
@@ -22,7 +23,7 @@ use crate::wal::{History, Lsn, Timeline};
 const STATUS_EVERY: Duration = Duration::from_secs(1);
 const MOVE_SLOT_EVERY: Duration = Duration::from_secs(1);
 const PAUSE_AFTER: Duration = Duration::from_millis(500);
-const PING_AFTER: Duration = Duration::from_secs(10);
+const END_PATIENCE: Duration = Duration::from_secs(10);
 const UNDEFINED_FILE: &str = "58P01";
 const SLOT_INVALIDATED: &str = "55000";
 
@@ -36,6 +37,8 @@ pub struct StreamPositions {
     pub released: Position,
     /// Where the slot is.
     pub slot: Position,
+    /// Since the source last spoke, unless the stream is paused.
+    pub silence: Waits,
 }
 
 pub struct Stream<'a> {
@@ -187,15 +190,15 @@ impl<'a> Stream<'a> {
 
     /// One `START_REPLICATION`, up to the next pause.
     fn stream(&mut self, chunks: &Producer<Chunk>, stop: &Stop) -> Result<()> {
+        let silence = self.positions.silence.begin();
         let timeline = self.start(self.next, &format!("SLOT {}", quote_ident(self.slot)))?;
-        let (mut heard, mut reported) = (Instant::now(), Instant::now());
-        let mut ended = false;
+        let (mut reported, mut ended) = (Instant::now(), false);
         while !(ended || stop.requested() || self.slot_is_due()) {
             let mut wants_reply = false;
             if self.connection.wait_readable(POLL)? {
                 (ended, wants_reply) = self.fill_chunk()?;
-                heard = Instant::now();
-            } else if heard.elapsed() > GIVE_UP_AFTER {
+                silence.restart();
+            } else if self.positions.silence.longest() > GIVE_UP_AFTER {
                 return Err(Error::retry("the source has stopped answering"));
             }
             if let Some(chunk) = self.chunk.take_if(|chunk| !chunk.input().is_empty()) {
@@ -203,7 +206,8 @@ impl<'a> Stream<'a> {
                 chunks.send(chunk);
             }
             if !ended && (wants_reply || reported.elapsed() > STATUS_EVERY) {
-                let status = StandbyStatus::received(self.next, heard.elapsed() > PING_AFTER);
+                // The answer tells an idle source from one that is stuck.
+                let status = StandbyStatus::received(self.next, !wants_reply);
                 self.connection.send_copy_data(status.as_bytes())?;
                 reported = Instant::now();
             }
@@ -248,7 +252,7 @@ impl<'a> Stream<'a> {
     /// What is still on its way is dropped, and asked for again.
     fn end_stream(&mut self) -> Result<()> {
         self.connection.send_copy_done()?;
-        while self.connection.wait_readable(PING_AFTER)? {
+        while self.connection.wait_readable(END_PATIENCE)? {
             if matches!(self.connection.next_reply()?, Reply::Ready) {
                 return Ok(());
             }

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
+use super::Waits;
 use crate::wal::page::PAGE_BYTES;
 
 /// Counts are since this process started.
@@ -36,15 +37,24 @@ impl Load {
 }
 
 #[derive(Default)]
-pub struct LoadProgress(Mutex<(Load, Option<ProgressBar>)>);
+pub struct LoadProgress {
+    state: Mutex<(Load, Option<ProgressBar>)>,
+    /// Since a load that has begun last got on.
+    pub waits: Waits,
+}
 
 impl LoadProgress {
     pub fn get(&self) -> Load {
-        self.0.lock().expect("no holder panics").0.clone()
+        self.state.lock().expect("no holder panics").0.clone()
+    }
+
+    pub fn stuck(&self) -> Option<String> {
+        let stuck = self.waits.stuck("a load has made no progress")?;
+        Some(self.get().obstacle.map_or(stuck.clone(), |obstacle| format!("{stuck}: {obstacle}")))
     }
 
     pub fn update(&self, change: impl FnOnce(&mut Load)) {
-        let (load, bar) = &mut *self.0.lock().expect("no holder panics");
+        let (load, bar) = &mut *self.state.lock().expect("no holder panics");
         change(load);
         if let Some(table) = &load.table {
             let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}");
@@ -59,7 +69,7 @@ impl LoadProgress {
 
     /// No table is left, and none is being copied.
     pub fn clear(&self) {
-        let (load, bar) = &mut *self.0.lock().expect("no holder panics");
+        let (load, bar) = &mut *self.state.lock().expect("no holder panics");
         (load.tables_left, load.table, load.obstacle) = (0, None, None);
         bar.take().inspect(|bar| bar.finish_and_clear());
     }
@@ -67,7 +77,7 @@ impl LoadProgress {
     /// Ends a group of `tables`.
     pub fn finish(&self, tables: usize, left: usize) {
         self.clear();
-        let (load, _) = &mut *self.0.lock().expect("no holder panics");
+        let (load, _) = &mut *self.state.lock().expect("no holder panics");
         (load.tables_done, load.tables_left) = (load.tables_done + tables, left);
         if left == 0 {
             eprintln!(

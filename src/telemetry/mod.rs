@@ -1,11 +1,13 @@
-//! Counters and histograms. Stages write them; reports and metrics read them.
+//! Counters, histograms and open waits. Stages write them; reports and metrics read them.
 
 mod durations;
 mod load_progress;
 mod pump_stats;
 mod row_skips;
+mod waits;
 
 pub use durations::Durations;
 pub use load_progress::{Load, LoadProgress};
 pub use pump_stats::{Counters, PumpStats};
 pub use row_skips::{RowSkip, RowSkips};
+pub use waits::{Wait, Waits};

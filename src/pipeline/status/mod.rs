@@ -114,14 +114,12 @@ impl Status {
         let saved =
             checkpoint.as_ref().map(|it| it.xid_ceiling.later(it.mark.tracker.xid_ceiling()));
         status.xid_ceiling = Some(seen.later(saved.unwrap_or_default())).filter(|it| it.is_some());
-        let mut delivered = durable;
         if let Some(live) = live {
             end = end.max(live.stream.source.get());
-            delivered = delivered.max(live.progress().delivered);
             status.add_live(dir, live, end);
         }
-        (status.positions.source, status.positions.delivered) = (text(end), text(delivered));
-        status.lag_bytes = (end.min(delivered) != Lsn::NONE).then(|| end - delivered);
+        (status.positions.source, status.positions.delivered) = (text(end), text(durable));
+        status.lag_bytes = (end.min(durable) != Lsn::NONE).then(|| end - durable);
         if live.is_none() && status.lag_bytes == Some(0) {
             status.lag_seconds = Some(0.0);
         }
@@ -176,7 +174,8 @@ impl Status {
     }
 
     fn add_live(&mut self, dir: &Path, live: &Observed, end: Lsn) {
-        let (load, is_shadow_open) = (live.load.get(), shadow::is_open(dir));
+        self.problems.extend(live.problems(shadow::is_open(dir)));
+        let load = live.load.get();
         (self.pid, self.holds) = (Some(std::process::id()), Some(live.holds.histogram().len()));
         let progress = live.progress();
         // The checkpoint learns of a new load only with the next barrier.
@@ -186,7 +185,6 @@ impl Status {
         self.positions.replayed = text(progress.replayed);
         self.lag_seconds = progress.lag_seconds(end);
         self.pending_databases = progress.pending.clone();
-        self.problems.extend(progress.ailment(is_shadow_open));
     }
 
     /// Whatever needs the oldest WAL. To need only `recent` WAL is to keep up.
@@ -199,8 +197,10 @@ impl Status {
         recent: Lsn,
     ) -> Holder {
         let progress = live.progress();
-        if progress.source_lost.is_some() {
+        if progress.source_lost.is_some() || live.silent_source().is_some() {
             return holder("source", "walpump cannot stream from the source");
+        } else if let Some(problem) = live.sink_problem() {
+            return holder("sink", problem);
         }
         // One that has ended on the source is held up itself.
         let place = standing.map_or(Some("open or prepared".into()), |it| it.transaction);

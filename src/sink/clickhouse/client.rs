@@ -12,6 +12,7 @@ use super::settings::Url;
 use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::crypto_provider;
 use crate::runtime::Stop;
+use crate::telemetry::Waits;
 
 /// Sent with every statement.
 const SETTINGS: &[(&str, &str)] = &[
@@ -111,6 +112,7 @@ pub struct Client {
     /// Statements under one id run one at a time, so one whose answer was lost cannot land late.
     query_id: String,
     pub wants_quorum: bool,
+    waits: Waits,
     stop: Stop,
 }
 
@@ -136,8 +138,13 @@ impl Client {
             url: url.clone(),
             query_id,
             wants_quorum: false,
+            waits: Waits::default(),
             stop: stop.clone(),
         }
+    }
+
+    pub fn watched_by(self, waits: &Waits) -> Self {
+        Self { waits: waits.clone(), ..self }
     }
 
     /// Makes sure that it is ClickHouse that answers, and that it takes the login.
@@ -278,10 +285,14 @@ impl Client {
     /// Repeats `work` while it fails for a passing reason. It is told whether it has failed before.
     pub fn persist<T>(&self, mut work: impl FnMut(bool) -> Result<T>) -> Result<T> {
         let (mut backoff, mut told) = (Duration::ZERO, None::<Instant>);
-        let began = Instant::now();
+        let (began, wait) = (Instant::now(), self.waits.begin());
         loop {
             let error = match work(!backoff.is_zero()) {
                 Err(error) if error.class() == Class::Retry => error,
+                Ok(done) if told.is_some() => {
+                    eprintln!("walpump: ClickHouse is back after {} s", began.elapsed().as_secs());
+                    return Ok(done);
+                }
                 result => return result,
             };
             if self.stop.requested() {
@@ -293,9 +304,12 @@ impl Client {
                 continue;
             }
             // One failure is often just a connection that was closed while idle.
-            if !backoff.is_zero() && told.is_none_or(|told| told.elapsed() > 12 * LONGEST_BACKOFF) {
-                eprintln!("walpump: {error}. Waiting for it");
-                told = Some(Instant::now());
+            if !backoff.is_zero() {
+                wait.fail(&error);
+                if told.is_none_or(|told| told.elapsed() > 12 * LONGEST_BACKOFF) {
+                    eprintln!("walpump: {error}. Waiting for it");
+                    told = Some(Instant::now());
+                }
             }
             backoff = (2 * backoff).clamp(Duration::from_millis(10), LONGEST_BACKOFF);
             self.stop.sleep(backoff);

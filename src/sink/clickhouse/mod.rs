@@ -47,6 +47,7 @@ use crate::decode::{ForeignPrinter, Row, Stamp, Table, TableId};
 use crate::error::{Context, Error, Result};
 use crate::runtime::Stop;
 use crate::stored::{self, Format, since};
+use crate::telemetry::Waits;
 use crate::wal::{Oid, SystemId};
 
 const STATE: Format = Format { name: "ClickHouse state", version: 2 };
@@ -147,9 +148,10 @@ impl ClickHouse {
         state: Option<&[u8]>,
         printer: Box<dyn ForeignPrinter>,
         stop: &Stop,
+        waits: &Waits,
     ) -> Result<Self> {
         let ddl = Ddl::open(
-            Client::new(url, identity.name, stop),
+            Client::new(url, identity.name, stop).watched_by(waits),
             identity.system,
             settings.views.clone(),
         )?;

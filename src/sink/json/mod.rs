@@ -29,6 +29,7 @@ use super::{Barrier, Sink};
 use crate::decode::{ForeignPrinter, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::stored::{self, Format};
+use crate::telemetry::Waits;
 
 const STATE: Format = Format { name: "JSON lines state", version: 1 };
 
@@ -76,6 +77,11 @@ impl JsonLines {
             uncommitted_bytes: 0,
             failure: None,
         })
+    }
+
+    pub fn watched_by(mut self, waits: &Waits) -> Self {
+        self.output.waits = waits.clone();
+        self
     }
 
     /// With more than one, rows are encoded on that many threads.

@@ -11,9 +11,12 @@ use super::file::{OutputFile, Position};
 use super::pipe::Pipe;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
+use crate::telemetry::Waits;
 
 /// How long a stop waits for a pipe's reader. What it has not taken by then comes again.
 const READER_PATIENCE: Duration = Duration::from_secs(1);
+/// Written at a time, so that a slow reader is not taken for one that is stuck.
+const PIPE_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -28,6 +31,7 @@ pub(super) struct Output {
     /// For errors.
     name: String,
     kind: Kind,
+    pub waits: Waits,
 }
 
 enum Kind {
@@ -45,12 +49,14 @@ impl Output {
         };
         let (kind, is_resumed) =
             Kind::open(target, saved).context(|| format!("cannot open {name}"))?;
-        Ok((Self { name, kind }, is_resumed))
+        Ok((Self { name, kind, waits: Waits::default() }, is_resumed))
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let wait = self.waits.begin();
         let written = match &mut self.kind {
-            Kind::Pipe(pipe) => pipe.write(bytes),
+            Kind::Pipe(pipe) => (bytes.chunks(PIPE_BYTES))
+                .try_for_each(|piece| pipe.write(piece).map(|()| wait.restart())),
             Kind::File(file) => file.write(bytes),
             Kind::Null => Ok(()),
         };

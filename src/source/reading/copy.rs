@@ -1,6 +1,7 @@
 //! Copies the rows of a reading's tables, in parallel by block range.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crossbeam::queue::SegQueue;
 
@@ -114,9 +115,13 @@ impl Work<'_> {
         ))?;
         let mut lines = Vec::with_capacity(2 * LINES_BYTES);
         loop {
+            let mut silence = Duration::ZERO;
             while !session.wait_readable(session::POLL)? {
+                silence += session::POLL;
                 if !(self.keep_going)() {
                     return Ok(false);
+                } else if silence > session::GIVE_UP_AFTER {
+                    return Err(PgError::silence());
                 }
             }
             match session.next_reply()? {

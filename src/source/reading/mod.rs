@@ -1,11 +1,13 @@
 //! Reads tables of the source through one SQL snapshot.
 
 mod copy;
+mod queue;
 mod snapshot;
 
 use std::fmt::Display;
 
 pub use copy::{Copied, Selects};
+pub use queue::LockQueue;
 pub use snapshot::Snapshot;
 
 use super::{recent, session};
@@ -183,6 +185,7 @@ fn open_reader(source: &ConnInfo) -> Result<Connection, PgError> {
         ('idle_in_transaction_session_timeout', '0'), ('enable_seqscan', 'off'), ('jit', 'off'), \
         ('enable_tidscan', 'on'), ('max_parallel_workers_per_gather', '0')) v (name, value) USING (name)";
     let mut connection = session::open(source)?;
+    connection.give_up_after(session::GIVE_UP_AFTER);
     connection.simple(SETTINGS)?;
     Ok(connection)
 }

@@ -15,12 +15,17 @@ use crate::support::{
     Changes, Follower, Running, Source, Stop, files_below, newest, stdout_of, wait_until,
 };
 
-/// Starts walpump on a pipe that nobody reads yet.
-fn on_pipe(follower: &Follower) -> (Running, BufReader<File>) {
+/// Puts a pipe in the place of the sink's file.
+pub fn make_pipe(follower: &Follower) -> BufReader<File> {
     mkfifo(follower.sink_file(), Mode::S_IRWXU).unwrap();
     // Opening it for both does not wait for a writer.
-    let pipe = File::options().read(true).write(true).open(follower.sink_file()).unwrap();
-    (follower.spawn(), BufReader::new(pipe))
+    BufReader::new(File::options().read(true).write(true).open(follower.sink_file()).unwrap())
+}
+
+/// Starts walpump on a pipe that nobody reads yet.
+fn on_pipe(follower: &Follower) -> (Running, BufReader<File>) {
+    let pipe = make_pipe(follower);
+    (follower.spawn(), pipe)
 }
 
 /// Many transactions, and more WAL than the rings hold.

@@ -4,6 +4,7 @@ mod advice;
 mod check;
 mod config;
 pub mod metrics;
+mod outages;
 mod remedies;
 mod remove;
 mod status;
