@@ -110,7 +110,7 @@ fn pump_and_queue_allocate_nothing_per_record() {
 
     let (mut rows, mut chunk, mut stats) = (Rows(0), Chunk::default(), PumpStats::default());
     let (queue, batches) = Queue::new(&rows);
-    let mark = Mark { cursor: None, serves_from: start, tracker: Tracker::new([]) };
+    let mark = Mark { cursor: None, first_page: start, tracker: Tracker::new([]) };
     let mut pump = Pump::new(cluster, mark, queue);
     let [_, (allocations, records)] = [&wal[..80 << 20], &wal[80 << 20..]].map(|mut input| {
         let before = (ALLOCATIONS.get(), stats.total().records);

@@ -42,8 +42,8 @@ impl Drain<'_> {
         let decoder = self.descriptors.map(|path| self.decoder(path, &input)).transpose()?;
         let (mut deliverer, reorder) = decoder.unzip();
         let out = self.out.map(|out| OutDir::create(out, self.wal_dir, &input)).transpose()?;
-        let (cursor, serves_from) = (input.first_cursor()?, input.start());
-        let start = Mark { cursor, serves_from, tracker: Tracker::new([]) };
+        let (cursor, first_page) = (input.first_cursor()?, input.start());
+        let start = Mark { cursor, first_page, tracker: Tracker::new([]) };
         let (cores, handover) = (Cores::allowed(), &Handover::default());
         // A chunk that the pump has just read itself is still in its core's cache.
         let pump_reads = cores.count() < CORES_FOR_ALL_STAGES && !input.is_compressed();

@@ -207,7 +207,7 @@ fn copy_catalogs(
     let checkpoint = Checkpoint {
         mark: Mark {
             cursor: Some(Cursor { next: backup.start, previous: Lsn::NONE }),
-            serves_from: origin.cluster.segment_size.floor(backup.start),
+            first_page: origin.cluster.segment_size.floor(backup.start),
             tracker: tracker.with_shadow_relations(backup.seed.chosen.relations),
         },
         reached: (backup.timeline, backup.start),

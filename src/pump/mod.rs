@@ -40,22 +40,22 @@ use step::{Routes, Step};
 /// A place to start reading from, with the pump's state there.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
-    /// `None`: at the first record that starts after `serves_from`.
+    /// `None`: at the first record that starts after `first_page`.
     pub cursor: Option<Cursor>,
-    /// A segment start: reading begins no later, and the filtered chunks are whole from there on.
-    pub serves_from: Lsn,
+    /// Reading begins here, or with the cursor's page if that is earlier.
+    pub first_page: Lsn,
     pub tracker: Tracker,
 }
 
 impl Mark {
     /// Where records start to be seen.
     pub fn position(&self) -> Lsn {
-        self.cursor.map_or(self.serves_from, |cursor| cursor.next)
+        self.cursor.map_or(self.first_page, |cursor| cursor.next)
     }
 
     /// Where the intake starts.
     pub fn read_from(&self) -> Lsn {
-        page::floor(self.position()).min(self.serves_from)
+        page::floor(self.position()).min(self.first_page)
     }
 }
 

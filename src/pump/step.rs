@@ -9,6 +9,7 @@ use crate::telemetry::PumpStats;
 use crate::wal::cluster_records::MAIN_FORK;
 use crate::wal::crc::Crc;
 use crate::wal::frame::{Cursor, Records, Rejected, Span};
+use crate::wal::page;
 use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
 use crate::wal::{Fingerprint, Kind, Landmark, Locator, Rmgr, cluster_records};
 
@@ -91,7 +92,7 @@ impl<C: Crc, S: RecordSink> Records for Step<'_, C, S> {
             core.last_mark = cursor.next;
             core.marks.push(Mark {
                 cursor: Some(cursor),
-                serves_from: core.cluster.segment_size.ceil(cursor.next),
+                first_page: page::floor(cursor.next),
                 tracker: core.tracker.clone(),
             });
         }

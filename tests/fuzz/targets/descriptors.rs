@@ -24,7 +24,7 @@ use walpump_fuzz::{build_tables, deliverer, join, scratch, split, start};
 static PUMPED: LazyLock<(Cluster, Lsn, Batch)> = LazyLock::new(|| {
     let Wal { cluster, start, bytes } = Wal::read(VARIETY);
     let (queue, batches) = Queue::new(&Reorder::new(cluster.major, scratch(""), start));
-    let mark = Mark { cursor: None, serves_from: start, tracker: Tracker::new([]) };
+    let mark = Mark { cursor: None, first_page: start, tracker: Tracker::new([]) };
     let (mut pump, mut chunk) = (Pump::new(cluster, mark, queue), Chunk::default());
     let mut rest = &bytes[..];
     while !rest.is_empty() {

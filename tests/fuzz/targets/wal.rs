@@ -156,7 +156,7 @@ fn run(input: &[u8]) {
     let chosen = setup.has_shadow_relation.then_some(WORLD.table);
     let tracker = Tracker::new(chosen.map(|(_, file)| (file, Keep::ShadowRelation)))
         .with_shadow_relations(BTreeSet::from_iter(chosen.map(|(oid, file)| (file.database, oid))));
-    let mark = || Mark { cursor: None, serves_from: from, tracker: tracker.clone() };
+    let mark = || Mark { cursor: None, first_page: from, tracker: tracker.clone() };
     let lean = |bytes| {
         let (feed, _batches) = Feed::new(Arc::default(), from, Some(from));
         pump(Pump::new(cluster, mark(), feed), bytes, 1 << 18, || ())

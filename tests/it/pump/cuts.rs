@@ -69,8 +69,9 @@ fn a_start_at_any_saved_mark_gives_the_same_bytes() {
         for mark in &whole.marks {
             let saved: Mark = postcard::from_bytes(&postcard::to_stdvec(mark).unwrap()).unwrap();
             let (resumed, _) = wal.pump_from(saved, Spy::lean(), repeat(usize::MAX));
-            let served = &resumed.bytes[mark.serves_from - mark.read_from()..];
-            assert!(served == &whole.bytes[mark.serves_from - wal.start..], "{:?}", mark.cursor);
+            let from = wal.cluster.segment_size.ceil(mark.position());
+            let filtered = &resumed.bytes[from - mark.read_from()..];
+            assert!(filtered == &whole.bytes[from - wal.start..], "{:?}", mark.cursor);
             assert!(resumed.tracker == whole.tracker);
         }
     }

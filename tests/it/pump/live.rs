@@ -203,8 +203,9 @@ fn a_record_that_a_crash_abandoned_is_passed_over_and_blanked() {
         }
         for mark in &whole.marks {
             let (resumed, _) = wal.pump_from(mark.clone(), Spy::lean(), std::iter::repeat(1 << 20));
-            let served = &resumed.bytes[mark.serves_from - mark.read_from()..];
-            assert!(served == &whole.bytes[mark.serves_from - wal.start..]);
+            let from = wal.cluster.segment_size.ceil(mark.position());
+            let filtered = &resumed.bytes[from - mark.read_from()..];
+            assert!(filtered == &whole.bytes[from - wal.start..]);
         }
     });
 }

@@ -113,7 +113,7 @@ impl Wal {
     }
 
     pub fn first_mark(&self) -> Mark {
-        Mark { cursor: None, serves_from: self.start, tracker: Tracker::new([]) }
+        Mark { cursor: None, first_page: self.start, tracker: Tracker::new([]) }
     }
 
     pub fn pump<S: RecordSink>(&self, sink: S) -> (Pumped, Pump<S>) {
