@@ -248,10 +248,14 @@ impl DescriptorLog {
 
     /// Says that every boundary up to `lsn` has been decided.
     pub fn advance(&self, lsn: Lsn) {
+        self.advance_quietly(lsn);
+        self.advanced.notify_all();
+    }
+
+    /// Those who wait learn of it with the next [`Self::advance`], or when they next look.
+    pub fn advance_quietly(&self, lsn: Lsn) {
         let mut head = self.head();
         head.covered = head.covered.max(lsn);
-        drop(head);
-        self.advanced.notify_all();
     }
 
     /// Waits until the boundaries up to `lsn` are decided. False: asked to stop first.

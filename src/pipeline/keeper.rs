@@ -73,7 +73,7 @@ impl<'a> Keeper<'a> {
         let standing = match (self.replay.stalled_for() > MENTION_AFTER, self.replay.applied()) {
             (true, Lsn::NONE) => "is not asking for WAL yet",
             (true, _) => "has stopped replaying",
-            _ if self.replay.unanswered_for() > MENTION_AFTER => "has yet to answer a query",
+            _ if self.replay.questions.longest() > MENTION_AFTER => "has yet to answer a query",
             _ => return None,
         };
         let log = self.state.path.join(LOG_FILE);

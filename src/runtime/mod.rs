@@ -11,4 +11,4 @@ pub use open_files::allow_many_files;
 pub use position::Position;
 pub use ring::{Consumer, Occupancy, Producer, ring};
 pub use stage::{Cores, Stop, thread_cpu_time};
-pub use stage_times::{StageTime, StageTimes};
+pub use stage_times::{StageTime, StageTimes, blocked};

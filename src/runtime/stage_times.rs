@@ -14,7 +14,7 @@ thread_local! {
 }
 
 /// Counts the time of a wait for a neighbouring stage.
-pub(super) fn blocked<T>(wait: impl FnOnce() -> T) -> T {
+pub fn blocked<T>(wait: impl FnOnce() -> T) -> T {
     let (started, result) = (Instant::now(), wait());
     BLOCKED.set(BLOCKED.get() + started.elapsed());
     result

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pgwire::PgError;
 use crate::pump::{Boundary, BoundaryKind, Changes};
-use crate::runtime::Stop;
+use crate::runtime::{Stop, blocked};
 use crate::telemetry::Durations;
 use crate::wal::{Limits, Lsn, Oid, Xid};
 
@@ -56,7 +56,7 @@ impl Holds<'_> {
         let reader = Reader { access, wal, stop, sessions: Default::default() };
         let mut holder =
             Holder { holds: self, reader, unreadable: BTreeSet::new(), told_of_wait: false };
-        for notice in notices {
+        while let Ok(notice) = blocked(|| notices.recv()) {
             match notice {
                 Notice::Limits(limits) if self.limits.max(limits) != self.limits => {
                     return Ok(Some(limits));
@@ -69,6 +69,10 @@ impl Holds<'_> {
                     holder.reader.release(marker)?;
                     holder.settle(marker, received >= self.attach_from)?;
                 }
+            }
+            // To wake the decoder at each boundary of a backlog would slow the holds that follow.
+            if notices.is_empty() {
+                self.log.advance(Lsn::NONE);
             }
         }
         Ok(None)
@@ -104,8 +108,9 @@ impl Holder<'_> {
         } else if !entries.is_empty() {
             log.head().append_together(entries)?;
         }
-        log.advance(at);
+        log.advance_quietly(at);
         if has_held {
+            log.advance(at);
             failpoint::reach("hold released");
             self.holds.times.record(started.elapsed());
         }
@@ -232,14 +237,13 @@ impl Holder<'_> {
                 Err(Unread::Refused(error)) if !is_attached => {
                     return Err(cannot_attach(&access.name_of(database), &error));
                 }
-                Err(Unread::Refused(_)) => {
+                Err(Unread::Refused(error)) => {
+                    self.tell_of_wait(&refusal(&error));
                     self.unreadable.insert(database);
                     continue;
                 }
                 Err(Unread::Unanswerable(cause)) => {
-                    if !std::mem::replace(&mut self.told_of_wait, true) {
-                        eprintln!("walpump: waiting to read the catalogs, because {cause}");
-                    }
+                    self.tell_of_wait(&cause);
                     self.unreadable.extend(arrears.iter().map(|&(oid, _)| oid));
                     break;
                 }
@@ -259,8 +263,15 @@ impl Holder<'_> {
                 events.into_iter().map(|event| Entry { at, database, event }).collect(),
             )?;
             head.sync()?;
+            self.told_of_wait = false;
         }
         Ok(())
+    }
+
+    fn tell_of_wait(&mut self, cause: &str) {
+        if !std::mem::replace(&mut self.told_of_wait, true) {
+            eprintln!("walpump: waiting to read the catalogs, because {cause}");
+        }
     }
 }
 

@@ -54,11 +54,12 @@ impl Reader<'_> {
             if parked.at > marker.own {
                 return Err(passed());
             }
-            let read = replay.asking(|| {
-                let capture = self.session(database)?;
+            let question = replay.questions.begin();
+            let read = self.session(database).and_then(|capture| {
                 capture.parked_at = Some(marker.own);
                 read(capture)
             });
+            drop(question);
             let error = match read {
                 Ok(value) => return Ok(value),
                 Err(error) => error,

@@ -1,15 +1,22 @@
 //! How far the shadow may replay, and how far it has. Positions are in the shadow's own WAL.
 
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::wal::Marker;
 use crate::error::{Error, Result};
 use crate::runtime::Stop;
+use crate::telemetry::Waits;
 use crate::wal::Lsn;
 
 /// How soon a wait notices a stop. Progress wakes it at once.
 const POLL: Duration = Duration::from_millis(50);
+/// An empty socket takes this much without blocking.
+const AT_ONCE_BYTES: usize = 16 << 10;
+
+/// Sends WAL to the shadow, or else ends the connection.
+pub(super) type Sending = Arc<dyn Fn(Range<Lsn>) + Send + Sync>;
 
 #[derive(Default)]
 struct State {
@@ -23,8 +30,9 @@ struct State {
     connection: u64,
     /// Since when the shadow has had WAL to replay, and has replayed none.
     stalled_since: Option<Instant>,
-    /// Since when capture has waited for a login or a query.
-    asked_since: Option<Instant>,
+    /// Sent during this connection, or being sent.
+    sent: Lsn,
+    send: Option<Sending>,
 }
 
 /// Shared by capture, which releases WAL, the walsender, and those who ask the shadow anything.
@@ -33,6 +41,8 @@ pub struct Replay {
     state: Mutex<State>,
     released: Condvar,
     applied: Condvar,
+    /// For a login or a query. Nothing is released meanwhile, so replay would not show a stall.
+    pub questions: Waits,
 }
 
 /// Replay stood still at a position, during one connection of the shadow.
@@ -71,18 +81,6 @@ impl Replay {
         self.state().stalled_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    pub fn unanswered_for(&self) -> Duration {
-        self.state().asked_since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
-    /// Times a question. Nothing is released meanwhile, so replay would not show a stall.
-    pub(super) fn asking<T>(&self, ask: impl FnOnce() -> T) -> T {
-        self.state().asked_since = Some(Instant::now());
-        let answer = ask();
-        self.state().asked_since = None;
-        answer
-    }
-
     pub(super) fn expect(&self, walked: Lsn) {
         self.state().expected = walked;
     }
@@ -90,11 +88,20 @@ impl Replay {
     /// Lets the shadow have WAL up to the marker, which must be on disk.
     pub(super) fn release(&self, marker: Marker) {
         let mut state = self.state();
-        if marker.own > state.released.own {
-            state.released = marker;
-            state.note_stall();
-            drop(state);
-            self.released.notify_all();
+        if marker.own <= state.released.own {
+            return;
+        }
+        state.released = marker;
+        state.note_stall();
+        // A hold is quicker by the wake-up of a thread, where sending cannot block.
+        let is_at_once = state.applied == state.sent
+            && (state.sent + 1..state.sent + AT_ONCE_BYTES).contains(&marker.own);
+        match state.send.clone().filter(|_| is_at_once) {
+            Some(send) => send(take_unsent(state)),
+            None => {
+                drop(state);
+                self.released.notify_all();
+            }
         }
     }
 
@@ -127,6 +134,7 @@ impl Replay {
     pub fn disconnect(&self) -> u64 {
         let mut state = self.state();
         (state.applied, state.connection) = (Lsn::NONE, state.connection + 1);
+        state.send = None;
         state.note_stall();
         self.released.notify_all();
         state.connection
@@ -143,10 +151,26 @@ impl Replay {
         }
     }
 
-    /// Waits until there is WAL to send after `sent`. `None`: the connection is over.
-    pub(super) fn wait_released(&self, connection: u64, sent: Lsn) -> Option<Lsn> {
-        let is_idle = |it: &mut State| it.connection == connection && it.released.own <= sent;
-        let state = self.released.wait_while(self.state(), is_idle).expect("no holder panics");
-        (state.connection == connection).then_some(state.released.own)
+    /// Sends what is released after `start`, until the connection is over.
+    pub(super) fn stream(&self, connection: u64, start: Lsn, send: &Sending) {
+        let mut state = self.state();
+        if state.connection == connection {
+            (state.sent, state.send) = (start, Some(Arc::clone(send)));
+        }
+        let is_idle = |it: &mut State| it.connection == connection && it.released.own <= it.sent;
+        loop {
+            state = self.released.wait_while(state, is_idle).expect("no holder panics");
+            if state.connection != connection {
+                return;
+            }
+            send(take_unsent(state));
+            state = self.state();
+        }
     }
+}
+
+/// Whoever takes it must send it.
+fn take_unsent(mut state: MutexGuard<'_, State>) -> Range<Lsn> {
+    let released = state.released.own;
+    std::mem::replace(&mut state.sent, released)..released
 }

@@ -4,6 +4,7 @@
 
 use std::io::{self, BufReader, ErrorKind, Write};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -11,6 +12,7 @@ use std::thread::Builder;
 
 use zerocopy::IntoBytes;
 
+use super::replay::Sending;
 use super::wal::ShadowWal;
 use super::{Owner, Replay, WALSENDER_PORT, socket_path};
 use crate::error::{Context, Error, Result};
@@ -86,7 +88,7 @@ impl Drop for Walsender {
 }
 
 impl Server {
-    fn serve(&self, mut socket: &UnixStream) -> io::Result<()> {
+    fn serve(self: &Arc<Self>, mut socket: &UnixStream) -> io::Result<()> {
         let connection = self.replay.disconnect();
         let (mut input, mut body, mut out) = (BufReader::new(socket), Vec::new(), Vec::new());
         frame::read_untagged(&mut input, MESSAGE_LIMIT_BYTES, &mut body)?;
@@ -100,9 +102,15 @@ impl Server {
             start = self.answer(&String::from_utf8_lossy(&body), &mut out)?;
         }
         socket.write_all(&out)?;
+        let (server, output) = (Arc::clone(self), socket.try_clone()?);
+        let send: Sending = Arc::new(move |wal| {
+            if server.send(&output, wal).is_err() {
+                _ = output.shutdown(Shutdown::Both);
+            }
+        });
         std::thread::scope(|scope| {
             Builder::new().name("walsender".into()).spawn_scoped(scope, || {
-                _ = self.send(socket, connection, start.unwrap_or_default());
+                self.replay.stream(connection, start.unwrap_or_default(), &send);
                 _ = socket.shutdown(Shutdown::Both);
             })?;
             while let Ok(b'd') = frame::read(&mut input, MESSAGE_LIMIT_BYTES, &mut body) {
@@ -136,11 +144,11 @@ impl Server {
         Ok(None)
     }
 
-    fn send(&self, mut socket: &UnixStream, connection: u64, mut sent: Lsn) -> io::Result<()> {
-        let (segments, mut message) = (&self.wal.segments, Vec::new());
-        while let Some(released) = self.replay.wait_released(connection, sent) {
+    fn send(&self, mut socket: &UnixStream, wal: Range<Lsn>) -> io::Result<()> {
+        let (segments, mut message, mut sent) = (&self.wal.segments, Vec::new(), wal.start);
+        while sent < wal.end {
             // A frame that ends inside a record must end with a page, or replay sees a bad CRC.
-            let until = released.min(page::floor(sent + FRAME_BYTES));
+            let until = wal.end.min(page::floor(sent + FRAME_BYTES));
             let until = until.min(segments.cluster.segment_size.ceil(sent + 1));
             let header = WalData::new(sent, until);
             message.clear();

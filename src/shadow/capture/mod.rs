@@ -23,8 +23,8 @@ use crate::wal::{Lsn, Major, Oid, Xid};
 const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = force_generic_plan;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
     SET enable_memoize = off; SET lock_timeout = '1s'";
-const SET_WRITERS: &str = "SELECT set_config('walpump.xids', $1, true)";
-const REPLAYED: &str = "SELECT pg_last_wal_replay_lsn()";
+/// Gives replay's position and names the writers. One statement makes a hold shorter than two.
+const PREAMBLE: &str = "SELECT pg_last_wal_replay_lsn(), set_config('walpump.xids', $1, true)";
 const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
 /// A TOAST table or an index can change by itself, and no invalidation then names its table.
 const OWNERS: &str = "SELECT refobjid FROM pg_depend
@@ -49,7 +49,7 @@ pub struct Capture {
     charset: Option<Arc<Charset>>,
     database: Option<Database>,
     builtins: BTreeMap<ObjectId, Object>,
-    /// Where replay must stand. A read fails if it finds it elsewhere.
+    /// Where replay must stand. The next read checks that once: replay has no WAL to go further.
     pub parked_at: Option<Lsn>,
 }
 
@@ -243,20 +243,23 @@ impl Capture {
         let needed = statements.iter().filter(|(_, oids)| !oids.is_empty());
         let arrays: Vec<_> =
             needed.map(|&(sql, oids)| (sql, format!("{{{}}}", join(oids)))).collect();
-        let setting = (!writers.is_empty()).then_some((SET_WRITERS, [writers]));
-        let bound: Vec<_> =
-            setting.into_iter().chain(arrays.iter().map(|(sql, oids)| (*sql, [&**oids]))).collect();
-        let queries = bound.iter().map(|(sql, values)| (*sql, &values[..]));
-        let queries: Vec<_> = queries.chain(self.parked_at.map(|_| (REPLAYED, &[][..]))).collect();
-        let mut results = self.connection.pipeline(&queries)?;
-        if let Some(expected) = self.parked_at {
-            let found: Lsn = only(results.pop().unwrap_or_default())?.get(0)?;
+        let parked_at = self.parked_at.take();
+        let preamble =
+            (parked_at.is_some() || !writers.is_empty()).then_some((PREAMBLE, [writers]));
+        let bound: Vec<_> = preamble
+            .into_iter()
+            .chain(arrays.iter().map(|(sql, oids)| (*sql, [&**oids])))
+            .collect();
+        let queries: Vec<_> = bound.iter().map(|(sql, values)| (*sql, &values[..])).collect();
+        let mut results = self.connection.pipeline(&queries)?.into_iter();
+        let position = preamble.and_then(|_| results.next());
+        if let Some(expected) = parked_at {
+            let found: Lsn = only(position.unwrap_or_default())?.get(0)?;
             if found != expected {
                 let moved = format!("replay stands at {found}, and not at {expected}");
                 return Err(std::io::Error::other(moved).into());
             }
         }
-        let mut results = results.into_iter().skip(setting.iter().len());
         Ok(statements.map(|(_, oids)| match oids.is_empty() {
             true => Vec::new(),
             false => results.next().unwrap_or_default(),
