@@ -32,6 +32,7 @@ struct State {
     stalled_since: Option<Instant>,
     /// Sent during this connection, or being sent.
     sent: Lsn,
+    /// `None` while the walsender is itself sending.
     send: Option<Sending>,
 }
 
@@ -155,16 +156,17 @@ impl Replay {
     pub(super) fn stream(&self, connection: u64, start: Lsn, send: &Sending) {
         let mut state = self.state();
         if state.connection == connection {
-            (state.sent, state.send) = (start, Some(Arc::clone(send)));
+            state.sent = start;
         }
         let is_idle = |it: &mut State| it.connection == connection && it.released.own <= it.sent;
-        loop {
+        while state.connection == connection {
+            state.send = Some(Arc::clone(send));
             state = self.released.wait_while(state, is_idle).expect("no holder panics");
-            if state.connection != connection {
-                return;
+            if state.connection == connection {
+                state.send = None;
+                send(take_unsent(state));
+                state = self.state();
             }
-            send(take_unsent(state));
-            state = self.state();
         }
     }
 }

@@ -54,6 +54,19 @@ impl WalWriter {
         Span { start, end: self.end() }
     }
 
+    /// Fills a new segment up to `start` as if with the rest of a record, so that one can begin there.
+    pub fn begin_at(&mut self, start: Lsn) {
+        let (cluster, first) = (self.cluster, self.end());
+        let pages = (first.0..start.0).step_by(PAGE_BYTES).map(Lsn);
+        let rooms = pages.map(|page| start.min(page + PAGE_BYTES) - cluster.record_start(page));
+        let mut remaining = rooms.clone().sum();
+        for room in rooms {
+            self.begin_page(remaining);
+            self.zero_until(self.end() + room);
+            remaining -= room;
+        }
+    }
+
     /// Appends one NOOP on the way to `target`. False: WAL is there already.
     ///
     /// The gap must be one that whole records once filled, so that the last NOOP fits exactly.

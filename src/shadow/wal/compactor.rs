@@ -42,8 +42,13 @@ impl Compactor {
     pub fn open(state_dir: &Path, origin: &Origin) -> Result<Self> {
         let Resumed { wal, cursor, source, fingerprint, is_adopted } = resume(state_dir, origin)?;
         let (fold, gist, empty_files, last_checkpoint, removed_before) = Default::default();
+        let mut writer = WalWriter::new(origin.cluster, wal.segments.timeline, cursor);
+        if source < wal.closed_up_from {
+            // Recovery begins there, and before version 17 no kept record need start there.
+            writer.begin_at(source);
+        }
         Ok(Self {
-            writer: WalWriter::new(origin.cluster, wal.segments.timeline, cursor),
+            writer,
             wal: Arc::new(wal),
             fold,
             gist,
