@@ -249,10 +249,14 @@ impl DescriptorLog {
     /// Says that every boundary up to `lsn` has been decided.
     pub fn advance(&self, lsn: Lsn) {
         self.advance_quietly(lsn);
+        self.wake_readers();
+    }
+
+    pub fn wake_readers(&self) {
         self.advanced.notify_all();
     }
 
-    /// Those who wait learn of it with the next [`Self::advance`], or when they next look.
+    /// Those who wait learn of it once they are woken, or when they next look.
     pub fn advance_quietly(&self, lsn: Lsn) {
         let mut head = self.head();
         head.covered = head.covered.max(lsn);

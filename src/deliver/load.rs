@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::RecvTimeoutError;
 
 use super::emit::Output;
-use super::loader::{Loader, News};
+use super::loader::{Loader, News, POLL};
 use super::select_list::{is_same, select_list};
 use super::tables::{Owed, Tables};
 use crate::decode::{Table, TableId};
@@ -26,7 +26,6 @@ use crate::wal::{Lsn, Oid, Xid};
 
 const REST_PER_LOAD_TIME: u32 = 2;
 const LONGEST_REST: Duration = Duration::from_secs(600);
-const POLL: Duration = Duration::from_millis(50);
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 

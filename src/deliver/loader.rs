@@ -18,7 +18,7 @@ const QUEUED_COPIES: usize = 16;
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 /// DDL that is seen in the lock queue twice in a row is let through.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(50);
+pub(super) const POLL: Duration = Duration::from_millis(50);
 
 pub(super) enum News {
     Snapshot(Snapshot, Vec<SourceTable>),

@@ -72,7 +72,7 @@ impl Holds<'_> {
             }
             // To wake the decoder at each boundary of a backlog would slow the holds that follow.
             if notices.is_empty() {
-                self.log.advance(Lsn::NONE);
+                self.log.wake_readers();
             }
         }
         Ok(None)
@@ -110,7 +110,7 @@ impl Holder<'_> {
         }
         log.advance_quietly(at);
         if has_held {
-            log.advance(at);
+            log.wake_readers();
             failpoint::reach("hold released");
             self.holds.times.record(started.elapsed());
         }

@@ -23,7 +23,7 @@ use crate::wal::{Lsn, Major, Oid, Xid};
 const SETTINGS: &str = "SET statement_timeout = '60s'; SET plan_cache_mode = force_generic_plan;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_indexonlyscan = off;
     SET enable_memoize = off; SET lock_timeout = '1s'";
-/// Gives replay's position and names the writers. One statement makes a hold shorter than two.
+/// Gives replay's position and names the writers.
 const PREAMBLE: &str = "SELECT pg_last_wal_replay_lsn(), set_config('walpump.xids', $1, true)";
 const SCHEMAS: &str = "SELECT oid, nspname FROM pg_namespace WHERE oid = ANY ($1)";
 /// A TOAST table or an index can change by itself, and no invalidation then names its table.
