@@ -28,7 +28,7 @@ pub struct Args {
 }
 
 fn warn(warning: impl std::fmt::Display) {
-    eprintln!("walpump: warning: {warning}");
+    tracing::warn!("{warning}");
 }
 
 impl Args {

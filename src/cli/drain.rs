@@ -2,14 +2,13 @@
 
 use std::path::PathBuf;
 
-use indicatif::{ProgressBar, ProgressStyle};
-
 use super::destination;
 use super::report::ReportArgs;
 use super::tables::TableArgs;
 use crate::error::{Error, Result};
 use crate::pipeline::SinkName;
 use crate::pipeline::drain::Drain;
+use crate::telemetry::log;
 
 /// Pump a directory of WAL segments, with no server
 ///
@@ -42,10 +41,9 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
-        let style =
-            ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-        let bar = ProgressBar::no_length().with_style(style.expect("a valid template"));
+    pub fn run(mut self) -> Result<()> {
+        self.report.wants_table = true;
+        let bar = log::progress_bar("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
         let progress = |read, expected| {
             bar.set_length(expected);
             bar.set_position(read);

@@ -5,6 +5,7 @@ mod config;
 mod destination;
 mod drain;
 mod follow;
+mod log;
 mod manual;
 mod percentiles;
 mod reload;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use signal_hook::consts::SIGXFSZ;
 
+use self::log::LogArgs;
 use crate::error::{Context, Error, Result};
 
 /// Change capture from PostgreSQL's physical WAL.
@@ -60,7 +62,9 @@ pub fn main() -> ExitCode {
     // With a handler, a write past `ulimit -f` fails like one to a full disk.
     signal_hook::flag::register(SIGXFSZ, Arc::default()).expect("this signal can be caught");
     crate::runtime::allow_many_files();
-    let result = parse().and_then(|command| match command {
+    let (command, log) = parse();
+    log::init(log);
+    let result = command.and_then(|command| match command {
         Command::Check(args) => args.run(),
         Command::Status(args) => args.run(),
         Command::Remove(args) => args.run(),
@@ -76,24 +80,37 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is_closed_pipe() => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("walpump: error: {error}");
+            tracing::error!("{error}");
             ExitCode::from(error.class() as u8)
         }
     }
 }
 
-fn parse() -> Result<Command> {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    let mut matches = match_words(&words)?;
-    if let Some((name @ ("run" | "check"), given)) = matches.subcommand()
+/// If the configuration file is refused, the flags still say how to log that.
+fn parse() -> (Result<Command>, Option<LogArgs>) {
+    let words: Vec<_> = std::env::args_os().collect();
+    let given = match match_words(&words) {
+        Ok(given) => given,
+        Err(error) => return (Err(error), None),
+    };
+    let matches = with_config(words, &given);
+    let log = match matches.as_ref().unwrap_or(&given).subcommand() {
+        Some(("run" | "drain", flags)) => LogArgs::from_arg_matches(flags).ok(),
+        _ => None,
+    };
+    let cli = matches.map(|it| Cli::from_arg_matches(&it).unwrap_or_else(|error| error.exit()));
+    (cli.map(|cli| cli.command), log)
+}
+
+fn with_config(mut words: Vec<OsString>, given: &ArgMatches) -> Result<ArgMatches> {
+    if let Some((name @ ("run" | "check"), given)) = given.subcommand()
         && let Some(file) = given.get_one::<PathBuf>("config")
     {
         let walpump = Cli::command();
         let command = walpump.find_subcommand(name).expect("it has just been matched");
         words.splice(2..2, config::flags(file, command, given)?);
-        matches = match_words(&words)?;
     }
-    Ok(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command)
+    match_words(&words)
 }
 
 /// clap quotes the word that it cannot place, which may be a stray part of a connection string.

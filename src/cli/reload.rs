@@ -51,8 +51,8 @@ impl Args {
         for table in [&tables[0]].into_iter().chain(dropped) {
             request_reload(&self.named.state, id(table))?;
         }
-        eprintln!(
-            "walpump: {} will be loaded again. `walpump status` shows how far that is",
+        tracing::info!(
+            "{} will be loaded again. `walpump status` shows how far that is",
             self.named.table
         );
         Ok(())

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::pipeline::remove::Removal;
+use crate::telemetry::log;
 
 /// Drop the replication slot and remove the state, after confirmation
 ///
@@ -34,11 +35,11 @@ impl Args {
         let removal = Removal::plan(&self.state)?;
         if !self.yes {
             let slot = removal.slot.as_ref().map(|slot| format!(" and drop slot {slot}"));
-            eprint!(
+            log::to_stderr(&format!(
                 "Remove the state in {}{}? The stream cannot be resumed afterwards. [y/N] ",
                 self.state.display(),
                 slot.unwrap_or_default()
-            );
+            ));
             let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
             if !["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes)) {
                 return Err(Error::usage("nothing was removed. Answer yes, or give --yes"));

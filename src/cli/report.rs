@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,11 +11,13 @@ use std::time::{Duration, Instant};
 use indicatif::HumanCount;
 use serde::Serialize;
 
+use super::log::LogArgs;
 use super::{destination, percentiles};
 use crate::error::{Context, Result};
 use crate::pipeline::Observed;
 use crate::pump::SkipLedger;
 use crate::runtime::StageTime;
+use crate::telemetry::log;
 use crate::wal::Xid;
 
 const SKIPS_SHOWN: usize = 15;
@@ -37,6 +40,11 @@ pub struct ReportArgs {
     /// Threads that encode JSON lines. By default, the cores beyond the first four, up to eight
     #[arg(long, value_name = "COUNT", value_parser = clap::builder::RangedU64ValueParser::<usize>::from(1..=64))]
     pub encoders: Option<usize>,
+    #[command(flatten)]
+    log: LogArgs,
+    /// Print the table even if stderr is not a terminal and no flag asks for statistics.
+    #[arg(skip)]
+    pub wants_table: bool,
 }
 
 impl ReportArgs {
@@ -56,8 +64,11 @@ impl ReportArgs {
             .try_for_each(|(flag, file)| destination::require_writable(flag, file, made))
             .and_then(|()| job(&observed));
         let report = Report::of(&observed, started.elapsed().as_secs_f64());
-        if result.is_ok() {
-            eprint!("{report}");
+        let is_asked_for = self.wants_table
+            || self.skip_attribution
+            || files.iter().any(|(_, file)| file.is_some());
+        if result.is_ok() && !self.log.is_json() && (is_asked_for || io::stderr().is_terminal()) {
+            log::to_stderr(&report.to_string());
         }
         result.and(self.write(&report, &observed))
     }

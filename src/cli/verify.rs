@@ -68,7 +68,7 @@ impl Args {
         }
         match (differing, open, findings.len()) {
             (0, 0, all) => {
-                eprintln!("walpump: the sink equals the source. Tables compared: {all}");
+                tracing::info!("the sink equals the source. Tables compared: {all}");
                 Ok(())
             }
             (0, _, all) => Err(Error::retry(format!(

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish};
 
 use super::{Owner, locales, take_over};
 use crate::error::{Context, Error, Result};
@@ -14,6 +14,7 @@ use crate::source::backup::{Archive, BaseBackup};
 use crate::source::checks;
 use crate::source::chosen::Choice;
 use crate::source::seed::{self, Seed};
+use crate::telemetry::log;
 use crate::wal::{Locator, Lsn, Oid, Timeline};
 
 /// The directories that a server expects to find, if only empty.
@@ -101,9 +102,10 @@ pub fn database_homes(dir: &Path) -> Result<Vec<(Oid, Oid)>> {
 }
 
 fn progress_bar(total_bytes: u64) -> ProgressBar {
-    let template = "walpump: base backup {wide_bar} {bytes}/{total_bytes}, {eta} left";
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    ProgressBar::new(total_bytes).with_style(style).with_finish(ProgressFinish::AndClear)
+    let bar =
+        log::progress_bar("walpump: base backup {wide_bar} {bytes}/{total_bytes}, {eta} left");
+    bar.set_length(total_bytes);
+    bar.with_finish(ProgressFinish::AndClear)
 }
 
 /// Where the archives of a backup are unpacked.

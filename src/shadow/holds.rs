@@ -270,7 +270,7 @@ impl Holder<'_> {
 
     fn tell_of_wait(&mut self, cause: &str) {
         if !std::mem::replace(&mut self.told_of_wait, true) {
-            eprintln!("walpump: waiting to read the catalogs, because {cause}");
+            tracing::info!("waiting to read the catalogs, because {cause}");
         }
     }
 }

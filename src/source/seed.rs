@@ -61,8 +61,8 @@ pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> boo
         }
     }
     if !unread.is_empty() {
-        eprintln!(
-            "walpump: cannot look into these databases, so do not follow them or copies of them \
+        tracing::warn!(
+            "cannot look into these databases, so do not follow them or copies of them \
              without letting role {} in and starting afresh: {}",
             source.user(),
             unread.join(", ")
@@ -94,8 +94,8 @@ pub(super) fn wait_out(
         return Ok(());
     }
     let names: Vec<_> = awaited.iter().map(|(_, name)| name.as_str()).collect();
-    eprintln!(
-        "walpump: waiting for transactions that {who} on the source to end: {}",
+    tracing::info!(
+        "waiting for transactions that {who} on the source to end: {}",
         names.join(", ")
     );
     while writers()?.iter().any(|(id, _)| awaited.iter().any(|(awaited, _)| awaited == id)) {

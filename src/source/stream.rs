@@ -172,7 +172,7 @@ impl<'a> Stream<'a> {
         match &failure {
             None => self.positions.slot.advance(to),
             Some(_) if failure == self.slot_failure => {}
-            Some(error) => eprintln!("walpump: {error}. Trying again until it works"),
+            Some(error) => tracing::warn!("{error}. Trying again until it works"),
         }
         (self.slot_moved, self.slot_failure) = (Some(Instant::now()), failure);
     }

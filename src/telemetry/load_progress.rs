@@ -3,10 +3,10 @@
 use std::fmt::Display;
 use std::sync::Mutex;
 
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{HumanCount, ProgressBar};
 use serde::{Deserialize, Serialize};
 
-use super::Waits;
+use super::{Waits, log};
 use crate::wal::page::PAGE_BYTES;
 
 /// Counts are since this process started.
@@ -57,10 +57,8 @@ impl LoadProgress {
         let (load, bar) = &mut *self.state.lock().expect("no holder panics");
         change(load);
         if let Some(table) = &load.table {
-            let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}");
-            let bar = bar.get_or_insert_with(|| {
-                ProgressBar::no_length().with_style(style.expect("a valid template"))
-            });
+            let bar = bar
+                .get_or_insert_with(|| log::progress_bar("{msg} {wide_bar} {bytes}/{total_bytes}"));
             bar.set_length(load.bytes);
             bar.set_position(load.bytes_done);
             bar.set_message(format!("loading {table} (tables left: {})", load.tables_left));
@@ -80,8 +78,8 @@ impl LoadProgress {
         let (load, _) = &mut *self.state.lock().expect("no holder panics");
         (load.tables_done, load.tables_left) = (load.tables_done + tables, left);
         if left == 0 {
-            eprintln!(
-                "walpump: load done: tables {}, rows {}",
+            tracing::info!(
+                "load done: tables {}, rows {}",
                 load.tables_done,
                 HumanCount(load.rows)
             );

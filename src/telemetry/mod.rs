@@ -1,7 +1,8 @@
-//! Counters, histograms and open waits. Stages write them; reports and metrics read them.
+//! The log, counters, histograms and open waits. Stages write them; reports and metrics read them.
 
 mod durations;
 mod load_progress;
+pub mod log;
 mod pump_stats;
 mod row_skips;
 mod waits;

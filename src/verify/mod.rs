@@ -192,8 +192,8 @@ impl<'a> Verify<'a> {
                 return Ok((checkpoint, has_passed));
             }
             if since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
-                eprintln!(
-                    "walpump: waiting for the sink to reach {position}. `walpump status` shows \
+                tracing::info!(
+                    "waiting for the sink to reach {position}. `walpump status` shows \
                      what walpump is doing"
                 );
             }

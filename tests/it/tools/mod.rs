@@ -3,6 +3,7 @@
 mod advice;
 mod check;
 mod config;
+mod log;
 pub mod metrics;
 mod outages;
 mod remedies;
