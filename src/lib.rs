@@ -10,6 +10,7 @@ pub mod wal;
 
 pub mod pgwire;
 pub mod runtime;
+pub mod savepoint;
 pub mod telemetry;
 
 pub mod advice;

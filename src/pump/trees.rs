@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Boundary, BoundaryKind, Changes, Keep};
+use crate::savepoint;
 use crate::stored::since;
 use crate::wal::xact::{Invalidated, Invalidations, Outcome};
 use crate::wal::{Lsn, Major, Oid, Xid};
@@ -249,15 +250,15 @@ impl Trees {
         (top, self.unwind(top, abort.xid, end))
     }
 
-    /// Subtransactions get rising xids, so the aborted subtree is every xid from `xid` on.
+    /// Takes back what `xid` and its subtransactions did. The next boundary names it all again.
     fn unwind(&mut self, top: Xid, xid: Xid, at: Lsn) -> Option<Boundary> {
         let tree = self.trees.get_mut(&top)?;
         let mut dropped = false;
-        while let Some((_, changes)) = tree.named.pop_if(|(row, _)| !row.precedes(xid)) {
+        for (_, changes) in savepoint::roll_back(&mut tree.named, xid, |&(row, _)| row) {
             tree.fresh.merge(&changes);
             dropped = true;
         }
-        tree.writers.truncate(tree.writers.partition_point(|writer| writer.precedes(xid)));
+        savepoint::roll_back(&mut tree.writers, xid, |&writer| writer);
         let kind = BoundaryKind::Abort { xid };
         let boundary = dropped.then(|| tree.boundary(kind, top, at, Changes::default()));
         if xid == top {

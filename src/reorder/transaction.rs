@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use super::Partial;
 use crate::error::{Context, Result};
 use crate::pump::{Batch, Boundary, BoundaryKind, Record};
+use crate::savepoint;
 use crate::wal::frame::Span;
 use crate::wal::xact::Outcome;
 use crate::wal::{Kind, Locator, Lsn, Oid, Xid};
@@ -59,7 +60,7 @@ pub struct Transaction {
     memory: Vec<u8>,
     /// Places in the current batch.
     pub(super) waiting: Vec<usize>,
-    /// Where each subtransaction's records begin. Xids rise, so a subtree is always a tail.
+    /// Where each subtransaction's records begin, in bytes.
     savepoints: Vec<(Xid, usize)>,
     /// Its command boundaries outside aborted subtransactions, then its commit boundary.
     pub boundaries: Vec<Arc<Boundary>>,
@@ -123,14 +124,17 @@ impl Transaction {
             }
             _ => return self.boundaries.push(Arc::clone(boundary)),
         };
-        let is_aborted = |boundary: &mut Arc<Boundary>| matches!(boundary.kind, BoundaryKind::Command { xid, .. } if !xid.precedes(aborted));
-        while self.boundaries.pop_if(is_aborted).is_some() {}
+        savepoint::roll_back(&mut self.boundaries, aborted, |boundary| match boundary.kind {
+            BoundaryKind::Command { xid, .. } => xid,
+            _ => boundary.top,
+        });
     }
 
     /// Drops the records of `xid` and its subtransactions. Returns the memory that they took.
     pub(super) fn roll_back(&mut self, xid: Xid) -> usize {
         let before = self.memory.len();
-        while let Some((_, offset)) = self.savepoints.pop_if(|(newest, _)| !newest.precedes(xid)) {
+        if let Some((_, offset)) = savepoint::roll_back(&mut self.savepoints, xid, |it| it.0).next()
+        {
             self.memory.truncate(offset.saturating_sub(self.file_bytes));
             self.file_bytes = self.file_bytes.min(offset);
         }
