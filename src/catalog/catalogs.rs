@@ -88,7 +88,7 @@ impl Catalogs {
         let database = entry.database;
         let Some(followed) = self.databases.get_mut(&database) else { return };
         match entry.event {
-            Event::Covered | Event::OpenAtSegment { .. } => {}
+            Event::Covered | Event::OpenAtSegment { .. } | Event::Origins(_) => {}
             Event::Attach { objects, .. } => self.commit(database, objects),
             Event::Start { from } => followed.start = Some(from),
             Event::Command { top, xid, own, reached } => {
@@ -202,7 +202,9 @@ impl Catalogs {
         let mut created = view.suspect(&boundary.changes, |_| true, &mut wanted);
         match &boundary.kind {
             BoundaryKind::DatabaseMoved => return Need::Everything,
-            BoundaryKind::Abort { .. } | BoundaryKind::DatabaseDropped { .. } => {
+            BoundaryKind::Abort { .. }
+            | BoundaryKind::DatabaseDropped { .. }
+            | BoundaryKind::OriginsChanged => {
                 return Need::Nothing;
             }
             BoundaryKind::Command { .. } if began_unseen => return Need::Nothing,

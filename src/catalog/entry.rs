@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Database};
+use super::{Change, Database, OriginReading};
 use crate::wal::{Lsn, Oid, Xid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +70,8 @@ pub enum Event {
         start: Lsn,
         xids: Vec<Xid>,
     },
+    /// The cluster's replication origins. It belongs to no database either.
+    Origins(OriginReading),
 }
 
 /// What is unknown from an uncaptured commit until the next capture of everything.

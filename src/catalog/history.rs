@@ -147,6 +147,7 @@ impl Teller<'_> {
             }
             Event::Covered
             | Event::OpenAtSegment { .. }
+            | Event::Origins(_)
             | Event::Start { .. }
             | Event::Moved(_)
             | Event::Dropped

@@ -12,6 +12,7 @@ mod hierarchy;
 pub mod history;
 mod log;
 mod objects;
+mod origins;
 
 pub use catalogs::{Catalogs, Followed, Need, Wanted};
 pub use charset::Charset;
@@ -23,3 +24,4 @@ pub use objects::{
     Change, Column, Identity, Missing, Object, ObjectId, OutputFunction, Relation, RelationKind,
     Storage, Type, TypeForm,
 };
+pub use origins::{OriginHistory, OriginName, OriginReading, ReplicationOrigin};

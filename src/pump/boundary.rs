@@ -1,4 +1,4 @@
-//! Candidate boundaries: places in WAL where a descriptor may have changed.
+//! Candidate boundaries: places in WAL where a descriptor or an origin's name may have changed.
 
 use std::collections::BTreeSet;
 
@@ -61,6 +61,8 @@ pub enum BoundaryKind {
     DatabaseMoved,
     /// Its directories in these tablespaces are removed: by a drop, or after a move.
     DatabaseDropped { tablespaces: Vec<Oid> },
+    /// The commit that creates or drops a replication origin. It belongs to no database.
+    OriginsChanged,
 }
 
 impl BoundaryKind {

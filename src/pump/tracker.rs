@@ -46,6 +46,12 @@ fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
     }
 }
 
+#[inline(never)]
+fn origins_changed(cluster: &Cluster, messages: Invalidations<'_>, end: Lsn) -> Option<Boundary> {
+    let boundary = || Boundary::of_database(BoundaryKind::OriginsChanged, Oid::NONE, end);
+    messages.include_origins(cluster.major).then(boundary)
+}
+
 impl Tracker {
     pub fn new(kept: impl IntoIterator<Item = (Locator, Keep)>) -> Self {
         let files = kept.into_iter().collect::<std::collections::BTreeMap<_, _>>().into();
@@ -114,6 +120,9 @@ impl Tracker {
                     self.raise_moves(end, sink);
                 } else {
                     raise(boundary, sink);
+                }
+                if !commit.invalidations.is_empty() {
+                    raise(origins_changed(cluster, commit.invalidations, end), sink);
                 }
             }
             _ if record.head.locator.file.is_some() => {}

@@ -48,6 +48,19 @@ id! {
     /// The identifier that `initdb` gives a cluster.
     SystemId(u64)
 }
+id! {
+    /// A replication origin, or zero for what was written locally.
+    #[derive(PartialOrd, Ord)]
+    OriginId(u16)
+}
+
+impl OriginId {
+    pub const NONE: Self = Self(0);
+
+    pub fn is_some(self) -> bool {
+        self != Self::NONE
+    }
+}
 
 impl Xid {
     pub const NONE: Self = Self(0);

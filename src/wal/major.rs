@@ -12,12 +12,13 @@ pub enum Major {
     V18,
 }
 
-/// Ids of catalog caches. All but `statistics` are keyed by an object's OID.
+/// Ids of catalog caches. All but `origins` and `statistics` are keyed by an object's OID.
 pub struct Caches {
     pub indexes: i8,
     pub labels: i8,
     pub schemas: i8,
     pub partition_keys: i8,
+    pub origins: i8,
     pub statistics: i8,
     pub types: i8,
 }
@@ -58,6 +59,7 @@ impl Major {
                 labels: 23,
                 schemas: 36,
                 partition_keys: 43,
+                origins: 56,
                 statistics: 63,
                 types: 80,
             },
@@ -66,6 +68,7 @@ impl Major {
                 labels: 23,
                 schemas: 38,
                 partition_keys: 45,
+                origins: 58,
                 statistics: 65,
                 types: 82,
             },

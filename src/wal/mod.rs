@@ -12,6 +12,7 @@ pub mod level;
 mod limits;
 mod lsn;
 mod major;
+mod message;
 pub mod name_hash;
 pub mod noop;
 pub mod page;
@@ -22,8 +23,9 @@ pub mod xact;
 
 pub use fingerprint::{Fingerprint, Landmark};
 pub use history::History;
-pub use ids::{Locator, Oid, SystemId, Timeline, Xid};
+pub use ids::{Locator, Oid, OriginId, SystemId, Timeline, Xid};
 pub use limits::Limits;
 pub use lsn::{Lsn, SegmentName, SegmentSize};
 pub use major::Major;
+pub use message::LogicalMessage;
 pub use rmgr::{Kind, Rmgr};

@@ -5,7 +5,7 @@ use std::fmt;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::page::PAGE_BYTES;
-use super::{Kind, Locator, Lsn, Rmgr, Xid};
+use super::{Kind, Locator, Lsn, OriginId, Rmgr, Xid};
 
 pub const HEADER_BYTES: usize = 24;
 /// PostgreSQL cannot read back a record larger than its largest allocation.
@@ -185,7 +185,7 @@ impl Block {
 pub struct Layout {
     /// Set on a subtransaction's first record.
     pub top_xid: Xid,
-    pub origin: u16,
+    pub origin: OriginId,
     pub main_bytes: u32,
     /// Where the payloads start in the record.
     payloads: u32,

@@ -141,6 +141,8 @@ impl Kind {
 
     pub const GIST_SPLIT: Self = Self::new(Rmgr::GIST, 0x30);
 
+    pub const MESSAGE: Self = Self::new(Rmgr::MESSAGE, 0x00);
+
     /// The number of distinct values of [`Kind::index`].
     pub const COUNT: usize = 256 * 16;
 

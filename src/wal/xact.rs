@@ -142,6 +142,11 @@ impl<'a> Invalidations<'a> {
         items::<Message>(self.0).any(|message| message.cache == major.caches().statistics)
     }
 
+    /// Whether they name a row of `pg_replication_origin`.
+    pub fn include_origins(&self, major: Major) -> bool {
+        items::<Message>(self.0).any(|message| message.cache == major.caches().origins)
+    }
+
     /// Whether they name a catalog row that is cached under this hash.
     pub fn include_hash(&self, hash: u32) -> bool {
         items::<Message>(self.0).any(|message| message.cache >= 0 && message.key == hash)

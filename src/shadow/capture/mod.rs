@@ -12,7 +12,8 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use crate::catalog::{
-    Catalog, Change, Charset, Database, Object, ObjectId, RelationKind, Storage, Wanted,
+    Catalog, Change, Charset, Database, Object, ObjectId, RelationKind, ReplicationOrigin, Storage,
+    Wanted,
 };
 use crate::pgwire::{Connection, PgError, Row};
 use crate::shadow::Module;
@@ -36,6 +37,7 @@ const OWNERS: &str = "SELECT refobjid FROM pg_depend
 const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding(),
     current_setting('server_version_num')::int / 10000
     FROM pg_database WHERE datname = current_database()";
+const ORIGINS: &str = "SELECT roident, roname, xmin FROM pg_replication_origin ORDER BY roident";
 
 const PG_CATALOG: Oid = Oid(11);
 /// Types below this are compiled into the server.
@@ -97,8 +99,7 @@ impl Capture {
             None => Arc::new(encoding::charset(&mut self.connection, &row.get::<String>(3)?)?),
         };
         self.charset = Some(charset.clone());
-        // The name is in the encoding of whichever database it was created from.
-        let name = row.get(1).unwrap_or_else(|_| name(&row, 1, &charset));
+        let name = shared_name(&row, 1, &charset);
         let major = Major::from_number(row.get(4)?);
         let major =
             major.ok_or_else(|| PgError::Protocol("the shadow's version is unknown".into()))?;
@@ -112,6 +113,18 @@ impl Capture {
             has_current_descriptors: true,
         };
         Ok(self.database.insert(database).clone())
+    }
+
+    /// The cluster's committed replication origins, in the order of their ids.
+    pub fn origins(&mut self) -> Result<Vec<ReplicationOrigin>, PgError> {
+        let charset = self.database.clone().map_or_else(|| self.database(), Ok)?.charset;
+        // With no statements, this only checks where replay stands.
+        self.select([], "")?;
+        let origin = |row: &Row| {
+            let name = shared_name(row, 1, &charset).into();
+            Ok(ReplicationOrigin { id: row.get(0)?, name, created_by: row.get(2)? })
+        };
+        self.connection.query(ORIGINS, &[])?.iter().map(origin).collect()
     }
 
     /// Above every xid that the shadow has replayed.
@@ -294,6 +307,11 @@ fn only(mut rows: Vec<Row>) -> Result<Row, PgError> {
 
 fn name(row: &Row, column: usize, charset: &Charset) -> String {
     charset.to_utf8_lossy(row.bytes(column).unwrap_or_default()).into_owned()
+}
+
+/// A name in a shared catalog is in the encoding of whichever database it was created from.
+fn shared_name(row: &Row, column: usize, charset: &Charset) -> String {
+    row.get(column).unwrap_or_else(|_| name(row, column, charset))
 }
 
 fn bytea(row: &Row, column: usize) -> Result<Vec<u8>, PgError> {

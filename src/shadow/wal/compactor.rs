@@ -27,6 +27,7 @@ pub struct Compactor {
     taken: Lsn,
     /// Of all that has been handed on. Each stop stores it.
     pub fingerprint: Fingerprint,
+    /// The WAL so far is the shadow's own copy, which may hold statistics.
     is_adopted: bool,
     /// The files to make empty before the first marker.
     empty_files: Vec<(Locator, Keep)>,
@@ -40,7 +41,8 @@ pub struct Compactor {
 impl Compactor {
     /// A shadow that has had no marker yet is stopped, if it is running.
     pub fn open(state_dir: &Path, origin: &Origin) -> Result<Self> {
-        let Resumed { wal, cursor, source, fingerprint, is_adopted } = resume(state_dir, origin)?;
+        let Resumed { wal, cursor, source, fingerprint } = resume(state_dir, origin)?;
+        let is_adopted = wal.adopted_at.is_some();
         let (fold, gist, empty_files, last_checkpoint, removed_before) = Default::default();
         let mut writer = WalWriter::new(origin.cluster, wal.segments.timeline, cursor);
         if source < wal.closed_up_from {

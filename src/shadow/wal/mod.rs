@@ -30,6 +30,8 @@ pub struct ShadowWal {
     markers: Mutex<Markers>,
     /// The shadow is consistent from here on. Before it, its positions are the source's.
     pub closed_up_from: Lsn,
+    /// Where the shadow's own copy ended, if this WAL has just been begun from that.
+    pub adopted_at: Option<Marker>,
 }
 
 impl ShadowWal {

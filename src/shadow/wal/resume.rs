@@ -34,8 +34,6 @@ pub(super) struct Resumed {
     /// Kept records that start before this are in the WAL already.
     pub source: Lsn,
     pub fingerprint: Fingerprint,
-    /// The WAL so far is the shadow's own copy, which may hold statistics.
-    pub is_adopted: bool,
 }
 
 /// Whether the shadow has read its base backup's checkpoint.
@@ -77,7 +75,8 @@ pub(super) fn resume(state_dir: &Path, origin: &Origin) -> Result<Resumed> {
 
 fn shadow_wal(dir: &Path, origin: &Origin, timeline: Timeline, markers: Markers) -> ShadowWal {
     let segments = Segments::new(dir.into(), origin.cluster, timeline);
-    ShadowWal { segments, markers: markers.into(), closed_up_from: origin.consistent_from }
+    let closed_up_from = origin.consistent_from;
+    ShadowWal { segments, markers: markers.into(), closed_up_from, adopted_at: None }
 }
 
 fn remove_segments(dir: &Path, is_unwanted: impl Fn(SegmentName) -> bool) -> Result<()> {
@@ -102,7 +101,7 @@ fn after_last_stop(dir: &Path, origin: &Origin) -> Result<Option<Resumed>> {
             let source = found.markers.last_stop;
             let wal = shadow_wal(dir, origin, name.timeline, found.markers);
             wal.segments.cut(cursor.next)?;
-            return Ok(Some(Resumed { wal, cursor, source, fingerprint, is_adopted: false }));
+            return Ok(Some(Resumed { wal, cursor, source, fingerprint }));
         }
     }
     Ok(None)
@@ -115,7 +114,7 @@ fn begin(dir: &Path, origin: &Origin) -> Resumed {
     let cursor = Cursor { next: origin.cluster.segment_size.floor(start), previous: Lsn::NONE };
     let (wal, fingerprint) =
         (shadow_wal(dir, origin, origin.timeline, markers), Fingerprint::default());
-    Resumed { wal, cursor, source: start, fingerprint, is_adopted: false }
+    Resumed { wal, cursor, source: start, fingerprint }
 }
 
 /// Goes on from the last whole record of a shadow whose WAL has the source's positions: one that is
@@ -146,14 +145,15 @@ fn adopt(pg_wal: &Path, dir: &Path, origin: &Origin) -> Result<Option<Resumed>> 
     // A part of a record would make the shadow ask for the rest, which it will never get.
     let theirs = Segments::new(pg_wal.into(), cluster, timeline);
     theirs.cut(cursor.next)?;
-    let wal = shadow_wal(dir, origin, timeline, Markers::default());
+    let adopted_at = Some(Marker { source: cursor.next, own: cursor.next });
+    let wal = ShadowWal { adopted_at, ..shadow_wal(dir, origin, timeline, Markers::default()) };
     let last_byte = Lsn(cursor.next.0 - 1);
     fs::copy(theirs.path(last_byte), wal.segments.path(last_byte))?;
     wal.segments.cut(cursor.next)?;
     // Only a shadow of such a release has a commit past this point as the source wrote it.
     let dated = last_commit.filter(|commit| commit.start > origin.consistent_from);
     let fingerprint = Fingerprint { dated, last: None };
-    Ok(Some(Resumed { wal, cursor, source: cursor.next, fingerprint, is_adopted: true }))
+    Ok(Some(Resumed { wal, cursor, source: cursor.next, fingerprint }))
 }
 
 fn history_name(timeline: Timeline) -> String {
