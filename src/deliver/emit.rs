@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
+use super::polled::PolledSink;
 use super::tables::{Tables, Target, is_visible};
 use crate::catalog::{Change, Identity, RelationKind};
 use crate::decode::{NewRow, Op, Row, Stamp, Table, TableId, Toast};
 use crate::error::{Error, Result};
 use crate::reorder::{Committed, RowRecord};
 use crate::runtime::Stop;
-use crate::sink::{RowMatching, Sink};
+use crate::sink::RowMatching;
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::heap::{self, OldRow, RowChange};
 use crate::wal::record::items;
@@ -44,7 +45,7 @@ pub(super) struct Steps {
 
 /// What is kept from one transaction to the next.
 pub(super) struct Output {
-    pub sink: Box<dyn Sink>,
+    pub sink: PolledSink,
     pub rows: u64,
     pub skips: RowSkips,
     toast: Toast,
@@ -53,7 +54,7 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn new(sink: Box<dyn Sink>) -> Self {
+    pub fn new(sink: PolledSink) -> Self {
         let (rows, toast, speculative, warned_of_identity) = Default::default();
         Self { sink, skips: RowSkips::default(), rows, toast, speculative, warned_of_identity }
     }

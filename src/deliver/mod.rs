@@ -7,6 +7,7 @@ mod load;
 mod loader;
 mod lookup;
 mod past_matches;
+mod polled;
 mod select_list;
 mod selection;
 mod tables;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use load::LoadSource;
 pub use lookup::find_tables;
+pub use polled::{Barrier, PolledSink};
 pub use select_list::{is_same, select_list};
 pub use selection::{Pattern, Selection};
 pub use tables::{Owed, Roster, is_visible};
@@ -33,7 +35,6 @@ use crate::error::{Error, Result};
 use crate::pump::{Boundary, Head};
 use crate::reorder::{Committed, Committer, Reorder};
 use crate::runtime::Stop;
-use crate::sink::Sink;
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::frame::Span;
 use crate::wal::{Lsn, Oid, Xid, heap};
@@ -83,7 +84,7 @@ pub struct Resume {
 impl Deliverer {
     pub fn new(
         log: Arc<DescriptorLog>,
-        sink: Box<dyn Sink>,
+        sink: PolledSink,
         Scope { databases, selection, load }: Scope,
         Resume { delivered, roster }: Resume,
         run_stop: Stop,
@@ -120,8 +121,8 @@ impl Deliverer {
         Ok(deliverer)
     }
 
-    pub fn sink(&mut self) -> &mut dyn Sink {
-        &mut *self.output.sink
+    pub fn sink(&mut self) -> &mut PolledSink {
+        &mut self.output.sink
     }
 
     pub fn resume(&self) -> Resume {
@@ -169,7 +170,7 @@ impl Deliverer {
     /// Owes the loads that the sink has asked for.
     #[inline]
     pub fn hear_sink(&mut self) -> Result<()> {
-        while let Some(id) = self.output.sink.wanted_load() {
+        while let Some(id) = self.output.sink.wanted_load()? {
             let Some(loads) = &mut self.loads else {
                 return Err(Error::permanent(format!(
                     "the sink needs all rows of {}, which a drain cannot load. Use `walpump run`",

@@ -9,10 +9,10 @@ use super::decoding::Delivery;
 use super::reached::Reached;
 use super::state::{Checkpoint, StateDir};
 use crate::catalog::DescriptorLog;
+use crate::deliver::Barrier;
 use crate::error::Result;
 use crate::pump::Mark;
 use crate::shadow::wal::ShadowWal;
-use crate::sink::Barrier;
 use crate::wal::{Fingerprint, History, Limits, Lsn};
 
 pub struct Checkpointer<'a> {
@@ -57,13 +57,14 @@ impl<'a> Checkpointer<'a> {
 
     /// Records where the sink starts, before anything is written to it.
     pub fn save_sink(&mut self, mut barrier: Barrier) -> Result<()> {
-        if self.saved.sink.as_ref() == Some(&barrier.state) {
-            return Ok(());
-        }
-        while !(barrier.is_durable)()? {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        self.saved.sink = Some(barrier.state);
+        let state = loop {
+            match barrier()? {
+                Some(state) if self.saved.sink.as_ref() == Some(&state) => return Ok(()),
+                Some(state) => break state,
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        };
+        self.saved.sink = Some(state);
         self.state.save_checkpoint(&self.saved)
     }
 
@@ -94,10 +95,10 @@ impl<'a> Checkpointer<'a> {
         }
         let (mut next, mut answered, mut durable_at) = (self.saved.clone(), Vec::new(), 0);
         while let Some(delivery) = self.deliveries.front_mut()
-            && (delivery.barrier.is_durable)()?
+            && let Some(state) = (delivery.barrier)()?
             && let Some(delivery) = self.deliveries.pop_front()
         {
-            (next.resume, next.sink) = (delivery.resume, Some(delivery.barrier.state));
+            (next.resume, next.sink) = (delivery.resume, Some(state));
             (answered, durable_at) = (delivery.answered, delivery.complete_at);
             (self.needs_from, self.has_arrived) = (delivery.needs_from, delivery.has_arrived);
         }

@@ -9,12 +9,11 @@ use crossbeam::channel::RecvTimeoutError;
 
 use super::Observed;
 use super::requests::reload_requests;
-use crate::deliver::{Deliverer, Resume};
+use crate::deliver::{Barrier, Deliverer, Resume};
 use crate::error::Result;
 use crate::pump::Batch;
 use crate::reorder::Reorder;
 use crate::runtime::Consumer;
-use crate::sink::Barrier;
 use crate::telemetry::Wait;
 use crate::wal::Lsn;
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::decoding::{Decoding, Handover};
 use super::out_dir::OutDir;
+use super::output::open_sink;
 use super::pumping::pump_chunks;
 use super::{
     CORES_FOR_ALL_STAGES, DECODER_SLOT, INTAKE_SLOT, Observed, PUBLISHER_SLOT, PUMP_SLOT, SinkName,
@@ -146,8 +147,9 @@ impl Drain<'_> {
         let identity = Identity { system, home_database, name: format!("walpump_drain_{system}") };
         self.sink.check()?;
         let resume = Resume { delivered: start.max(log.header.from), roster: Roster::default() };
-        let (sink, selection) = (
-            self.sink.open(
+        let (mut sink, selection) = (
+            open_sink(
+                self.sink,
                 identity,
                 self.encoders,
                 None,
@@ -157,6 +159,7 @@ impl Drain<'_> {
             )?,
             self.selection.clone(),
         );
+        sink.is_saved = false;
         Deliverer::new(
             Arc::new(log),
             sink,

@@ -29,7 +29,9 @@ mod watchdog;
 use std::thread::ScopedJoinHandle;
 
 pub use observed::Observed;
-pub use output::{SinkName, home_database};
+pub use output::home_database;
+
+pub use crate::sink::SinkName;
 
 /// With fewer, the intake and the shadow have no cores of their own.
 const CORES_FOR_ALL_STAGES: usize = 4;

@@ -1,106 +1,36 @@
 //! Opens the sink that the operator named.
 
-use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::catalog::{OutputFunction, Storage};
 use crate::decode::ForeignPrinter;
+use crate::deliver::PolledSink;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
-use crate::runtime::{Cores, Stop};
+use crate::runtime::Stop;
 use crate::shadow::{self, Access, Failure, Printer, Sessions};
-use crate::sink::clickhouse::{self, ClickHouse, Identity, Url};
-use crate::sink::{JsonLines, RowMatching, Sink, Target};
+use crate::sink::clickhouse::Identity;
+use crate::sink::{Encoders, Opening, SinkName};
 use crate::telemetry::Waits;
 use crate::wal::Oid;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SinkName {
-    Stdout,
-    Null,
-    File(PathBuf),
-    ClickHouse(Url, clickhouse::Settings),
-}
-
-impl FromStr for SinkName {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Ok(match text {
-            "-" => Self::Stdout,
-            "null" => Self::Null,
-            "" => {
-                return Err(Error::usage(
-                    "the sink is empty. Give -, null, a file or ClickHouse's http(s) URL",
-                ));
-            }
-            _ if Url::is_one(text) => Self::ClickHouse(text.parse()?, Default::default()),
-            _ if text.contains("://") => {
-                return Err(Error::usage(
-                    "the sink is a URL of no known kind. Give -, null, a file or ClickHouse's http(s) URL",
-                ));
-            }
-            _ => Self::File(text.into()),
-        })
-    }
-}
-
-impl SinkName {
-    /// Text that names the same sink from any directory.
-    pub(super) fn to_stored(&self) -> Result<String> {
-        Ok(match self {
-            Self::Stdout => "-".into(),
-            Self::Null => "null".into(),
-            Self::File(path) => std::path::absolute(path)?.display().to_string(),
-            Self::ClickHouse(url, _) => url.to_string(),
-        })
-    }
-
-    pub fn row_matching(&self) -> RowMatching {
-        match self {
-            Self::ClickHouse(..) => RowMatching::Key,
-            Self::Stdout | Self::Null | Self::File(_) => RowMatching::LoggedColumns,
-        }
-    }
-
-    /// Finds what it can before a first start makes anything on the source.
-    pub fn check(&self) -> Result<()> {
-        match self {
-            Self::ClickHouse(url, _) => ClickHouse::check(url),
-            Self::Stdout | Self::Null | Self::File(_) => Ok(()),
-        }
-    }
-
-    /// `shadow` prints the values of extension types.
-    pub(super) fn open(
-        &self,
-        identity: Identity,
-        encoders: Option<usize>,
-        state: Option<&[u8]>,
-        shadow: Option<Arc<Access>>,
-        stop: &Stop,
-        waits: &Waits,
-    ) -> Result<Box<dyn Sink>> {
-        let printer =
-            Box::new(ShadowPrinter { shadow, sessions: Sessions::default(), stop: stop.clone() });
-        let target = match self {
-            Self::Stdout => Target::Stdout,
-            Self::Null => Target::Null,
-            Self::File(path) => Target::File(path.clone()),
-            Self::ClickHouse(url, settings) => {
-                return Ok(Box::new(ClickHouse::open(
-                    url, settings, identity, state, printer, stop, waits,
-                )?));
-            }
-        };
-        Ok(Box::new(
-            JsonLines::open(target, state, printer)?
-                .watched_by(waits)
-                .with_encoders(encoders.unwrap_or_else(spare_cores)),
-        ))
-    }
+/// `shadow` prints the values of extension types.
+pub(super) fn open_sink(
+    name: &SinkName,
+    identity: Identity,
+    encoders: Option<usize>,
+    state: Option<&[u8]>,
+    shadow: Option<Arc<Access>>,
+    stop: &Stop,
+    waits: &Waits,
+) -> Result<PolledSink> {
+    let printer =
+        Box::new(ShadowPrinter { shadow, sessions: Sessions::default(), stop: stop.clone() });
+    let (encoders, (notices, inbox)) =
+        (&Encoders::start(encoders), crossbeam::channel::unbounded());
+    let sink = name.open(Opening { identity, state, printer, encoders, notices, stop, waits })?;
+    Ok(PolledSink::new(sink, inbox))
 }
 
 /// The database whose tables get no prefix in ClickHouse: the URL's if it is followed, and
@@ -109,11 +39,6 @@ pub fn home_database(source: &ConnInfo, named: &[String], existing: &[(Oid, Stri
     let oid = |name: &String| existing.iter().find(|(_, it)| it == name).map(|&(oid, _)| oid);
     let of_url = named.iter().find(|name| *name == source.database());
     of_url.and_then(oid).or_else(|| oid(named.first()?)).unwrap_or_default()
-}
-
-/// The cores that the other stages and the shadow leave.
-fn spare_cores() -> usize {
-    Cores::allowed().count().saturating_sub(4).min(8)
 }
 
 type Values<'a> = [(&'a OutputFunction, Storage, &'a [u8])];

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Observed;
+use super::SinkName;
 use super::checkpointer::Checkpointer;
 use super::decoding::Requests;
 use super::keeper::Keeper;
 use super::last_error::LastError;
-use super::output::{SinkName, home_database};
+use super::output::{home_database, open_sink};
 use super::pass::{Ended, Pass};
 use super::reached::Reached;
 use super::setup::{Setup, set_up};
@@ -140,7 +141,8 @@ impl Run<'_> {
         let home_database = home_database(self.source, self.databases, &setup.databases.followed);
         let (system, name) = (origin.cluster.system, origin.slot.clone());
         let identity = Identity { system, home_database, name };
-        let sink = self.sink.open(
+        let sink = open_sink(
+            self.sink,
             identity,
             self.encoders,
             checkpoint.sink.as_deref(),

@@ -3,13 +3,14 @@
 use std::fs;
 use std::sync::Arc;
 
+use crossbeam::channel::unbounded;
 use serde_json::{Value, json};
 use walpump::catalog::{Catalog, OutputFunction, Storage};
 use walpump::decode::{ForeignPrinter, NewRow, OldRow, Op, Row, Table, Toast, is_null};
 use walpump::error::{Class, Result};
 use walpump::pgwire::{ConnInfo, Connection};
 use walpump::shadow::Capture;
-use walpump::sink::{JsonLines, Sink, Target};
+use walpump::sink::{Change, JsonLines, Sink, Target};
 use walpump::wal::{Major, Oid};
 
 use crate::support::{Scratch, Source, each_major, newest};
@@ -173,8 +174,10 @@ impl Server {
         let scratch = Scratch::new();
         let path = scratch.path().join("out");
         let printer = Box::new(Hstore(connect(&self.source)));
-        let mut sink = JsonLines::open(Target::File(path.clone()), None, printer)?;
-        rows.iter().try_for_each(|row| sink.row(table, row).and_then(|()| sink.commit()))?;
+        let mut sink = JsonLines::open(Target::File(path.clone()), None, printer, unbounded().0)?;
+        rows.iter().try_for_each(|row| {
+            sink.write(Change::Row { table, row }).and_then(|()| sink.write(Change::Commit(None)))
+        })?;
         sink.flush()?;
         Ok(parse(&fs::read_to_string(path)?))
     }
@@ -269,8 +272,11 @@ fn text_in_another_encoding_comes_out_as_utf8() {
     let path = scratch.path().join("out");
     let mut printer = Hstore(connect(&server.source));
     printer.0.simple("SET client_encoding = LATIN1").unwrap();
-    let mut sink = JsonLines::open(Target::File(path.clone()), None, Box::new(printer)).unwrap();
-    sink.row(&table, &insert(NewRow::Tuple(&tuples[0]), &toast)).unwrap();
+    let mut sink =
+        JsonLines::open(Target::File(path.clone()), None, Box::new(printer), unbounded().0)
+            .unwrap();
+    sink.write(Change::Row { table: &table, row: &insert(NewRow::Tuple(&tuples[0]), &toast) })
+        .unwrap();
     sink.barrier().unwrap();
     let expected = json!({"a": "é", "b": "{é}", "c": "é", "d": "\"é\"=>\"\""});
     assert_eq!(parse(&fs::read_to_string(path).unwrap())[1]["new"], expected);
@@ -358,7 +364,9 @@ fn damaged_tuples_give_errors_or_valid_json_and_never_panic() {
         let (table, tuples, chunks) = (server.table("t"), server.tuples("t"), server.chunks());
         let scratch = Scratch::new();
         let path = scratch.path().join("out");
-        let mut sink = JsonLines::open(Target::File(path.clone()), None, Box::new(Blind)).unwrap();
+        let mut sink =
+            JsonLines::open(Target::File(path.clone()), None, Box::new(Blind), unbounded().0)
+                .unwrap();
         let mut errors = 0;
         for _ in 0..rounds {
             let mut parts = [&tuples[below(tuples.len())..][..1], &chunks].concat();
@@ -371,7 +379,10 @@ fn damaged_tuples_give_errors_or_valid_json_and_never_panic() {
             }
             let mut toast = Toast::default();
             errors += usize::from(parts[1..].iter().any(|chunk| toast.push_chunk(chunk).is_err()));
-            if let Err(error) = sink.row(&table, &insert(NewRow::Tuple(&parts[0]), &toast)) {
+            if let Err(error) = sink.write(Change::Row {
+                table: &table,
+                row: &insert(NewRow::Tuple(&parts[0]), &toast),
+            }) {
                 assert_eq!(error.class(), Class::Permanent);
                 errors += 1;
             }

@@ -21,9 +21,8 @@ mod sql;
 mod structure;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -41,14 +40,16 @@ use self::{
     layout::{Layout, Planner, owner_of},
     sender::{Sender, Ticket},
 };
-use super::{Barrier, RowMatching, Sink};
+use super::identity::RowMatching;
+use super::interface::{Change, Notice, Notices, Sink};
+pub use super::opening::Identity;
+use super::opening::{Opening, read_state};
 use crate::catalog::Catalog;
-use crate::decode::{ForeignPrinter, Row, Stamp, Table, TableId};
+use crate::decode::{ForeignPrinter, Stamp, Table, TableId};
 use crate::error::{Context, Error, Result};
 use crate::runtime::Stop;
 use crate::stored::{self, Format, since};
-use crate::telemetry::Waits;
-use crate::wal::{Oid, SystemId};
+use crate::wal::Oid;
 
 const STATE: Format = Format { name: "ClickHouse state", version: 2 };
 
@@ -97,15 +98,6 @@ struct Load {
     rows: u64,
 }
 
-/// Whose tables they are.
-pub struct Identity {
-    pub system: SystemId,
-    /// Tables of this database get no prefix.
-    pub home_database: Oid,
-    /// Of this state directory.
-    pub name: String,
-}
-
 pub struct ClickHouse {
     ddl: Ddl,
     sender: Sender,
@@ -122,9 +114,14 @@ pub struct ClickHouse {
     filling: BTreeMap<Ticket, TableId>,
     buffered_bytes: usize,
     rewriting: Vec<TableId>,
-    /// Tables whose load has been asked for, and those of them that the decoder has yet to hear of.
+    /// Tables that take no changes until they have been loaded.
     awaiting: BTreeSet<TableId>,
-    wanted: BTreeSet<TableId>,
+    /// Those of them whose notice has yet to be sent, and why they need the load.
+    wanted: BTreeMap<TableId, String>,
+    /// Of discarded blocks. They hold up barriers until the notices that explain them are sent.
+    cancelled: Vec<Ticket>,
+    in_transaction: bool,
+    notices: Notices,
     warned: BTreeSet<TableId>,
     scratch: Scratch,
     /// Set once a block may be half made, after which none is sent and no barrier vouches for one.
@@ -141,33 +138,30 @@ impl ClickHouse {
         Client::new(url, String::new(), &Stop::default()).greet()
     }
 
-    pub fn open(
-        url: &Url,
-        settings: &Settings,
-        identity: Identity,
-        state: Option<&[u8]>,
-        printer: Box<dyn ForeignPrinter>,
-        stop: &Stop,
-        waits: &Waits,
-    ) -> Result<Self> {
+    pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
+        let Opening { identity, state, printer, notices, stop, waits, .. } = opening;
         let ddl = Ddl::open(
             Client::new(url, identity.name, stop).watched_by(waits),
             identity.system,
             settings.views.clone(),
         )?;
-        let saved = state.filter(|state| STATE.is_kind_of(state)).map(read_state).transpose()?;
+        let saved = state
+            .filter(|state| STATE.is_kind_of(state))
+            .map(|it| read_state(&STATE, it))
+            .transpose()?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
         let mut state = saved.unwrap_or(State { loads, ..State::default() });
-        let wanted = BTreeSet::from_iter(state.members_of(|owner| match ddl.inventory.of(owner) {
+        let stale = state.members_of(|owner| match ddl.inventory.of(owner) {
             Some((_, note)) => note.load > state.loads,
             None => ddl.inventory.applied_before(owner) == 0,
-        }));
+        });
+        let wanted = because(stale, "ClickHouse does not have it as the checkpoint does").collect();
         state.loads = state.loads.max(loads);
         let (home_database, widened) = (identity.home_database, Default::default());
         let (checked, leaves, filling, buffered_bytes, rewriting, warned, scratch) =
             Default::default();
         Ok(Self {
-            sender: Sender::start(ddl.client.lane("rows")?),
+            sender: Sender::start(ddl.client.lane("rows")?, notices.clone()),
             planner: Planner { settings: settings.clone(), home_database, widened },
             printer,
             resumed_from: state.version,
@@ -181,6 +175,9 @@ impl ClickHouse {
             buffered_bytes,
             rewriting,
             wanted,
+            cancelled: Vec::new(),
+            in_transaction: false,
+            notices,
             warned,
             scratch,
             failure: None,
@@ -188,7 +185,7 @@ impl ClickHouse {
     }
 
     #[inline]
-    fn unless_failed(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    fn unless_failed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.failure.clone().map_or(Ok(()), Err)?;
         work(self).inspect_err(|error| self.failure = Some(error.clone()))
     }
@@ -207,22 +204,68 @@ impl ClickHouse {
     }
 
     /// Drops what is on its way for a table, and takes no more until it has been loaded.
-    fn ask_for_load(&mut self, id: TableId) {
+    fn ask_for_load(&mut self, id: TableId, why: &str) {
         self.discard(id);
         self.awaiting.insert(id);
-        self.wanted.insert(id);
+        self.wanted.entry(id).or_insert_with(|| why.into());
+    }
+
+    /// Comes between transactions, because a rewrite later in a transaction cancels a wanted load.
+    #[inline]
+    fn send_notices(&mut self) {
+        while let Some((id, why)) = self.wanted.pop_first() {
+            _ = self.notices.send(Notice::NeedsLoad(id, why));
+        }
+        self.cancelled.drain(..).for_each(|ticket| self.sender.cancel(ticket));
+    }
+
+    #[inline]
+    fn apply(&mut self, change: Change<'_>) -> Result<()> {
+        self.in_transaction = !matches!(change, Change::Commit(_));
+        match change {
+            Change::Describe { table, stamp } => about(table, self.prepare(table, stamp)),
+            Change::Row { table, row } => self.take_row(table, row),
+            Change::Truncate { table, stamp } => about(table, self.empty(table, stamp)),
+            Change::BeginLoad { table, stamp } => about(table, self.stage(table, stamp)),
+            Change::EndLoad { table } => self.finish_load(table.id),
+            Change::Drop { table, stamp, root_stays } => {
+                self.awaiting.remove(&table.id);
+                self.wanted.remove(&table.id);
+                about(table, self.leave(table, stamp, root_stays))
+            }
+            Change::DropRoot { root, stamp } => self.leave_root(root, stamp),
+            Change::ChangeRoot { old, new, stamp } => {
+                about(old, self.leave(old, stamp, true))?;
+                self.ask_for_load(new.id, "it was attached or detached as a partition");
+                Ok(())
+            }
+            Change::Commit(_) => self.commit(),
+        }
+    }
+
+    #[inline]
+    fn commit(&mut self) -> Result<()> {
+        while let Some(id) = self.rewriting.pop() {
+            let load = self.leaves.get(&id).and_then(|leaf| leaf.load.as_ref());
+            if load.is_some_and(|load| load.is_rewrite) {
+                self.finish_load(id)?;
+            }
+        }
+        self.send_notices();
+        Ok(())
     }
 
     /// Asks for a load of each table whose settings are not those of the last run.
     fn adopt_settings(&mut self) {
         let (settings, state) = (&self.planner.settings, &mut self.state);
         if let Ok(saved) = serde_json::from_str::<Settings>(&state.settings) {
-            self.wanted.extend(state.members_of(|owner| {
+            let changed = state.members_of(|owner| {
                 let Some((_, note)) = self.ddl.inventory.of(owner) else { return false };
                 let mut entries = state.bindings.entries(owner).chain([note.source.as_str()]);
                 saved.views != settings.views
                     || entries.any(|entry| saved.tables.get(entry) != settings.tables.get(entry))
-            }));
+            });
+            self.wanted.extend(because(changed, "its [clickhouse] settings have changed"));
         }
         state.bindings.prune(settings);
         state.settings = serde_json::to_string(settings).expect("settings are plain data");
@@ -230,21 +273,18 @@ impl ClickHouse {
 
     fn discard(&mut self, id: TableId) {
         if let Some(Leaf { block, ticket: Some(ticket), .. }) = self.leaves.remove(&id) {
-            self.sender.cancel(ticket);
+            self.cancelled.push(ticket);
             self.filling.remove(&ticket);
             self.buffered_bytes -= block.bytes;
         }
     }
 }
 
-fn read_state(state: &[u8]) -> Result<State> {
-    let mut frames = STATE.open(Path::new("the sink's state in the checkpoint"), state)?;
-    frames.take().map_err(|_| {
-        Error::permanent(
-            "the sink's state in the checkpoint is damaged. Restore the state directory, or run \
-             `walpump remove` and start afresh",
-        )
-    })
+fn because(
+    ids: impl IntoIterator<Item = TableId>,
+    why: &str,
+) -> impl Iterator<Item = (TableId, String)> {
+    ids.into_iter().map(|id| (id, why.into()))
 }
 
 fn about<T>(table: &Table, result: Result<T>) -> Result<T> {
@@ -255,10 +295,9 @@ impl Sink for ClickHouse {
     fn catalog_changed(&mut self, catalog: &Catalog, oids: &BTreeSet<Oid>) -> Vec<TableId> {
         let rebound = self.state.bindings.update(&self.planner.settings, catalog, oids);
         for owner in rebound.incomplete {
-            self.state
-                .members_of(|it| it == owner)
-                .into_iter()
-                .for_each(|id| self.ask_for_load(id));
+            self.state.members_of(|it| it == owner).into_iter().for_each(|id| {
+                self.ask_for_load(id, "a column that was withheld is now to be sent")
+            });
         }
         rebound
             .displaced
@@ -270,102 +309,45 @@ impl Sink for ClickHouse {
     fn adopt(&mut self, followed: &BTreeSet<TableId>, loaded_databases: &[Oid]) {
         self.adopt_settings();
         self.state.members.retain(|id, _| followed.contains(id));
-        self.wanted.retain(|id| followed.contains(id));
+        self.wanted.retain(|id, _| followed.contains(id));
         let unsent = followed.iter().filter(|id| !self.state.members.contains_key(id));
-        self.wanted.extend(unsent.filter(|id| loaded_databases.contains(&id.database)));
-        self.awaiting.clone_from(&self.wanted);
+        let unsent = unsent.filter(|id| loaded_databases.contains(&id.database)).copied();
+        self.wanted.extend(because(unsent, "ClickHouse does not have it yet"));
+        self.awaiting = self.wanted.keys().copied().collect();
+        self.send_notices();
     }
 
     fn row_matching(&self) -> RowMatching {
         RowMatching::Key
     }
 
-    fn describe(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        self.unless_failed(|this| about(table, this.prepare(table, stamp)))
+    fn write(&mut self, change: Change<'_>) -> Result<()> {
+        self.unless_failed(|this| this.apply(change))
     }
 
-    #[inline]
-    fn row(&mut self, table: &Arc<Table>, row: &Row<'_>) -> Result<()> {
-        self.unless_failed(|this| this.take_row(table, row))
-    }
-
-    fn truncate(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        self.unless_failed(|this| about(table, this.empty(table, stamp)))
-    }
-
-    fn begin_load(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        self.unless_failed(|this| about(table, this.stage(table, stamp)))
-    }
-
-    fn end_load(&mut self, table: &Arc<Table>) -> Result<()> {
-        self.unless_failed(|this| this.finish_load(table.id))
-    }
-
-    fn drop_table(
-        &mut self,
-        table: &Arc<Table>,
-        stamp: Option<Stamp>,
-        root_stays: bool,
-    ) -> Result<()> {
-        self.awaiting.remove(&table.id);
-        self.wanted.remove(&table.id);
-        self.unless_failed(|this| about(table, this.leave(table, stamp, root_stays)))
-    }
-
-    fn drop_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
-        self.unless_failed(|this| this.leave_root(root, stamp))
-    }
-
-    fn change_root(
-        &mut self,
-        old: &Arc<Table>,
-        new: &Arc<Table>,
-        stamp: Option<Stamp>,
-    ) -> Result<()> {
-        self.unless_failed(|this| about(old, this.leave(old, stamp, true)))?;
-        self.ask_for_load(new.id);
-        Ok(())
-    }
-
-    #[inline]
-    fn commit(&mut self) -> Result<()> {
-        while let Some(id) = self.rewriting.pop() {
-            if self
-                .leaves
-                .get(&id)
-                .is_some_and(|leaf| leaf.load.as_ref().is_some_and(|load| load.is_rewrite))
-            {
-                self.unless_failed(|this| this.finish_load(id))?;
-            }
+    fn flush(&mut self) -> Result<Option<Instant>> {
+        let again = self.unless_failed(Self::send_due)?;
+        if !self.in_transaction {
+            self.send_notices();
         }
-        Ok(())
-    }
-
-    #[inline]
-    fn wanted_load(&mut self) -> Option<TableId> {
-        self.wanted.pop_first()
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.unless_failed(Self::send_due)
-    }
-
-    fn patience(&self) -> Option<Duration> {
-        (!self.filling.is_empty()).then_some(Duration::from_millis(2))
+        Ok(again)
     }
 
     fn drain(&mut self) -> Result<()> {
         self.unless_failed(|this| this.send_where(|_| true))?;
+        self.send_notices();
         self.sender.wait_idle()
     }
 
-    fn barrier(&mut self) -> Result<Barrier> {
+    fn barrier(&mut self) -> Result<()> {
+        self.in_transaction = false;
         // Such a block may yet turn into a request for a load, which this checkpoint must have.
         self.unless_failed(|this| this.send_where(|leaf| !leaf.block.unchanged.is_empty()))?;
         self.flush()?;
         let mut state = STATE.header();
         stored::append_frame(&mut state, &self.state);
-        Ok(Barrier { state, is_durable: self.sender.watch() })
+        self.sender.barrier(state);
+        Ok(())
     }
 
     fn abandon(&mut self) -> Result<()> {

@@ -107,7 +107,7 @@ impl ClickHouse {
         {
             eprintln!("walpump: warning: {problem}");
         }
-        self.ask_for_load(table.id);
+        self.ask_for_load(table.id, "an update or a delete did not say which row it changed");
     }
 
     /// ClickHouse prints old values otherwise than PostgreSQL, so they are loaded again as text.
@@ -132,22 +132,30 @@ impl ClickHouse {
             )));
         }
         eprintln!("walpump: {what}. The column becomes a String, and the table is loaded again");
-        self.ask_for_owner(layout);
+        self.ask_for_owner(
+            layout,
+            &format!("a value did not fit the type of column {}", field.name),
+        );
         Ok(())
     }
 
     /// While ClickHouse keeps up, a row is sent at once. While it is busy, rows gather.
-    pub(super) fn send_due(&mut self) -> Result<()> {
-        if !self.sender.is_idle()? {
-            return Ok(());
+    /// Returns when the next of the blocks that are still gathering is due.
+    pub(super) fn send_due(&mut self) -> Result<Option<Instant>> {
+        let streamed = || self.filling.values().filter(|id| self.leaves[*id].load.is_none());
+        if !self.sender.is_idle(streamed().next().is_some())? {
+            return Ok(None);
         }
-        let is_due = |id: &&TableId| {
-            let leaf = &self.leaves[*id];
-            leaf.load.is_none()
-                && leaf.sent.is_none_or(|sent| sent.elapsed() >= self.sender.delay(&leaf.into))
-        };
-        let due: Vec<_> = self.filling.values().filter(is_due).copied().collect();
-        due.into_iter().try_for_each(|id| self.send(id))
+        let (now, mut due, mut later) = (Instant::now(), Vec::new(), Vec::new());
+        for &id in streamed() {
+            let leaf = &self.leaves[&id];
+            match leaf.sent.map(|sent| sent + self.sender.delay(&leaf.into)) {
+                Some(at) if at > now => later.push(at),
+                _ => due.push(id),
+            }
+        }
+        due.into_iter().try_for_each(|id| self.send(id))?;
+        Ok(later.into_iter().min())
     }
 
     pub(super) fn send_where(&mut self, is_chosen: impl Fn(&Leaf) -> bool) -> Result<()> {
@@ -173,7 +181,7 @@ impl ClickHouse {
                     "walpump: ClickHouse lacks a row of {} that was updated. Loading the table",
                     layout.table
                 );
-                self.ask_for_load(id);
+                self.ask_for_load(id, "ClickHouse lacks a row that was updated");
                 return Ok(());
             }
         }

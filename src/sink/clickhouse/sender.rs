@@ -1,10 +1,11 @@
 //! The thread that compresses and inserts blocks, in order, and watches how many parts they make.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, bounded};
+use crossbeam::sync::WaitGroup;
 use foldhash::HashMap;
 
 use super::client::Client;
@@ -13,6 +14,7 @@ use crate::decode::Table;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::runtime::Cores;
+use crate::sink::interface::{Notice, Notices};
 use crate::wal::Lsn;
 
 const QUEUED_BLOCKS: usize = 2;
@@ -39,40 +41,64 @@ pub struct Insert {
 struct State {
     next_ticket: Ticket,
     outstanding: BTreeSet<Ticket>,
+    /// Unanswered barriers, oldest first: the last ticket before each, and the state to save.
+    barriers: VecDeque<(Ticket, Vec<u8>)>,
     queued: usize,
+    /// A flush has held rows back because the thread was busy.
+    owes_ready: bool,
+    is_closed: bool,
     failure: Option<Error>,
     /// Of the tables that have more than a few.
     parts: HashMap<String, u32>,
 }
 
-#[derive(Default)]
 struct Shared {
     state: Mutex<State>,
     sent: Condvar,
+    notices: Notices,
 }
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no holder panics")
     }
+
+    /// Answers each barrier that no longer has a block to wait for.
+    fn answer_barriers(&self, State { barriers, outstanding, .. }: &mut State) {
+        let first = outstanding.first().copied().unwrap_or(Ticket::MAX);
+        while let Some((_, saved)) = barriers.pop_front_if(|(last, _)| *last < first) {
+            failpoint::reach("sink synced");
+            _ = self.notices.send(Notice::Durable(saved));
+        }
+    }
 }
 
 pub struct Sender {
-    inserts: channel::Sender<Insert>,
+    /// `None` ends the thread.
+    inserts: channel::Sender<Option<Insert>>,
     shared: Arc<Shared>,
+    thread: WaitGroup,
 }
 
 impl Sender {
-    pub fn start(client: Client) -> Self {
-        let ((inserts, queue), shared) = (bounded(QUEUED_BLOCKS), Arc::<Shared>::default());
+    pub fn start(client: Client, notices: Notices) -> Self {
+        let (inserts, queue) = bounded(QUEUED_BLOCKS);
+        let shared = Arc::new(Shared { state: Mutex::default(), sent: Condvar::new(), notices });
         let worker = Arc::clone(&shared);
+        let thread = WaitGroup::new();
+        let running = thread.clone();
         Cores::allowed().spawn_unpinned("clickhouse", move || {
+            let _running = running;
             if let Err(error) = send_all(&client, &queue, &worker) {
-                worker.state().failure = Some(error);
+                let mut state = worker.state();
+                if !state.is_closed {
+                    _ = worker.notices.send(Notice::Failed(error.clone()));
+                }
+                state.failure = Some(error);
                 worker.sent.notify_all();
             }
         });
-        Self { inserts, shared }
+        Self { inserts, shared, thread }
     }
 
     pub fn ticket(&self) -> Ticket {
@@ -85,16 +111,20 @@ impl Sender {
 
     /// The block will not be sent, and need not be.
     pub fn cancel(&self, ticket: Ticket) {
-        self.shared.state().outstanding.remove(&ticket);
+        let mut state = self.shared.state();
+        state.outstanding.remove(&ticket);
+        self.shared.answer_barriers(&mut state);
     }
 
     pub fn send(&self, insert: Insert) -> Result<()> {
         self.shared.state().queued += 1;
-        self.inserts.send(insert).or_else(|_| self.wait_idle())
+        self.inserts.send(Some(insert)).or_else(|_| self.wait_idle())
     }
 
-    pub fn is_idle(&self) -> Result<bool> {
-        let state = self.shared.state();
+    /// If it is busy and the caller `has_rows` for it, `Ready` is sent once it is idle.
+    pub fn is_idle(&self, has_rows: bool) -> Result<bool> {
+        let mut state = self.shared.state();
+        state.owes_ready = has_rows && state.queued > 0;
         state.failure.clone().map_or(Ok(state.queued == 0), Err)
     }
 
@@ -111,27 +141,44 @@ impl Sender {
         (DELAY_PER_PART * parts.saturating_sub(FEW_PARTS)).min(LONGEST_DELAY)
     }
 
-    /// Says whether every block that has a row now has been acknowledged.
-    pub fn watch(&self) -> Box<dyn FnMut() -> Result<bool> + Send> {
-        let (shared, last) = (Arc::clone(&self.shared), self.shared.state().next_ticket);
-        // A failure is the decoder's to report.
-        Box::new(move || {
-            let is_durable = shared.state().outstanding.first().is_none_or(|&first| first > last);
-            if is_durable {
-                failpoint::reach("sink synced");
-            }
-            Ok(is_durable)
-        })
+    /// Sends `Durable` once every block that has a row now has been acknowledged.
+    pub fn barrier(&self, saved: Vec<u8>) {
+        let mut state = self.shared.state();
+        let last = state.next_ticket;
+        state.barriers.push_back((last, saved));
+        self.shared.answer_barriers(&mut state);
     }
 }
 
-fn send_all(client: &Client, queue: &channel::Receiver<Insert>, shared: &Shared) -> Result<()> {
+impl Drop for Sender {
+    /// Gives up the queued blocks, and waits for an insert that is under way, which could
+    /// otherwise land after those of the next opening.
+    fn drop(&mut self) {
+        self.shared.state().is_closed = true;
+        _ = self.inserts.send(None);
+        std::mem::take(&mut self.thread).wait();
+    }
+}
+
+fn send_all(
+    client: &Client,
+    queue: &channel::Receiver<Option<Insert>>,
+    shared: &Shared,
+) -> Result<()> {
     let (mut packed, mut counted) = (Vec::new(), Instant::now());
-    for Insert { ticket, source, commit, pieces } in queue {
+    for Insert { ticket, source, commit, pieces } in queue.iter().map_while(|it| it) {
         packed.clear();
         Client::pack(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut packed);
         drop(pieces);
-        client.persist(|_| client.insert(&packed)).context(|| {
+        let attempt = |_| {
+            let is_closed = shared.state().is_closed;
+            if is_closed {
+                Err(Error::permanent("the sink is closed"))
+            } else {
+                client.insert(&packed)
+            }
+        };
+        client.persist(attempt).context(|| {
             let place =
                 commit.map_or("in its load".into(), |it| format!("up to the commit at {it}"));
             format!(
@@ -150,7 +197,11 @@ fn send_all(client: &Client, queue: &channel::Receiver<Insert>, shared: &Shared)
             state.parts = parts.unwrap_or_else(|| std::mem::take(&mut state.parts));
         }
         state.outstanding.remove(&ticket);
+        shared.answer_barriers(&mut state);
         state.queued -= 1;
+        if state.queued == 0 && std::mem::take(&mut state.owes_ready) {
+            _ = shared.notices.send(Notice::Ready);
+        }
         shared.sent.notify_all();
     }
     Ok(())

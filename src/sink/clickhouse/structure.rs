@@ -17,6 +17,8 @@ use crate::error::{Error, Result};
 
 pub(super) const NAME_CLASH_REMEDY: &str = "Give one of them another `name` in the [clickhouse] settings, or leave it out with --exclude-table";
 
+const REBUILD: &str = "ClickHouse cannot alter its table to the new shape";
+
 impl ClickHouse {
     fn try_plan(&self, table: &Arc<Table>) -> Result<Layout, Problem> {
         let existing = self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing);
@@ -34,7 +36,7 @@ impl ClickHouse {
             eprintln!(
                 "walpump: {table} will be loaded again, because at this point in WAL {fault}"
             );
-            self.ask_for_load(table.id);
+            self.ask_for_load(table.id, "it had a shape that ClickHouse cannot take");
         });
         planned.ok()
     }
@@ -61,7 +63,7 @@ impl ClickHouse {
                     self.rows_end(&layout)?.max(self.ddl.inventory.applied_before(layout.owner));
                 self.add_leaf(layout.name.clone(), layout, skip_before, None);
             }
-            None => self.ask_for_owner(&layout),
+            None => self.ask_for_owner(&layout, REBUILD),
         }
         Ok(())
     }
@@ -263,9 +265,9 @@ impl ClickHouse {
         })
     }
 
-    pub(super) fn ask_for_owner(&mut self, layout: &Layout) {
+    pub(super) fn ask_for_owner(&mut self, layout: &Layout, why: &str) {
         let members = self.state.members_of(|owner| owner == layout.owner);
-        members.into_iter().chain([layout.table.id]).for_each(|id| self.ask_for_load(id));
+        members.into_iter().chain([layout.table.id]).for_each(|id| self.ask_for_load(id, why));
     }
 
     pub(super) fn empty(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
@@ -387,7 +389,7 @@ impl ClickHouse {
         self.state.loads += 1;
         let (staging, note) =
             (staging_name(layout.owner), self.ddl.note(&layout, version, self.state.loads));
-        self.ask_for_owner(&layout);
+        self.ask_for_owner(&layout, REBUILD);
         self.ddl.create(&staging, &layout, &note)?;
         self.ddl.promote(&staging, &note, &layout.name)?;
         self.ddl.renew_view(&layout).map(|()| layout)

@@ -5,8 +5,10 @@ use serde_json::json;
 use super::block::{Block, Marks};
 use super::layout::{Layout, StampText};
 use super::value::{self, Way};
+use crate::decode::escape::push_string;
 use crate::decode::{BadValue, NewRow, OldRow, Op, Pen, Row, RowReader, Stamp, Value};
 use crate::error::Result;
+use crate::sink::interface::Commit;
 
 /// After an error the block is as it was before the line.
 #[derive(Default)]
@@ -49,6 +51,16 @@ impl Encoder {
         self.line("schema", layout, stamp, block, |this, block| {
             this.schema_fields(layout, stamp, block)
         })
+    }
+
+    pub fn commit(&mut self, Commit { database, stamp, changes }: Commit<'_>, block: &mut Block) {
+        let mut pen = Pen::new(&mut block.bytes);
+        pen.put(br#"{"op":"commit","db":"#);
+        pen.lend(|out| push_string(database.as_bytes(), out));
+        self.stamp.put_transaction(stamp, &mut pen);
+        pen.put(br#","changes":"#);
+        pen.put_slice(itoa::Buffer::new().format(changes).as_bytes());
+        pen.put(b"}\n");
     }
 
     #[inline]

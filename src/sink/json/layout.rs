@@ -82,14 +82,26 @@ pub(super) struct StampText {
 impl StampText {
     #[inline(always)]
     pub fn put(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
+        self.put_xid(stamp, pen);
+        pen.put(br#","lsn":""#);
+        put_lsn(stamp.lsn, pen);
+        pen.put_slice(&self.commit);
+    }
+
+    /// The same without `lsn`.
+    pub fn put_transaction(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
+        self.put_xid(stamp, pen);
+        pen.put_slice(&self.commit[1..]);
+    }
+
+    /// Also brings `commit` up to date.
+    #[inline(always)]
+    fn put_xid(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
         if self.of != Some((stamp.commit_lsn, stamp.commit_time)) {
             self.print(stamp);
         }
         pen.put(br#","xid":"#);
         put_integer(stamp.xid.0.into(), pen);
-        pen.put(br#","lsn":""#);
-        put_lsn(stamp.lsn, pen);
-        pen.put_slice(&self.commit);
     }
 
     #[inline(never)]

@@ -7,14 +7,15 @@ mod layout;
 mod output;
 mod pipe;
 mod pool;
+mod syncer;
 #[cfg(test)]
 mod tests;
 mod value;
 
 use std::collections::hash_map::Entry;
 use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 
@@ -25,7 +26,11 @@ use self::layout::Layout;
 use self::output::Output;
 pub use self::output::Target;
 use self::pool::{Job, Pool};
-use super::{Barrier, Sink};
+use self::syncer::Syncer;
+use super::identity::RowMatching;
+use super::interface::{Change, Commit, Notices, Sink};
+use super::opening::read_state;
+use super::pool::Encoders;
 use crate::decode::{ForeignPrinter, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::stored::{self, Format};
@@ -35,6 +40,9 @@ const STATE: Format = Format { name: "JSON lines state", version: 1 };
 
 /// The shape that each table's last `schema` line gave.
 type Announced = HashMap<TableId, Shape>;
+
+/// What a barrier saves.
+type State = (Option<Position>, Announced);
 
 pub struct JsonLines {
     /// Of tables whose `schema` line is up to date.
@@ -48,6 +56,9 @@ pub struct JsonLines {
     block: Block,
     printer: Box<dyn ForeignPrinter>,
     output: Output,
+    syncer: Syncer,
+    /// The open transaction has a line.
+    has_lines: bool,
     /// How much of the open transaction has been written.
     uncommitted_bytes: u64,
     /// Set once lines have been lost, after which no barrier may vouch for them.
@@ -61,9 +72,11 @@ impl JsonLines {
         target: Target,
         state: Option<&[u8]>,
         printer: Box<dyn ForeignPrinter>,
+        notices: Notices,
     ) -> Result<Self> {
         let state = state.filter(|state| STATE.is_kind_of(state));
-        let (position, announced) = state.map(read_state).transpose()?.unwrap_or_default();
+        let (position, announced) =
+            state.map(|it| read_state::<State>(&STATE, it)).transpose()?.unwrap_or_default();
         let (output, is_resumed) = Output::open(&target, position)?;
         Ok(Self {
             layouts: HashMap::default(),
@@ -74,6 +87,8 @@ impl JsonLines {
             block: Block::default(),
             printer,
             output,
+            syncer: Syncer::start(notices),
+            has_lines: false,
             uncommitted_bytes: 0,
             failure: None,
         })
@@ -85,7 +100,7 @@ impl JsonLines {
     }
 
     /// With more than one, rows are encoded on that many threads.
-    pub fn with_encoders(self, count: usize) -> Self {
+    pub fn with_encoders(self, &Encoders { count }: &Encoders) -> Self {
         Self { pool: (count > 1).then(|| Pool::start(count)), ..self }
     }
 
@@ -107,7 +122,7 @@ impl JsonLines {
         }
         if let Some(error) = job.error.take() {
             self.block.truncate(self.block.committed_bytes());
-            return self.write(false).and(Err(self.failure.insert(error).clone()));
+            return self.write_block(false).and(Err(self.failure.insert(error).clone()));
         }
         self.block.bytes.extend_from_slice(open);
         self.pool.as_mut().expect("the job came from it").give_back(job);
@@ -123,7 +138,9 @@ impl JsonLines {
 
     /// How long the file was at the barrier with this `state`, if it is that barrier's file.
     pub fn length_at(state: &[u8], file: &File) -> Result<Option<u64>> {
-        read_state(state)?.0.map_or(Ok(None), |position| Ok(position.length_of(file)?))
+        read_state::<State>(&STATE, state)?
+            .0
+            .map_or(Ok(None), |position| Ok(position.length_of(file)?))
     }
 
     /// Encodes a line about a table, after a `schema` line if that is due.
@@ -141,6 +158,7 @@ impl JsonLines {
                 let (layout, shape) = (Layout::new(table), table.shape());
                 if self.announced.get(&table.id) != Some(&shape) {
                     self.encoder.schema(&layout, stamp, &mut self.block)?;
+                    self.has_lines = true;
                     self.undo.push((table.id, self.announced.insert(table.id, shape)));
                 }
                 entry.insert_entry(Arc::new(layout)).into_mut()
@@ -155,12 +173,12 @@ impl JsonLines {
     #[inline]
     fn write_if_full(&mut self) -> Result<()> {
         while self.block.is_full() {
-            self.write(self.block.committed_bytes() == 0)?;
+            self.write_block(self.block.committed_bytes() == 0)?;
         }
         Ok(())
     }
 
-    fn write(&mut self, with_uncommitted: bool) -> Result<()> {
+    fn write_block(&mut self, with_uncommitted: bool) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let filled = self.block.fill_gaps(&mut *self.printer);
         let committed = self.block.committed_bytes();
@@ -173,24 +191,10 @@ impl JsonLines {
         }
         filled.and(written).inspect_err(|error| self.failure = Some(error.clone()))
     }
-}
 
-fn read_state(state: &[u8]) -> Result<(Option<Position>, Announced)> {
-    let mut frames = STATE.open(Path::new("the sink's state in the checkpoint"), state)?;
-    frames.take().map_err(|_| {
-        Error::permanent(
-            "the sink's state in the checkpoint is damaged. Restore the state directory, or run \
-             `walpump remove` and start afresh",
-        )
-    })
-}
-
-impl Sink for JsonLines {
-    fn describe(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        self.encode(table, stamp, |_, _, _| Ok(()))
-    }
-
+    #[inline]
     fn row(&mut self, table: &Arc<Table>, row: &Row<'_>) -> Result<()> {
+        self.has_lines = true;
         if let Some(pool) = &mut self.pool
             && let Some(layout) = self.layouts.get(&table.id)
             && Arc::ptr_eq(&layout.table, table)
@@ -203,24 +207,28 @@ impl Sink for JsonLines {
     }
 
     fn truncate(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        self.has_lines = true;
         self.encode(table, stamp, |encoder, layout, block| {
             encoder.event("truncate", layout, stamp, block)
         })
     }
 
-    fn begin_load(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        self.truncate(table, stamp)
-    }
-
-    fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>, _: bool) -> Result<()> {
+    fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         self.empty_pool()?;
         self.encoder.event("drop", &Layout::new(table), stamp, &mut self.block)?;
+        self.has_lines = true;
         self.layouts.remove(&table.id);
         self.undo.push((table.id, self.announced.remove(&table.id)));
         self.write_if_full()
     }
 
-    fn commit(&mut self) -> Result<()> {
+    #[inline]
+    fn commit(&mut self, line: Option<Commit<'_>>) -> Result<()> {
+        let has_lines = std::mem::take(&mut self.has_lines);
+        if let Some(line) = line.filter(|line| has_lines || line.changes > 0) {
+            self.empty_pool()?;
+            self.encoder.commit(line, &mut self.block);
+        }
         match self.pool.as_mut().filter(|pool| !pool.is_empty()) {
             Some(pool) => pool.commit(),
             None => self.commit_block(),
@@ -228,10 +236,30 @@ impl Sink for JsonLines {
         self.undo.clear();
         Ok(())
     }
+}
 
-    fn flush(&mut self) -> Result<()> {
+impl Sink for JsonLines {
+    fn row_matching(&self) -> RowMatching {
+        RowMatching::LoggedColumns
+    }
+
+    fn write(&mut self, change: Change<'_>) -> Result<()> {
+        match change {
+            Change::Describe { table, stamp } => self.encode(table, stamp, |_, _, _| Ok(())),
+            Change::Row { table, row } => self.row(table, row),
+            Change::Truncate { table, stamp } | Change::BeginLoad { table, stamp } => {
+                self.truncate(table, stamp)
+            }
+            Change::Drop { table, stamp, .. } => self.drop_table(table, stamp),
+            Change::Commit(line) => self.commit(line),
+            // Lines name partitions, never their roots, and a load's last row is its end.
+            Change::EndLoad { .. } | Change::DropRoot { .. } | Change::ChangeRoot { .. } => Ok(()),
+        }
+    }
+
+    fn flush(&mut self) -> Result<Option<Instant>> {
         self.empty_pool()?;
-        self.write(false)
+        self.write_block(false).map(|()| None)
     }
 
     fn drain(&mut self) -> Result<()> {
@@ -239,8 +267,8 @@ impl Sink for JsonLines {
         self.output.wait_for_reader()
     }
 
-    fn barrier(&mut self) -> Result<Barrier> {
-        self.commit()?;
+    fn barrier(&mut self) -> Result<()> {
+        self.commit(None)?;
         self.flush()?;
         let (position, is_rotated) = self.output.barrier()?;
         if is_rotated {
@@ -251,12 +279,14 @@ impl Sink for JsonLines {
         let nothing = Announced::default();
         let announced = if position.is_some() { &self.announced } else { &nothing };
         stored::append_frame(&mut state, &(position, announced));
-        Ok(Barrier { state, is_durable: self.output.syncer() })
+        self.syncer.answer(state, self.output.syncer());
+        Ok(())
     }
 
     fn abandon(&mut self) -> Result<()> {
         // A row that fails here is noted in `failure`.
         _ = self.empty_pool();
+        self.has_lines = false;
         for (id, shape) in self.undo.drain(..).rev() {
             self.layouts.remove(&id);
             match shape {
@@ -266,7 +296,7 @@ impl Sink for JsonLines {
         }
         self.block.truncate(self.block.committed_bytes());
         // An earlier failure has been reported, and all that could be delivered has been.
-        let flushed = if self.failure.is_none() { self.flush() } else { Ok(()) };
+        let flushed = if self.failure.is_none() { self.write_block(false) } else { Ok(()) };
         flushed.and(self.output.take_back(std::mem::take(&mut self.uncommitted_bytes)))
     }
 }

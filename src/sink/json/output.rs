@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::file::{OutputFile, Position};
 use super::pipe::Pipe;
+use super::syncer::SyncLines;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::telemetry::Waits;
@@ -80,7 +81,7 @@ impl Output {
     }
 
     /// Makes what has been written durable, on any thread. False: a reader has yet to take it.
-    pub fn syncer(&self) -> Box<dyn FnMut() -> Result<bool> + Send> {
+    pub fn syncer(&self) -> SyncLines {
         let sync: Box<dyn Fn() -> io::Result<bool> + Send> = match &self.kind {
             Kind::Pipe(pipe) => {
                 let (pipe, bytes) = (Arc::clone(pipe), pipe.written_bytes());

@@ -5,7 +5,9 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Duration;
 
+use crossbeam::channel::{Receiver, unbounded};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -15,6 +17,7 @@ use crate::catalog::{Relation, RelationKind, Storage};
 use crate::decode::scalar::Scalar;
 use crate::decode::{Codec, NewRow, OldRow, Op, TableColumn, Toast};
 use crate::error::{Class, Context};
+use crate::sink::Notice;
 use crate::wal::{Lsn, Oid, Xid};
 
 const INT: Storage = Storage { length: 4, align: 4, by_value: true };
@@ -112,6 +115,37 @@ fn changed(change: impl FnOnce(&mut Table)) -> Arc<Table> {
     Arc::new(table)
 }
 
+/// A sink, and the other end of its notices.
+struct Opened(JsonLines, Receiver<Notice>);
+
+impl std::ops::Deref for Opened {
+    type Target = JsonLines;
+
+    fn deref(&self) -> &JsonLines {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Opened {
+    fn deref_mut(&mut self) -> &mut JsonLines {
+        &mut self.0
+    }
+}
+
+impl Opened {
+    fn answer(&self) -> Vec<u8> {
+        match self.1.recv().unwrap() {
+            Notice::Durable(state) => state,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn save(&mut self) -> Vec<u8> {
+        self.barrier().unwrap();
+        self.answer()
+    }
+}
+
 fn insert(sink: &mut JsonLines, table: &Arc<Table>, number: i32) -> Result<()> {
     let tuple = [&[1, 0, 0, 0, 24, 0], &number.to_le_bytes()[..]].concat();
     let (new, toast) = (NewRow::Tuple(&tuple), &Toast::default());
@@ -119,12 +153,10 @@ fn insert(sink: &mut JsonLines, table: &Arc<Table>, number: i32) -> Result<()> {
 }
 
 /// Commits one row, and returns the state of a barrier after it.
-fn deliver(sink: &mut JsonLines, number: i32) -> Vec<u8> {
+fn deliver(sink: &mut Opened, number: i32) -> Vec<u8> {
     insert(sink, &plain(), number).unwrap();
-    sink.commit().unwrap();
-    let mut barrier = sink.barrier().unwrap();
-    assert!((barrier.is_durable)().unwrap());
-    barrier.state
+    sink.commit(None).unwrap();
+    sink.save()
 }
 
 struct Dir(TempDir, Angles);
@@ -138,11 +170,12 @@ impl Dir {
         self.0.path().join(name)
     }
 
-    fn try_open(&self, name: &str, state: Option<&[u8]>) -> Result<JsonLines> {
-        JsonLines::open(Target::File(self.path(name)), state, Box::new(self.1.clone()))
+    fn try_open(&self, name: &str, state: Option<&[u8]>) -> Result<Opened> {
+        let (target, (notices, inbox)) = (Target::File(self.path(name)), unbounded());
+        Ok(Opened(JsonLines::open(target, state, Box::new(self.1.clone()), notices)?, inbox))
     }
 
-    fn open(&self, state: Option<&[u8]>) -> JsonLines {
+    fn open(&self, state: Option<&[u8]>) -> Opened {
         self.try_open("out", state).unwrap()
     }
 
@@ -177,7 +210,7 @@ fn lines_have_the_documented_fields() {
         }));
         table.columns[0].missing = Some(Missing::Stored(vec![3, 0, 0, 0]));
     });
-    sink.begin_load(&table, None).unwrap();
+    sink.write(Change::BeginLoad { table: &table, stamp: None }).unwrap();
     let (new, old, toast) = (NewRow::None, OldRow::None, &Toast::default());
     sink.row(&table, &Row { op: Op::Delete, stamp: STAMP, new, old, toast }).unwrap();
     sink.barrier().unwrap();
@@ -199,11 +232,15 @@ fn a_schema_line_follows_only_a_change_of_name_or_shape() {
     let mut sink = dir.open(None);
     deliver(&mut sink, 1);
     let with_missing = changed(|table| table.columns[0].missing = Some(Missing::Text("1".into())));
-    sink.describe(&with_missing, STAMP).unwrap();
+    sink.write(Change::Describe { table: &with_missing, stamp: STAMP }).unwrap();
     insert(&mut sink, &with_missing, 2).unwrap();
-    sink.describe(&changed(|table| table.columns[0].nullable = true), STAMP).unwrap();
+    sink.write(Change::Describe {
+        table: &changed(|table| table.columns[0].nullable = true),
+        stamp: STAMP,
+    })
+    .unwrap();
     deliver(&mut sink, 3);
-    sink.drop_table(&plain(), STAMP, true).unwrap();
+    sink.drop_table(&plain(), STAMP).unwrap();
     deliver(&mut sink, 4);
     assert_eq!(dir.summary("out"), "schema 1 2 schema schema 3 drop schema 4");
 }
@@ -221,10 +258,10 @@ fn foreign_values_share_calls_across_transactions_and_keep_their_order() {
     let dir = Dir::new();
     let (mut sink, tables) = (dir.open(None), [foreign(), plain()]);
     let mut expected = String::from("schema schema");
-    tables.iter().for_each(|table| sink.describe(table, STAMP).unwrap());
+    tables.iter().for_each(|table| sink.write(Change::Describe { table, stamp: STAMP }).unwrap());
     for number in 0..MANY {
         tables.iter().for_each(|table| insert(&mut sink, table, number).unwrap());
-        sink.commit().unwrap();
+        sink.commit(None).unwrap();
         expected += &format!(" <{number}> {number}");
     }
     sink.flush().unwrap();
@@ -241,7 +278,7 @@ fn a_foreign_value_that_fails_is_named_and_ends_the_output_before_its_transactio
         let mut sink = dir.open(None);
         for transaction in [&[1][..], &[2, bad], &[3]] {
             transaction.iter().for_each(|&number| insert(&mut sink, &foreign(), number).unwrap());
-            sink.commit().unwrap();
+            sink.commit(None).unwrap();
         }
         let error = sink.flush().unwrap_err();
         assert_eq!(error.class(), class);
@@ -259,7 +296,7 @@ fn an_abandoned_transaction_leaves_nothing_behind() {
         let dir = Dir::new();
         let (mut sink, renamed) = (dir.open(None), changed(|table| table.name = "u".into()));
         insert(&mut sink, &plain(), 1).unwrap();
-        sink.commit().unwrap();
+        sink.commit(None).unwrap();
         (0..rows).for_each(|number| insert(&mut sink, &renamed, number).unwrap());
         sink.abandon().unwrap();
         assert_eq!(dir.summary("out"), "schema 1");
@@ -320,7 +357,7 @@ fn rotation_while_running_keeps_each_change_once_whichever_barrier_was_saved() {
     for saved in 0..=4 {
         let dir = Dir::new();
         let mut sink = dir.open(None);
-        let mut states = vec![sink.barrier().unwrap().state, deliver(&mut sink, 1)];
+        let mut states = vec![sink.save(), deliver(&mut sink, 1)];
         for (name, number) in [("first", 2), ("second", 3)] {
             dir.rotate_to(name);
             states.push(deliver(&mut sink, number));
@@ -343,7 +380,7 @@ fn a_file_emptied_in_place_gets_schema_lines_again() {
     let mut sink = dir.open(None);
     deliver(&mut sink, 1);
     fs::write(dir.path("out"), "").unwrap();
-    sink.barrier().unwrap();
+    sink.save();
     deliver(&mut sink, 2);
     assert_eq!(dir.summary("out"), "schema 2");
 }
@@ -353,15 +390,15 @@ fn a_pipe_is_announced_to_at_each_start_and_reports_its_closing() {
     let dir = Dir::new();
     let (mut reader, writer) = io::pipe().unwrap();
     let path = format!("/dev/fd/{}", writer.as_raw_fd());
-    let mut deliver_and_read = |sink: &mut JsonLines, number| {
+    let mut deliver_and_read = |sink: &mut Opened, number| {
         insert(sink, &plain(), number).unwrap();
-        sink.commit().unwrap();
-        let (mut barrier, mut text) = (sink.barrier().unwrap(), [0; 4096]);
-        assert!(!(barrier.is_durable)().unwrap());
+        sink.commit(None).unwrap();
+        sink.barrier().unwrap();
+        assert!(sink.1.recv_timeout(Duration::from_millis(20)).is_err());
+        let mut text = [0; 4096];
         let length = reader.read(&mut text).unwrap();
         assert_eq!(summary(str::from_utf8(&text[..length]).unwrap()), format!("schema {number}"));
-        assert!((barrier.is_durable)().unwrap());
-        barrier.state
+        sink.answer()
     };
     let state = deliver_and_read(&mut dir.try_open(&path, None).unwrap(), 1);
     let mut sink = dir.try_open(&path, Some(&state)).unwrap();
@@ -369,4 +406,36 @@ fn a_pipe_is_announced_to_at_each_start_and_reports_its_closing() {
     drop(reader);
     let error = (0..).find_map(|number| insert(&mut sink, &plain(), number).err()).unwrap();
     assert!(Err::<(), _>(error).context(|| "delivering").unwrap_err().is_closed_pipe());
+}
+
+#[test]
+fn a_commit_line_ends_each_transaction_that_has_a_line() {
+    let dir = Dir::new();
+    let (mut sink, table) = (dir.open(None), &plain());
+    let commit = |changes| Some(Commit { database: "a\"b", stamp: STAMP.unwrap(), changes });
+    for _ in 0..2 {
+        sink.write(Change::Describe { table, stamp: STAMP }).unwrap();
+        sink.commit(commit(0)).unwrap();
+    }
+    insert(&mut sink, table, 1).unwrap();
+    sink.commit(commit(1)).unwrap();
+    sink.commit(commit(0)).unwrap();
+    sink.flush().unwrap();
+    assert_eq!(dir.summary("out"), "schema commit 1 commit");
+    let expected = [
+        r#"{"op":"commit","db":"a\"b","xid":7,"commit_lsn":"A/0","#,
+        r#""commit_time":"2000-01-01 00:00:01.5+00","changes":1}"#,
+    ];
+    let text = fs::read_to_string(dir.path("out")).unwrap();
+    assert_eq!(text.lines().last().unwrap(), expected.concat());
+}
+
+#[test]
+fn a_sink_closes_although_its_reader_has_stopped_reading() {
+    let (_reader, writer) = io::pipe().unwrap();
+    let mut sink = Dir::new().try_open(&format!("/dev/fd/{}", writer.as_raw_fd()), None).unwrap();
+    insert(&mut sink, &plain(), 1).unwrap();
+    sink.barrier().unwrap();
+    drop(sink.0);
+    assert!(sink.1.try_recv().unwrap_err().is_disconnected());
 }

@@ -12,7 +12,7 @@ use std::{env, fs, process};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use walpump::catalog::{Catalog, DescriptorLog, Hierarchy, OutputFunction, Storage};
 use walpump::decode::{ForeignPrinter, Table};
-use walpump::deliver::{Deliverer, Resume, Roster, Scope, Selection};
+use walpump::deliver::{Deliverer, PolledSink, Resume, Roster, Scope, Selection};
 use walpump::error::Result;
 use walpump::runtime::Stop;
 use walpump::sink::{JsonLines, Target};
@@ -78,7 +78,9 @@ pub fn deliverer(log: DescriptorLog) -> Result<Deliverer> {
     let databases = log.head().catalogs.databases.keys().copied().collect();
     let scope = Scope { databases, selection: Selection::default(), load: None };
     let resume = Resume { delivered: log.header.from, roster: Roster::default() };
-    let sink = Box::new(JsonLines::open(Target::Null, None, Box::new(Echo))?);
+    let (notices, inbox) = crossbeam::channel::unbounded();
+    let sink = Box::new(JsonLines::open(Target::Null, None, Box::new(Echo), notices)?);
+    let sink = PolledSink::new(sink, inbox);
     Deliverer::new(Arc::new(log), sink, scope, resume, Stop::default())
 }
 

@@ -7,12 +7,13 @@ use std::fs;
 use std::sync::{Arc, LazyLock};
 
 use libfuzzer_sys::fuzz_target;
+use crossbeam::channel::unbounded;
 use walpump::catalog::{Catalog, Charset, FileRole};
 use walpump::decode::scalar::TextClass;
 use walpump::decode::{
     Codec, ForeignBatch, NewRow, OldRow, Op, Row, RowReader, Table, Toast, Value,
 };
-use walpump::sink::{JsonLines, Sink, Target};
+use walpump::sink::{Change, JsonLines, Sink, Target};
 use walpump::wal::heap::{self, RowChange};
 use walpump::wal::record;
 use walpump_fuzz::fixture::{self, VARIETY, Wal};
@@ -68,9 +69,9 @@ fn print_datum(column: usize, charset: &Charset, datum: &[u8]) {
 
 fn write_row(table: usize, row: &Row<'_>) {
     let path = scratch("lines.json");
-    let mut sink = JsonLines::open(Target::File(path.clone()), None, Box::new(Echo)).unwrap();
-    _ = sink.row(&TABLES[table % TABLES.len()], row);
-    _ = sink.commit().and_then(|()| sink.flush());
+    let mut sink = JsonLines::open(Target::File(path.clone()), None, Box::new(Echo), unbounded().0).unwrap();
+    _ = sink.write(Change::Row { table: &TABLES[table % TABLES.len()], row });
+    _ = sink.write(Change::Commit(None)).and_then(|()| sink.flush());
     for line in fs::read_to_string(&path).unwrap().lines() {
         serde_json::from_str::<serde::de::IgnoredAny>(line).unwrap();
     }

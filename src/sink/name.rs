@@ -1,0 +1,83 @@
+//! The sink that the operator named.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use super::clickhouse::{self, ClickHouse, Url};
+use super::identity::RowMatching;
+use super::interface::Sink;
+use super::json::{JsonLines, Target};
+use super::opening::Opening;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SinkName {
+    Stdout,
+    Null,
+    File(PathBuf),
+    ClickHouse(Url, clickhouse::Settings),
+}
+
+impl FromStr for SinkName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(match text {
+            "-" => Self::Stdout,
+            "null" => Self::Null,
+            "" => {
+                return Err(Error::usage(
+                    "the sink is empty. Give -, null, a file or ClickHouse's http(s) URL",
+                ));
+            }
+            _ if Url::is_one(text) => Self::ClickHouse(text.parse()?, Default::default()),
+            _ if text.contains("://") => {
+                return Err(Error::usage(
+                    "the sink is a URL of no known kind. Give -, null, a file or ClickHouse's http(s) URL",
+                ));
+            }
+            _ => Self::File(text.into()),
+        })
+    }
+}
+
+impl SinkName {
+    /// Text that names the same sink from any directory.
+    pub fn to_stored(&self) -> Result<String> {
+        Ok(match self {
+            Self::Stdout => "-".into(),
+            Self::Null => "null".into(),
+            Self::File(path) => std::path::absolute(path)?.display().to_string(),
+            Self::ClickHouse(url, _) => url.to_string(),
+        })
+    }
+
+    pub fn row_matching(&self) -> RowMatching {
+        match self {
+            Self::ClickHouse(..) => RowMatching::Key,
+            Self::Stdout | Self::Null | Self::File(_) => RowMatching::LoggedColumns,
+        }
+    }
+
+    /// Finds what it can before a first start makes anything on the source.
+    pub fn check(&self) -> Result<()> {
+        match self {
+            Self::ClickHouse(url, _) => ClickHouse::check(url),
+            Self::Stdout | Self::Null | Self::File(_) => Ok(()),
+        }
+    }
+
+    pub fn open(&self, opening: Opening<'_>) -> Result<Box<dyn Sink>> {
+        let target = match self {
+            Self::Stdout => Target::Stdout,
+            Self::Null => Target::Null,
+            Self::File(path) => Target::File(path.clone()),
+            Self::ClickHouse(url, settings) => {
+                return Ok(Box::new(ClickHouse::open(url, settings, opening)?));
+            }
+        };
+        let Opening { state, printer, encoders, notices, waits, .. } = opening;
+        let sink = JsonLines::open(target, state, printer, notices)?;
+        Ok(Box::new(sink.watched_by(waits).with_encoders(encoders)))
+    }
+}
