@@ -5,7 +5,7 @@ mod tables;
 use self::tables::TableCheck;
 use super::destination::require_writable;
 use super::follow::FollowArgs;
-use super::print;
+use super::stdout::print;
 use crate::advice::Problem;
 use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;

@@ -9,7 +9,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueHint};
 use toml::{Table, Value};
 
-use super::{destination, may_hold_password};
+use super::destination;
+use super::values::may_hold_password;
 use crate::error::{Context, Error, Result};
 use crate::pipeline::SinkName;
 use crate::sink::clickhouse;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Command;
 use clap_complete::Shell;
 
-use super::print;
+use super::stdout::print;
 use crate::error::{Context, Result};
 
 /// Print a shell's completion script

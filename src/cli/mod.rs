@@ -13,12 +13,13 @@ mod remove;
 mod report;
 mod run;
 mod status;
+mod stdout;
 mod tables;
 mod timeline;
+mod values;
 mod verify;
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -27,7 +28,8 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use signal_hook::consts::SIGXFSZ;
 
 use self::log::LogArgs;
-use crate::error::{Context, Error, Result};
+use self::values::may_hold_password;
+use crate::error::{Error, Result};
 
 /// Change capture from PostgreSQL's physical WAL.
 #[derive(Parser)]
@@ -126,20 +128,4 @@ fn match_words(words: &[OsString]) -> Result<ArgMatches> {
              connection string in quotes, after --source or --sink. See --help",
         )
     })
-}
-
-fn may_hold_password(text: &str) -> bool {
-    text.contains("://") || text.contains('@') || text.to_ascii_lowercase().contains("password=")
-}
-
-/// An empty variable, as a template leaves it, does not replace what the state directory has.
-fn unless_empty(given: &Option<String>) -> Option<&str> {
-    given.as_deref().filter(|text| !text.is_empty())
-}
-
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Error::closed_pipe("stdout")),
-        written => written.context(|| "cannot write to stdout"),
-    }
 }

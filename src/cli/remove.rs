@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use super::values::unless_empty;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::pipeline::remove::Removal;
@@ -31,7 +32,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let source = super::unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
+        let source = unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
         let removal = Removal::plan(&self.state)?;
         if !self.yes {
             let slot = removal.slot.as_ref().map(|slot| format!(" and drop slot {slot}"));

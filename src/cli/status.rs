@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use indicatif::{HumanBytes, HumanCount};
 
+use super::stdout::print;
+use super::values::unless_empty;
 use crate::error::Result;
 use crate::pgwire::ConnInfo;
 use crate::pipeline::status::{Attention, LoadStatus, Reason, Status};
@@ -28,9 +30,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let source = super::unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
+        let source = unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
         let status = Status::of(&self.state, source.as_ref())?;
-        super::print(&match self.json {
+        print(&match self.json {
             true => serde_json::to_string(&status).expect("the status is plain data") + "\n",
             false => {
                 lines(&status).iter().map(|(label, text)| format!("{label:<19}{text}\n")).collect()

@@ -1,5 +1,6 @@
 //! `walpump timeline`.
 
+use super::stdout::print;
 use super::tables::NamedTable;
 use crate::catalog::history::{self, KnownTable, Period, Standing};
 use crate::catalog::{LOG_FILE, LogContents};
@@ -41,7 +42,7 @@ impl Args {
                 &format!("{}\n{}\n", heading(table), rows(&history::periods(&log.entries, table)));
         }
         text += &format!("The log covers {} to {}.\n", log.header.from, log.covered());
-        super::print(&text)
+        print(&text)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use super::unless_empty;
+use super::values::unless_empty;
 use crate::advice::with_state_dir;
 use crate::deliver::{Pattern, Selection};
 use crate::error::{Error, Result};

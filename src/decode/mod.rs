@@ -17,14 +17,16 @@ mod table;
 mod toast;
 mod tuple;
 mod type_name;
+mod value;
 
 pub use codec::{Codec, Element, Field};
 pub use foreign::{ForeignBatch, ForeignPrinter};
 pub use pen::Pen;
 pub(crate) use quote::{Within, quote};
-pub use reader::{RowReader, Value};
+pub use reader::RowReader;
 pub use row::{NewRow, OldRow, Op, Row, Stamp};
 pub use scalar::BadValue;
 pub use table::{Shape, Table, TableColumn, TableId};
 pub use toast::{Toast, recycle};
 pub use tuple::is_null;
+pub use value::Value;

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::seed::{ask, wait_out};
-use super::session;
+use super::session::{self, ask, wait_for_transactions};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection};
 use crate::wal::{Locator, Oid};
@@ -41,7 +40,7 @@ const WRITERS: &str = "
 /// The tables that are asked for.
 pub struct Choice<'a> {
     pub databases: &'a [String],
-    /// Is asked about every table, by schema and name.
+    /// Whether the table with this schema and name is wanted.
     pub chooses: &'a dyn Fn(&str, &str) -> bool,
 }
 
@@ -51,28 +50,28 @@ impl Choice<'_> {
 
 /// The chosen tables with their partitions, TOAST and indexes.
 #[derive(Clone, Debug, Default)]
-pub struct Chosen {
+pub struct ShadowRelations {
     /// Each with its database first.
     pub relations: BTreeSet<(Oid, Oid)>,
     pub files: Vec<Locator>,
 }
 
-/// Refuses a choice that cannot be kept. It waits for nobody.
+/// Refuses a choice that cannot be kept. It does not wait for open transactions.
 pub fn check(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> bool) -> Result<()> {
     in_each_database(source, choice, |database| read(database, choice, keep_going).map(drop))
 }
 
 /// Call it once the backup's start is known: files that are made later show in the WAL.
-pub(super) fn settled(
+pub(super) fn read_after_writers(
     source: &ConnInfo,
     choice: &Choice<'_>,
     keep_going: &dyn Fn() -> bool,
-) -> Result<Chosen> {
-    let mut all = Chosen::default();
+) -> Result<ShadowRelations> {
+    let mut all = ShadowRelations::default();
     in_each_database(source, choice, |database| {
         let before = read(database, choice, keep_going)?;
         let writers = with_oids(WRITERS, before.relations.iter().map(|&(_, oid)| oid));
-        wait_out(database, &writers, "are changing a shadow relation", keep_going)?;
+        wait_for_transactions(database, &writers, "are changing a shadow relation", keep_going)?;
         let after = read(database, choice, keep_going)?;
         all.relations.extend(after.relations);
         all.files.extend(after.files);
@@ -96,14 +95,14 @@ fn read(
     database: &mut Connection,
     choice: &Choice<'_>,
     keep_going: &dyn Fn() -> bool,
-) -> Result<Chosen> {
+) -> Result<ShadowRelations> {
     let mut tables = Vec::new();
     for row in ask(database, TABLES, keep_going)? {
         if (choice.chooses)(&session::shared_name(&row, 1), &session::shared_name(&row, 2)) {
             tables.push(row.get(0)?);
         }
     }
-    let mut chosen = Chosen::default();
+    let mut chosen = ShadowRelations::default();
     for row in ask(database, &with_oids(FAMILIES, tables.into_iter()), keep_going)? {
         if row.flag(4)? {
             return Err(Error::usage(format!(

@@ -1,12 +1,12 @@
-//! Asks the source which files to keep that their numbers and our WAL do not tell.
+//! Asks the source which files the shadow needs beyond those with a catalog's number: catalogs that
+//! were rewritten before the base backup, and shadow relations.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::thread::sleep;
+use std::collections::BTreeMap;
 
-use super::chosen::{self, Choice, Chosen};
-use super::session;
+use super::chosen::{self, Choice, ShadowRelations};
+use super::session::{self, ask, wait_for_transactions};
 use crate::error::{Context, Result};
-use crate::pgwire::{ConnInfo, Connection, PgError, Row};
+use crate::pgwire::{ConnInfo, Connection, PgError};
 use crate::pump::Keep;
 use crate::wal::{Locator, Lsn, Oid};
 
@@ -35,7 +35,7 @@ const REWRITTEN: &str = "
 pub struct Seed {
     /// The catalog files that cannot be told from a user's by their number.
     pub files: Vec<(Locator, Keep)>,
-    pub chosen: Chosen,
+    pub chosen: ShadowRelations,
     /// The source's flush position once they were all read.
     pub as_of: Lsn,
 }
@@ -43,7 +43,8 @@ pub struct Seed {
 /// Call it once the backup's start is known: rewrites that begin later show in the WAL.
 pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> bool) -> Result<Seed> {
     let mut home = session::open(source)?;
-    wait_out(&mut home, WRITERS, "have locked a catalog", keep_going)?;
+    // Their new files may predate the backup's start, and no query sees those until they commit.
+    wait_for_transactions(&mut home, WRITERS, "have locked a catalog", keep_going)?;
     let mut files = BTreeMap::from_iter(rewritten(&mut home, keep_going)?);
     let mut unread = Vec::new();
     for row in ask(&mut home, DATABASES, keep_going)? {
@@ -53,7 +54,7 @@ pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> boo
         } else if name != source.database() {
             match session::open(&source.with_database(&name)) {
                 Ok(mut other) => files.extend(rewritten(&mut other, keep_going)?),
-                Err(error) if shuts_us_out(&error, limited) => {
+                Err(error) if refuses_login(&error, limited) => {
                     unread.push(format!("{name} ({error})"));
                 }
                 Err(error) => return Err(error).context(|| format!("in database {name}")),
@@ -68,40 +69,13 @@ pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> boo
             unread.join(", ")
         );
     }
-    let chosen = chosen::settled(source, choice, keep_going)?;
+    let chosen = chosen::read_after_writers(source, choice, keep_going)?;
     let flushed = ask(&mut home, "SELECT pg_current_wal_flush_lsn()", keep_going)?;
     Ok(Seed {
         files: files.into_iter().collect(),
         chosen,
         as_of: session::first(&flushed)?.get(0)?,
     })
-}
-
-/// Waits for the transactions that `sql` lists now, by virtual id and description.
-/// Their new files may predate the backup's start, and no query sees those until they commit.
-pub(super) fn wait_out(
-    home: &mut Connection,
-    sql: &str,
-    who: &str,
-    keep_going: &dyn Fn() -> bool,
-) -> Result<()> {
-    let mut writers = || -> Result<BTreeSet<(String, String)>> {
-        let rows = ask(home, sql, keep_going)?;
-        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
-    };
-    let awaited = writers()?;
-    if awaited.is_empty() {
-        return Ok(());
-    }
-    let names: Vec<_> = awaited.iter().map(|(_, name)| name.as_str()).collect();
-    tracing::info!(
-        "waiting for transactions that {who} on the source to end: {}",
-        names.join(", ")
-    );
-    while writers()?.iter().any(|(id, _)| awaited.iter().any(|(awaited, _)| awaited == id)) {
-        sleep(session::POLL);
-    }
-    Ok(())
 }
 
 fn rewritten(
@@ -116,11 +90,11 @@ fn rewritten(
     Ok(files)
 }
 
-/// The relations that have any of these files now. None, if the database shuts us out.
+/// The relations that have any of these files now. None, if the database refuses our login.
 pub fn relations_of(database: &ConnInfo, files: &[Locator]) -> Result<Vec<(Locator, Oid)>> {
     const RELATION: &str = "SELECT pg_filenode_relation($1, $2)::oid";
     let mut connection = match session::open(database) {
-        Err(error) if shuts_us_out(&error, false) => return Ok(Vec::new()),
+        Err(error) if refuses_login(&error, false) => return Ok(Vec::new()),
         opened => opened?,
     };
     let mut relations = Vec::new();
@@ -133,20 +107,11 @@ pub fn relations_of(database: &ConnInfo, files: &[Locator]) -> Result<Vec<(Locat
 }
 
 /// Whether a refusal is about this database, rather than a passing state of the server.
-fn shuts_us_out(error: &PgError, has_connection_limit: bool) -> bool {
+fn refuses_login(error: &PgError, has_connection_limit: bool) -> bool {
     match error.sqlstate() {
         None => matches!(error, PgError::Auth(_)),
         Some("53300") => has_connection_limit,
         // Connection failures, exhausted resources and shutdowns.
         Some(sqlstate) => !["08", "53", "57"].iter().any(|class| sqlstate.starts_with(class)),
     }
-}
-
-pub(super) fn ask(
-    connection: &mut Connection,
-    sql: &str,
-    keep_going: &dyn Fn() -> bool,
-) -> Result<Vec<Row>> {
-    connection.send(sql)?;
-    session::rows(connection, keep_going)
 }

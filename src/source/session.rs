@@ -1,5 +1,7 @@
 //! Opens our own sessions on the source, and waits for their answers without ignoring a stop.
 
+use std::collections::BTreeSet;
+use std::thread::sleep;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -74,4 +76,40 @@ pub(super) fn shared_name(row: &Row, column: usize) -> String {
 
 pub(super) fn unexpected_answer() -> Error {
     Error::retry("unexpected answer from the source; check that it is PostgreSQL and not a pooler")
+}
+
+pub(super) fn ask(
+    connection: &mut Connection,
+    sql: &str,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<Vec<Row>> {
+    connection.send(sql)?;
+    rows(connection, keep_going)
+}
+
+/// Waits for the transactions that `sql` lists now, by virtual id and description.
+/// `who` says in the log what they are doing.
+pub(super) fn wait_for_transactions(
+    connection: &mut Connection,
+    sql: &str,
+    who: &str,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<()> {
+    let mut writers = || -> Result<BTreeSet<(String, String)>> {
+        let rows = ask(connection, sql, keep_going)?;
+        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
+    };
+    let awaited = writers()?;
+    if awaited.is_empty() {
+        return Ok(());
+    }
+    let names: Vec<_> = awaited.iter().map(|(_, name)| name.as_str()).collect();
+    tracing::info!(
+        "waiting for transactions that {who} on the source to end: {}",
+        names.join(", ")
+    );
+    while writers()?.iter().any(|(id, _)| awaited.iter().any(|(awaited, _)| awaited == id)) {
+        sleep(POLL);
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::differences::{Differences, key};
-use super::shelves::{Shelf, Shelves};
+use super::multimap::{DiskMultimap, MultimapStore};
 use super::subject::{Found, SinkRows, Subject, Values};
 use crate::catalog::Catalog;
 use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Table, Toast, Value};
@@ -15,13 +15,13 @@ use crate::wal::Oid;
 
 pub struct Expected {
     pub subjects: Vec<Subject>,
-    rows: Vec<Shelf>,
-    shelves: Shelves,
+    rows: Vec<DiskMultimap>,
+    store: MultimapStore,
 }
 
 impl Expected {
     pub fn new() -> Result<Self> {
-        Ok(Self { subjects: Vec::new(), rows: Vec::new(), shelves: Shelves::new()? })
+        Ok(Self { subjects: Vec::new(), rows: Vec::new(), store: MultimapStore::new()? })
     }
 
     /// Leaves out the tables that are gone, or no longer what `catalog` says.
@@ -51,7 +51,7 @@ impl Expected {
                 selects.push(select_list(catalog, &table)?);
                 reading.tables.push(source);
                 self.subjects.push(Subject { table, snapshot: Arc::clone(&snapshot) });
-                self.rows.push(self.shelves.shelf());
+                self.rows.push(self.store.new_map());
             }
         }
         let shared = Mutex::new((self, None::<Error>));
@@ -76,7 +76,7 @@ impl Expected {
                 });
                 Ok(())
             })?;
-            self.shelves.put(&mut self.rows[subject], &key(table, &values), &values)?;
+            self.store.put(&mut self.rows[subject], &key(table, &values), &values)?;
         }
         Ok(())
     }
@@ -87,25 +87,25 @@ impl Expected {
         sink: &mut dyn SinkRows,
         state: Option<&[u8]>,
     ) -> Result<Vec<Differences>> {
-        let Self { subjects, rows, shelves } = self;
+        let Self { subjects, rows, store } = self;
         let mut found: Vec<_> =
             subjects.iter().map(|subject| Differences::new(Arc::clone(&subject.table))).collect();
         sink.read(subjects, state, &mut |at, news| {
             let (differences, rows) = (&mut found[at], &mut rows[at]);
             match news {
                 Found::Narrowed(table, narrow) => {
-                    let mut whole = std::mem::replace(rows, shelves.shelf());
-                    while let Some(row) = shelves.pop(&mut whole)?.map(narrow) {
-                        shelves.put(rows, &key(&table, &row), &row)?;
+                    let mut whole = std::mem::replace(rows, store.new_map());
+                    while let Some(row) = store.pop(&mut whole)?.map(narrow) {
+                        store.put(rows, &key(&table, &row), &row)?;
                     }
                     differences.narrow(table);
                 }
                 Found::Row(row) => {
-                    let source = shelves.take(rows, &key(&differences.table, &row))?;
+                    let source = store.take(rows, &key(&differences.table, &row))?;
                     differences.in_sink(&row, source.as_ref());
                 }
                 Found::Later(row) => {
-                    let source = shelves.take::<Values>(rows, &key(&differences.table, &row))?;
+                    let source = store.take::<Values>(rows, &key(&differences.table, &row))?;
                     differences.changed_later += u64::from(source.is_some());
                 }
                 Found::Overtaken => differences.is_overtaken = true,
@@ -114,7 +114,7 @@ impl Expected {
             Ok(())
         })?;
         for (differences, rows) in found.iter_mut().zip(rows) {
-            while let Some(row) = shelves.pop(rows)? {
+            while let Some(row) = store.pop(rows)? {
                 differences.only_in_source(&row);
             }
         }

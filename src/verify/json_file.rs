@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::shelves::{Shelf, Shelves};
+use super::multimap::{DiskMultimap, MultimapStore};
 use super::subject::{Found, SinkRows, Subject, Values};
 use crate::error::{Context, Error, Result};
 use crate::sink::JsonLines;
@@ -45,7 +45,7 @@ struct Column {
 
 /// One table.
 struct Replay {
-    rows: Shelf,
+    rows: DiskMultimap,
     attnums: HashMap<String, i16>,
     /// The key, or every column where there is none.
     identity: Vec<i16>,
@@ -63,12 +63,12 @@ impl SinkRows for JsonFile {
         state: Option<&[u8]>,
         each: &mut dyn FnMut(usize, Found<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut shelves = Shelves::new()?;
-        let mut replays: Vec<_> = subjects.iter().map(|_| Replay::new(shelves.shelf())).collect();
-        let replayed = self.replay(subjects, state, &mut replays, &mut shelves);
+        let mut store = MultimapStore::new()?;
+        let mut replays: Vec<_> = subjects.iter().map(|_| Replay::new(store.new_map())).collect();
+        let replayed = self.replay(subjects, state, &mut replays, &mut store);
         replayed.context(|| format!("cannot replay {}", self.0.display()))?;
         for (index, (replay, subject)) in replays.iter_mut().zip(subjects).enumerate() {
-            while let Some(row) = shelves.pop::<Row>(&mut replay.rows)? {
+            while let Some(row) = store.pop::<Row>(&mut replay.rows)? {
                 let columns = subject.table.columns.iter();
                 let values = columns.map(|it| replay.value(&row, it.attnum).cloned());
                 each(index, Found::Row(values.collect()))?;
@@ -85,7 +85,7 @@ impl JsonFile {
         subjects: &[Subject],
         state: Option<&[u8]>,
         replays: &mut [Replay],
-        shelves: &mut Shelves,
+        store: &mut MultimapStore,
     ) -> Result<()> {
         let tables = subjects.iter().map(|it| (it.table.database.as_str(), it.table.id.oid));
         let indexes: HashMap<(&str, Oid), usize> = tables.zip(0..).collect();
@@ -104,7 +104,7 @@ impl JsonFile {
             let mut apply = || {
                 let line: Line<'_> = serde_json::from_slice(&quoted).map_err(|_| foreign_line())?;
                 let index = indexes.get(&(&*line.db, parse(line.oid)?)).copied();
-                index.map_or(Ok(()), |index| replays[index].apply(line, &subjects[index], shelves))
+                index.map_or(Ok(()), |index| replays[index].apply(line, &subjects[index], store))
             };
             apply().context(|| format!("line {number}"))?;
         }
@@ -145,32 +145,37 @@ fn quote_scalars(mut line: &[u8], out: &mut Vec<u8>) {
 }
 
 impl Replay {
-    fn new(rows: Shelf) -> Self {
+    fn new(rows: DiskMultimap) -> Self {
         let (attnums, identity, has_key, missing, has_load, has_nameless_change) =
             Default::default();
         Self { rows, attnums, identity, has_key, missing, has_load, has_nameless_change }
     }
 
-    fn apply(&mut self, line: Line<'_>, subject: &Subject, shelves: &mut Shelves) -> Result<()> {
+    fn apply(
+        &mut self,
+        line: Line<'_>,
+        subject: &Subject,
+        store: &mut MultimapStore,
+    ) -> Result<()> {
         let is_seen = match line.xid.zip(line.commit_lsn) {
             Some((xid, commit)) => subject.sees(parse(xid)?, parse(commit)?),
             None => true,
         };
         match line.op {
             // Rows of other transactions rely on it, whichever one it came with.
-            "schema" => return self.describe(line, shelves),
+            "schema" => return self.describe(line, store),
             "truncate" | "drop" | "insert" | "load" | "update" | "delete" if !is_seen => {}
             "truncate" | "drop" => {
-                (self.rows, self.has_load) = (shelves.shelf(), true);
+                (self.rows, self.has_load) = (store.new_map(), true);
                 self.has_nameless_change = false;
             }
-            "insert" | "load" | "update" | "delete" => self.change(line, shelves)?,
+            "insert" | "load" | "update" | "delete" => self.change(line, store)?,
             _ => return Err(foreign_line()),
         }
         Ok(())
     }
 
-    fn describe(&mut self, line: Line<'_>, shelves: &mut Shelves) -> Result<()> {
+    fn describe(&mut self, line: Line<'_>, store: &mut MultimapStore) -> Result<()> {
         self.attnums.clear();
         let mut all = Vec::new();
         for Column { attnum, name, missing } in line.columns {
@@ -184,31 +189,31 @@ impl Replay {
         let identity = if self.has_key { key } else { all };
         if identity != self.identity {
             self.identity = identity;
-            let mut before = std::mem::replace(&mut self.rows, shelves.shelf());
-            while let Some(row) = shelves.pop(&mut before)? {
-                self.put(&row, shelves)?;
+            let mut before = std::mem::replace(&mut self.rows, store.new_map());
+            while let Some(row) = store.pop(&mut before)? {
+                self.put(&row, store)?;
             }
         }
         Ok(())
     }
 
-    fn change(&mut self, line: Line<'_>, shelves: &mut Shelves) -> Result<()> {
+    fn change(&mut self, line: Line<'_>, store: &mut MultimapStore) -> Result<()> {
         let (new, old) = (self.row(line.new)?, self.row(line.old)?);
         let mut row = Row::new();
         if matches!(line.op, "update" | "delete") {
             match old.as_ref().or(new.as_ref().filter(|_| self.has_key)) {
-                Some(named) => row = shelves.take(&self.rows, &self.key(named))?.unwrap_or(row),
+                Some(named) => row = store.take(&self.rows, &self.key(named))?.unwrap_or(row),
                 None => self.has_nameless_change = true,
             }
         }
         let Some(new) = new else { return Ok(()) };
         row.extend(new);
-        self.put(&row, shelves)
+        self.put(&row, store)
     }
 
-    fn put(&mut self, row: &Row, shelves: &mut Shelves) -> Result<()> {
+    fn put(&mut self, row: &Row, store: &mut MultimapStore) -> Result<()> {
         let key = self.key(row);
-        shelves.put(&mut self.rows, &key, row)
+        store.put(&mut self.rows, &key, row)
     }
 
     fn attnum(&self, name: &str) -> Result<i16> {

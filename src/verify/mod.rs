@@ -7,7 +7,7 @@ mod clickhouse;
 mod differences;
 mod expected;
 mod json_file;
-mod shelves;
+mod multimap;
 mod subject;
 
 use std::collections::BTreeMap;

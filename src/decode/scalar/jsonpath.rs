@@ -119,7 +119,7 @@ enum Place {
     OperandOf(Priority),
 }
 
-enum Step<'a> {
+enum PathPart<'a> {
     Item(usize, Place),
     Text(&'static str),
     Pattern { pattern: &'a [u8], flags: u32 },
@@ -127,8 +127,8 @@ enum Step<'a> {
 
 struct Printer<'a> {
     items: Reader<'a>,
-    /// The last step is the next to print.
-    steps: SmallVec<[Step<'a>; 16]>,
+    /// The last part is the next to print.
+    parts: SmallVec<[PathPart<'a>; 16]>,
     budget: Budget,
 }
 
@@ -139,13 +139,13 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
         LAX => {}
         _ => return Err(DAMAGED),
     }
-    let mut printer = Printer { items, steps: SmallVec::new(), budget: Budget(datum.len()) };
+    let mut printer = Printer { items, parts: SmallVec::new(), budget: Budget(datum.len()) };
     printer.item(0, Place::Chain, out)?;
-    while let Some(step) = printer.steps.pop() {
-        match step {
-            Step::Item(at, place) => printer.item(at, place, out)?,
-            Step::Text(text) => out.extend_from_slice(text.as_bytes()),
-            Step::Pattern { pattern, flags } => push_pattern(pattern, flags, out),
+    while let Some(part) = printer.parts.pop() {
+        match part {
+            PathPart::Item(at, place) => printer.item(at, place, out)?,
+            PathPart::Text(text) => out.extend_from_slice(text.as_bytes()),
+            PathPart::Pattern { pattern, flags } => push_pattern(pattern, flags, out),
         }
         check_text(out.len() - start)?;
     }
@@ -153,14 +153,14 @@ pub(super) fn print(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
 }
 
 impl<'a> Printer<'a> {
-    /// Prints the start of an item, and leaves steps for its arguments and for the rest of its chain.
+    /// Prints the start of an item, and leaves parts for its arguments and for the rest of its chain.
     fn item(&mut self, at: usize, place: Place, out: &mut Vec<u8>) -> Result<(), BadValue> {
         let form = Form::of(self.items.at(at)?.bytes(1)?[0])?;
         let mut fields = self.items.at((at + 1).next_multiple_of(4))?;
         let unread = fields.0.len();
         let next = fields.u32()? as usize;
         if next != 0 {
-            self.steps.push(Step::Item(at + next, Place::Chain));
+            self.parts.push(PathPart::Item(at + next, Place::Chain));
         }
         let parenthesised = match (form, place) {
             (Form::Number, _) => next != 0,
@@ -173,15 +173,15 @@ impl<'a> Printer<'a> {
         };
         if parenthesised {
             out.push(b'(');
-            self.steps.push(Step::Text(")"));
+            self.parts.push(PathPart::Text(")"));
         }
-        let first_step = self.steps.len();
+        let first_part = self.parts.len();
         self.body(form, at, &mut fields, out)?;
-        self.steps[first_step..].reverse();
+        self.parts[first_part..].reverse();
         self.budget.spend(unread - fields.0.len())
     }
 
-    /// Adds steps in the order in which they print. Links count from the item's start, `at`.
+    /// Adds parts in the order in which they print. Links count from the item's start, `at`.
     fn body(
         &mut self,
         form: Form,
@@ -189,8 +189,9 @@ impl<'a> Printer<'a> {
         fields: &mut Reader<'a>,
         out: &mut Vec<u8>,
     ) -> Result<(), BadValue> {
-        let operand = |link: u32| Step::Item(at + link as usize, Place::OperandOf(form.priority()));
-        let argument = |link: u32| Step::Item(at + link as usize, Place::Argument);
+        let operand =
+            |link: u32| PathPart::Item(at + link as usize, Place::OperandOf(form.priority()));
+        let argument = |link: u32| PathPart::Item(at + link as usize, Place::Argument);
         match form {
             Form::Word(word) => out.extend_from_slice(word.as_bytes()),
             Form::String(prefix) => {
@@ -202,18 +203,18 @@ impl<'a> Printer<'a> {
             Form::Bool => out.extend_from_slice(b"true"),
             Form::Infix(operator, _) => {
                 let (left, right) = (operand(fields.u32()?), operand(fields.u32()?));
-                self.steps.extend([left, Step::Text(operator), right]);
+                self.parts.extend([left, PathPart::Text(operator), right]);
             }
-            Form::Sign(sign) => self.steps.extend([Step::Text(sign), operand(fields.u32()?)]),
+            Form::Sign(sign) => self.parts.extend([PathPart::Text(sign), operand(fields.u32()?)]),
             Form::Call(opener, most_arguments, closer) => {
                 for before in [opener, ","].into_iter().take(most_arguments) {
                     match fields.u32()? {
                         0 if before == "," => {}
-                        0 => self.steps.push(Step::Text(before)),
-                        link => self.steps.extend([Step::Text(before), argument(link)]),
+                        0 => self.parts.push(PathPart::Text(before)),
+                        link => self.parts.extend([PathPart::Text(before), argument(link)]),
                     }
                 }
-                self.steps.push(Step::Text(closer));
+                self.parts.push(PathPart::Text(closer));
             }
             Form::Key => {
                 out.push(b'.');
@@ -224,17 +225,17 @@ impl<'a> Printer<'a> {
             Form::Subscripts => {
                 for index in 0..fields.u32()? {
                     let before = if index == 0 { "[" } else { "," };
-                    self.steps.extend([Step::Text(before), argument(fields.u32()?)]);
+                    self.parts.extend([PathPart::Text(before), argument(fields.u32()?)]);
                     if let link @ 1.. = fields.u32()? {
-                        self.steps.extend([Step::Text(" to "), argument(link)]);
+                        self.parts.extend([PathPart::Text(" to "), argument(link)]);
                     }
                 }
-                self.steps.push(Step::Text("]"));
+                self.parts.push(PathPart::Text("]"));
             }
             Form::LikeRegex => {
                 let (flags, subject) = (fields.u32()?, operand(fields.u32()?));
                 let pattern = counted(fields)?;
-                self.steps.extend([subject, Step::Pattern { pattern, flags }]);
+                self.parts.extend([subject, PathPart::Pattern { pattern, flags }]);
             }
         }
         Ok(())

@@ -63,7 +63,7 @@ enum Operator {
 }
 
 /// What is left to print. A query nests deeper than a thread's stack would.
-enum Step {
+enum QueryPart {
     /// An operator that binds less tightly than `bare_from` needs parentheses here.
     Item {
         index: usize,
@@ -85,16 +85,16 @@ pub(super) fn print_tsquery(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadVa
         return Ok(());
     }
     let (mut budget, start) = (Budget(items.len()), out.len());
-    let mut steps: SmallVec<[Step; 16]> =
-        smallvec![Step::Item { index: 0, bare_from: Operator::Or }];
-    while let Some(step) = steps.pop() {
-        let (index, bare_from) = match step {
-            Step::Item { index, bare_from } => (index, bare_from),
-            Step::Infix { operator, distance } => {
+    let mut parts: SmallVec<[QueryPart; 16]> =
+        smallvec![QueryPart::Item { index: 0, bare_from: Operator::Or }];
+    while let Some(part) = parts.pop() {
+        let (index, bare_from) = match part {
+            QueryPart::Item { index, bare_from } => (index, bare_from),
+            QueryPart::Infix { operator, distance } => {
                 push_infix(operator, distance, out);
                 continue;
             }
-            Step::Close => {
+            QueryPart::Close => {
                 out.extend_from_slice(b" )");
                 continue;
             }
@@ -116,15 +116,16 @@ pub(super) fn print_tsquery(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadVa
         };
         if operator < bare_from {
             out.extend_from_slice(b"( ");
-            steps.push(Step::Close);
+            parts.push(QueryPart::Close);
         }
         // Phrases group to the left, so one on the right of another keeps its parentheses.
         let bare_from = if operator == Operator::Phrase { Operator::Not } else { operator };
-        steps.push(Step::Item { index: index + 1, bare_from });
+        parts.push(QueryPart::Item { index: index + 1, bare_from });
         let distance = item.u16()? as i16;
-        steps.push(Step::Infix { operator, distance });
+        parts.push(QueryPart::Infix { operator, distance });
         if operator != Operator::Not {
-            steps.push(Step::Item { index: index + item.u32()? as usize, bare_from: operator });
+            parts
+                .push(QueryPart::Item { index: index + item.u32()? as usize, bare_from: operator });
         }
     }
     Ok(())

@@ -102,20 +102,6 @@ impl WalDir {
         self.files.range((Excluded(lsn), Unbounded)).map(|(&start, _)| start)
     }
 
-    pub fn reader(&self, from: Lsn) -> WalReader<'_> {
-        WalReader::new(self, from)
-    }
-
-    /// All of [`Self::expected_bytes`] in memory, or as much as comes before a gap.
-    pub fn read_all(&self) -> Result<Vec<u8>> {
-        self.read(self.start, self.expected_bytes() as usize)
-    }
-
-    /// Fewer than `count` bytes only where the files end.
-    pub fn read(&self, from: Lsn, count: usize) -> Result<Vec<u8>> {
-        self.reader(from).take(count)
-    }
-
     fn file_at(&self, lsn: Lsn) -> Option<&WalFile> {
         self.files.get(&self.cluster.segment_size.floor(lsn))
     }

@@ -19,11 +19,23 @@ struct OpenSegment<'a> {
     end: Lsn,
 }
 
-impl<'a> WalReader<'a> {
-    pub(super) fn new(dir: &'a WalDir, position: Lsn) -> Self {
-        Self { dir, position, open: None }
+impl WalDir {
+    pub fn reader(&self, from: Lsn) -> WalReader<'_> {
+        WalReader { dir: self, position: from, open: None }
     }
 
+    /// All of [`Self::expected_bytes`] in memory, or as much as comes before a gap.
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        self.read(self.start(), self.expected_bytes() as usize)
+    }
+
+    /// Fewer than `count` bytes only where the files end.
+    pub fn read(&self, from: Lsn, count: usize) -> Result<Vec<u8>> {
+        self.reader(from).take(count)
+    }
+}
+
+impl<'a> WalReader<'a> {
     /// The position of the next byte.
     pub fn position(&self) -> Lsn {
         self.position

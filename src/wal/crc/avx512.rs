@@ -6,9 +6,8 @@ use std::arch::x86_64::*;
 
 use zerocopy::transmute;
 
-use super::portable::shifted;
+use super::algorithm::{Crc, WithCrc, keep_rolled, long_body, shifted};
 use super::x86_64::Hardware;
-use super::{Crc, WithCrc, keep_rolled, long_body};
 
 const BLOCK: usize = 64;
 const LANE: usize = 16;

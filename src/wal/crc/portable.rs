@@ -1,20 +1,6 @@
 //! CRC-32C steps from a table: the twin of the hardware steps.
 
-use super::{Crc, STRIDE};
-
-const POLYNOMIAL: u32 = 0x82F6_3B78;
-
-/// The state after this many zero bits or, for a negative count, before them.
-pub(super) const fn shifted(mut state: u32, mut bits: isize) -> u32 {
-    while bits != 0 {
-        state = match bits > 0 {
-            true => (state >> 1) ^ ((state & 1) * POLYNOMIAL),
-            false => (state ^ ((state >> 31) * POLYNOMIAL)) << 1 | state >> 31,
-        };
-        bits -= bits.signum();
-    }
-    state
-}
+use super::algorithm::{Crc, shifted};
 
 static TABLE: [u32; 256] = {
     let (mut table, mut byte) = ([0; 256], 0);
@@ -23,16 +9,6 @@ static TABLE: [u32; 256] = {
         byte += 1;
     }
     table
-};
-
-/// `LEAD_STATES[n]` becomes the initial state, all ones, after `n` zero bytes.
-pub(super) static LEAD_STATES: [u32; STRIDE] = {
-    let (mut states, mut bytes) = ([0; STRIDE], 0);
-    while bytes < STRIDE {
-        states[bytes] = shifted(!0, -8 * bytes as isize);
-        bytes += 1;
-    }
-    states
 };
 
 #[derive(Clone, Copy)]

@@ -17,7 +17,7 @@ const LINK_BYTES: u64 = 8;
 const NONE: u64 = 0;
 
 /// One multimap. Dropping it empties it.
-pub struct Shelf {
+pub struct DiskMultimap {
     id: u64,
     newest: u64,
 }
@@ -28,7 +28,7 @@ pub struct Shelf {
 struct Entry {
     /// In the same bucket.
     next: u64,
-    /// On the same shelf.
+    /// In the same multimap.
     older: u64,
     key: [u64; 2],
     bytes: u64,
@@ -37,7 +37,8 @@ struct Entry {
 
 const ENTRY_BYTES: u64 = size_of::<Entry>() as u64;
 
-pub struct Shelves {
+/// The files that hold the entries of any number of multimaps.
+pub struct MultimapStore {
     entries: File,
     end: u64,
     held: u64,
@@ -59,14 +60,14 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("rows are plain data")
 }
 
-impl Shelf {
+impl DiskMultimap {
     fn digest(&self, key: &impl Serialize) -> [u64; 2] {
         let hash = digest(&SHA256, &encode(&(self.id, key)));
         FromBytes::read_from_prefix(hash.as_ref()).expect("SHA-256 has 32 bytes").0
     }
 }
 
-impl Shelves {
+impl MultimapStore {
     pub fn new() -> Result<Self> {
         explained(|| {
             let (entries, buckets) = (tempfile::tempfile()?, tempfile::tempfile()?);
@@ -76,14 +77,14 @@ impl Shelves {
         })
     }
 
-    pub fn shelf(&mut self) -> Shelf {
+    pub fn new_map(&mut self) -> DiskMultimap {
         self.last_id += 1;
-        Shelf { id: self.last_id, newest: NONE }
+        DiskMultimap { id: self.last_id, newest: NONE }
     }
 
     pub fn put(
         &mut self,
-        shelf: &mut Shelf,
+        map: &mut DiskMultimap,
         key: &impl Serialize,
         value: &impl Serialize,
     ) -> Result<()> {
@@ -91,11 +92,11 @@ impl Shelves {
             if self.held == self.bucket_count {
                 self.grow()?;
             }
-            let (key, value, at) = (shelf.digest(key), encode(value), self.end);
+            let (key, value, at) = (map.digest(key), encode(value), self.end);
             let (next, bytes) = (self.link(key, at)?, value.len() as u64);
-            let entry = Entry { next, older: shelf.newest, key, bytes, is_taken: 0 };
+            let entry = Entry { next, older: map.newest, key, bytes, is_taken: 0 };
             self.entries.write_all_at(&[entry.as_bytes(), &value].concat(), at)?;
-            (shelf.newest, self.end, self.held) = (at, at + ENTRY_BYTES + bytes, self.held + 1);
+            (map.newest, self.end, self.held) = (at, at + ENTRY_BYTES + bytes, self.held + 1);
             Ok(())
         })
     }
@@ -103,11 +104,11 @@ impl Shelves {
     /// Removes one of the values that have this key.
     pub fn take<T: DeserializeOwned>(
         &mut self,
-        shelf: &Shelf,
+        map: &DiskMultimap,
         key: &impl Serialize,
     ) -> Result<Option<T>> {
         explained(|| {
-            let key = shelf.digest(key);
+            let key = map.digest(key);
             let (mut file, mut link) = (&self.buckets, self.bucket(key));
             let mut at = read(file, link)?;
             while at != NONE {
@@ -124,12 +125,12 @@ impl Shelves {
         })
     }
 
-    /// Goes through a shelf that is no longer needed, from the newest value to the oldest.
-    pub fn pop<T: DeserializeOwned>(&self, shelf: &mut Shelf) -> Result<Option<T>> {
+    /// Goes through a multimap that is no longer needed, from the newest value to the oldest.
+    pub fn pop<T: DeserializeOwned>(&self, map: &mut DiskMultimap) -> Result<Option<T>> {
         explained(|| {
-            while shelf.newest != NONE {
-                let (at, entry) = (shelf.newest, read::<Entry>(&self.entries, shelf.newest)?);
-                shelf.newest = entry.older;
+            while map.newest != NONE {
+                let (at, entry) = (map.newest, read::<Entry>(&self.entries, map.newest)?);
+                map.newest = entry.older;
                 if entry.is_taken == 0 {
                     return self.value(at, &entry).map(Some);
                 }
