@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::{Blindness, Catalog, Change, Entry, Event, Object, ObjectId, RelationKind};
 use crate::pump::{Boundary, BoundaryKind, Changes};
+use crate::savepoint;
 use crate::wal::{Lsn, Oid, Xid};
 
 /// What to read from the shadow.
@@ -45,13 +46,13 @@ impl Followed {
 
 /// The entries of one open transaction tree.
 #[derive(Clone, Debug, Default)]
-struct Timeline {
+struct DescriptorTimeline {
     entries: Vec<Entry>,
     latest: HashMap<ObjectId, Option<Object>>,
     fenced: bool,
 }
 
-impl Timeline {
+impl DescriptorTimeline {
     fn push(&mut self, entry: Entry) {
         match &entry.event {
             Event::Command { own, .. } => self.latest.extend(own.iter().cloned()),
@@ -75,7 +76,7 @@ impl Timeline {
 #[derive(Clone, Debug, Default)]
 pub struct Catalogs {
     pub databases: BTreeMap<Oid, Followed>,
-    timelines: HashMap<Xid, Timeline>,
+    timelines: HashMap<Xid, DescriptorTimeline>,
 }
 
 impl Catalogs {
@@ -138,13 +139,12 @@ impl Catalogs {
     }
 
     fn abort(&mut self, top: Xid, aborted: Xid) {
-        for entry in self.take_timeline(top) {
-            if let Event::Command { xid, .. } | Event::Fenced { xid, .. } = entry.event
-                && xid.precedes(aborted)
-            {
-                self.timelines.entry(top).or_default().push(entry);
-            }
-        }
+        let mut entries = self.take_timeline(top);
+        savepoint::roll_back(&mut entries, aborted, |entry| match entry.event {
+            Event::Command { xid, .. } | Event::Fenced { xid, .. } => xid,
+            _ => top,
+        });
+        entries.into_iter().for_each(|entry| self.timelines.entry(top).or_default().push(entry));
     }
 
     pub fn has_timeline(&self, top: Xid) -> bool {
@@ -213,7 +213,7 @@ impl Catalogs {
             BoundaryKind::Commit { earlier } if self.is_fenced(boundary.top) => {
                 created |= view.suspect(earlier, |_| true, &mut wanted);
             }
-            // What was of no interest at its own boundary may have come into use since.
+            // An object that no table used at its own boundary may be in use by now.
             BoundaryKind::Commit { earlier } => {
                 view.suspect(earlier, |id| view.own(id).is_none(), &mut wanted);
             }
@@ -226,7 +226,7 @@ impl Catalogs {
     /// to tell the tree's work from that of others, and so that the log sees others' later changes.
     pub fn doubtful(&self, boundary: &Boundary, read: &[Change]) -> Vec<ObjectId> {
         let view = self.view(boundary).expect("only followed databases are read");
-        // The log has every committed table.
+        // The log already has the committed state of every table.
         let is_table = |id: ObjectId, object: &Option<Object>| {
             let relation = object.as_ref().or(view.get(id)).and_then(Object::relation);
             relation.is_some_and(|it| it.kind != RelationKind::RowType)
@@ -248,7 +248,7 @@ impl Catalogs {
         let is_news = |(id, object): &Change| view.followed.catalog.get(*id) != object.as_ref();
         let reached: BTreeMap<_, _> = committed.into_iter().filter(is_news).collect();
         own.retain(|change @ (id, object)| match view.own(*id).or(reached.get(id)) {
-            // What is in the timeline needs no second read at the commit.
+            // Keep named objects even if unchanged, so that the commit need not read them again.
             _ if is_named(&boundary.changes, *id) => true,
             Some(before) => before != object,
             None => view.differs(change),
@@ -277,7 +277,7 @@ impl Catalogs {
 /// The catalog as one transaction tree sees it.
 struct View<'a> {
     followed: &'a Followed,
-    timeline: Option<&'a Timeline>,
+    timeline: Option<&'a DescriptorTimeline>,
 }
 
 impl<'a> View<'a> {

@@ -1,4 +1,4 @@
-//! Retells the descriptor log for people: which tables it has known, and what became of one.
+//! Summarises the descriptor log for people: its tables, and the changes to one of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::descriptor::Descriptor;
 use super::{Catalogs, Change, Entry, Event, Object, ObjectId, RelationKind};
+use crate::savepoint;
 use crate::wal::{Lsn, Oid, Xid};
 
 /// A schema and a table in it.
@@ -97,11 +98,11 @@ pub struct Period {
 struct Transaction {
     /// Each with the xid of the row after it, and its index among the periods.
     descriptors: Vec<(Xid, usize, Option<Descriptor>)>,
-    /// The xid of the first row without a timeline, and why there is none.
-    fence: Option<(Xid, String)>,
+    /// The xids of rows that have no timeline, and why there is none.
+    fences: Vec<(Xid, String)>,
 }
 
-struct Teller<'a> {
+struct PeriodBuilder<'a> {
     table: &'a KnownTable,
     catalogs: Catalogs,
     periods: Vec<Period>,
@@ -115,22 +116,22 @@ struct Teller<'a> {
 /// The table's descriptors and ambiguous spans, in the log's order.
 pub fn periods(entries: &[Entry], table: &KnownTable) -> Vec<Period> {
     let (catalogs, periods, committed, in_force, blind, open) = Default::default();
-    let mut teller = Teller { table, catalogs, periods, committed, in_force, blind, open };
+    let mut builder = PeriodBuilder { table, catalogs, periods, committed, in_force, blind, open };
     let entries = entries.iter().filter(|entry| entry.database == table.database);
-    entries.for_each(|entry| teller.tell(entry));
-    teller.periods
+    entries.for_each(|entry| builder.apply(entry));
+    builder.periods
 }
 
-impl Teller<'_> {
-    fn tell(&mut self, entry: &Entry) {
+impl PeriodBuilder<'_> {
+    fn apply(&mut self, entry: &Entry) {
         let at = entry.at;
         self.catalogs.apply(entry.clone());
         match entry.event {
             Event::Attach { .. } => self.commit(at, Xid::NONE, at),
-            // A command boundary's place is one past its position.
+            // The log stores a command boundary at one byte past its position.
             Event::Command { top, xid, .. } => self.command(Lsn(at.0.saturating_sub(1)), top, xid),
             Event::Fenced { top, xid, ref cause } => {
-                self.open.entry(top).or_default().fence.get_or_insert((xid, cause.clone()));
+                self.open.entry(top).or_default().fences.push((xid, cause.clone()));
             }
             Event::Abort { top, xid } => self.abort(at, top, xid),
             Event::Commit { top, first_touch, .. } => self.commit(at, top, first_touch),
@@ -143,7 +144,7 @@ impl Teller<'_> {
                 }
             }
             Event::Dropped if self.committed.is_some() => {
-                self.enforce(at, Xid::NONE, vec!["its database was dropped".into()]);
+                self.put_in_force(at, Xid::NONE, vec!["its database was dropped".into()]);
             }
             Event::Covered
             | Event::OpenAtSegment { .. }
@@ -180,9 +181,8 @@ impl Teller<'_> {
 
     fn abort(&mut self, at: Lsn, top: Xid, aborted: Xid) {
         let Some(open) = self.open.get_mut(&top) else { return };
-        open.fence.take_if(|(xid, _)| !xid.precedes(aborted));
-        while let Some((_, index, _)) = open.descriptors.pop_if(|(xid, ..)| !xid.precedes(aborted))
-        {
+        savepoint::roll_back(&mut open.fences, aborted, |&(xid, _)| xid);
+        for (_, index, _) in savepoint::roll_back(&mut open.descriptors, aborted, |it| it.0) {
             self.periods[index].standing = Standing::Aborted;
             self.periods[index].until.get_or_insert(at);
         }
@@ -198,7 +198,7 @@ impl Teller<'_> {
             self.periods[index].standing = Standing::Inside;
             self.periods[index].until.get_or_insert(at);
         }
-        transaction.fence.map(|(_, cause)| cause)
+        transaction.fences.into_iter().next().map(|(_, cause)| cause)
     }
 
     fn commit(&mut self, at: Lsn, top: Xid, first_touch: Lsn) {
@@ -219,10 +219,10 @@ impl Teller<'_> {
             let span = self.begin(first_touch, top, Standing::Ambiguous, vec![why]);
             self.periods[span].until = Some(at);
         }
-        self.enforce(at, top, changes);
+        self.put_in_force(at, top, changes);
     }
 
-    fn enforce(&mut self, at: Lsn, top: Xid, changes: Vec<String>) {
+    fn put_in_force(&mut self, at: Lsn, top: Xid, changes: Vec<String>) {
         let period = self.begin(at, top, Standing::Committed, changes);
         if let Some(earlier) = self.in_force.replace(period) {
             self.periods[earlier].until = Some(at);
