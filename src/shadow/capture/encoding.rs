@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{bytea, damaged};
+use super::row::{bytea, damaged};
 use crate::catalog::Charset;
 use crate::pgwire::{Connection, PgError};
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Reading, bytea, damaged, only};
+use super::reading::Reading;
+use super::row::{bytea, damaged, only};
 use crate::catalog::{Missing, Object, ObjectId, OutputFunction, Storage, TypeForm};
 use crate::pgwire::{Connection, PgError};
 use crate::wal::Oid;
@@ -44,7 +45,7 @@ pub fn read_printed(connection: &mut Connection, reading: &mut Reading) -> Resul
         let place = [table.to_string(), number.to_string()];
         let missing = match read_one(connection, [&place[0], &place[1]], form, reading) {
             // Anything but a cancellation or a recovery conflict is about this one value.
-            Err(error) if error.sqlstate().is_some_and(|code| !is_passing(code)) => None,
+            Err(error) if error.sqlstate().is_some_and(|code| !is_transient(code)) => None,
             read => read?,
         };
         if let Some(Some(Object::Relation(relation))) = reading.found.get_mut(&id) {
@@ -54,7 +55,7 @@ pub fn read_printed(connection: &mut Connection, reading: &mut Reading) -> Resul
     Ok(())
 }
 
-fn is_passing(sqlstate: &str) -> bool {
+fn is_transient(sqlstate: &str) -> bool {
     ["40", "53", "57"].iter().any(|class| sqlstate.starts_with(class))
 }
 

@@ -4,16 +4,19 @@
 
 mod encoding;
 mod missing;
+mod reading;
 mod relations;
+mod row;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::Arc;
 
+use self::reading::Reading;
+use self::row::{name, only, shared_name};
 use crate::catalog::{
-    Catalog, Change, Charset, Database, Object, ObjectId, RelationKind, ReplicationOrigin, Storage,
-    Wanted,
+    Catalog, Change, Charset, Database, Object, ObjectId, RelationKind, ReplicationOrigin, Wanted,
 };
 use crate::pgwire::{Connection, PgError, Row};
 use crate::shadow::Module;
@@ -53,15 +56,6 @@ pub struct Capture {
     builtins: BTreeMap<ObjectId, Object>,
     /// Where replay must stand. The next read checks that once: replay has no WAL to go further.
     pub parked_at: Option<Lsn>,
-}
-
-/// The state of one [`Capture::read`].
-struct Reading {
-    database: Database,
-    writers: String,
-    found: BTreeMap<ObjectId, Option<Object>>,
-    /// Tables and column numbers whose missing value only the module could have given as stored.
-    unread_missing: Vec<(Oid, i16)>,
 }
 
 impl Capture {
@@ -155,7 +149,7 @@ impl Capture {
             unread_missing: Vec::new(),
         };
         let mut next = self.read_level(wanted, &mut reading)?;
-        while let Some(objects) = self.not_at_hand(next, &mut reading) {
+        while let Some(objects) = self.still_to_read(next, &mut reading) {
             next = self.read_level(&Wanted { objects, ..Wanted::default() }, &mut reading)?;
         }
         missing::read_printed(&mut self.connection, &mut reading)?;
@@ -163,7 +157,11 @@ impl Capture {
     }
 
     /// Takes what it can of `next` from the built-in objects, and returns the rest, if any.
-    fn not_at_hand(&self, mut next: Vec<ObjectId>, reading: &mut Reading) -> Option<Vec<ObjectId>> {
+    fn still_to_read(
+        &self,
+        mut next: Vec<ObjectId>,
+        reading: &mut Reading,
+    ) -> Option<Vec<ObjectId>> {
         let mut rest = BTreeSet::new();
         while let Some(id) = next.pop() {
             if reading.found.contains_key(&id) {
@@ -299,40 +297,4 @@ fn by_owner(rows: Vec<Row>) -> Result<BTreeMap<Oid, Vec<Row>>, PgError> {
 
 fn owned(groups: &BTreeMap<Oid, Vec<Row>>, owner: Oid) -> &[Row] {
     groups.get(&owner).map_or(&[], Vec::as_slice)
-}
-
-fn only(mut rows: Vec<Row>) -> Result<Row, PgError> {
-    rows.pop().ok_or_else(|| damaged("a row is absent"))
-}
-
-fn name(row: &Row, column: usize, charset: &Charset) -> String {
-    charset.to_utf8_lossy(row.bytes(column).unwrap_or_default()).into_owned()
-}
-
-/// A name in a shared catalog is in the encoding of whichever database it was created from.
-fn shared_name(row: &Row, column: usize, charset: &Charset) -> String {
-    row.get(column).unwrap_or_else(|_| name(row, column, charset))
-}
-
-fn bytea(row: &Row, column: usize) -> Result<Vec<u8>, PgError> {
-    let digits = row.bytes(column).and_then(|text| text.strip_prefix(br"\x"));
-    digits.and_then(|digits| hex::decode(digits).ok()).ok_or_else(|| damaged("bytes are not hex"))
-}
-
-/// From a length, an alignment code and a by-value flag, starting at `column`.
-fn storage(row: &Row, column: usize) -> Result<Storage, PgError> {
-    let align = match row.get(column + 1)? {
-        'c' => 1,
-        's' => 2,
-        'i' => 4,
-        'd' => 8,
-        code => return Err(damaged(format_args!("unknown alignment {code:?}"))),
-    };
-    Ok(Storage { length: row.get(column)?, align, by_value: row.flag(column + 2)? })
-}
-
-fn damaged(problem: impl Display) -> PgError {
-    PgError::Protocol(format!(
-        "the shadow's catalog is damaged: {problem}. Run `walpump remove` and start afresh"
-    ))
 }

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use super::{bytea, damaged, missing, name, storage};
+use super::missing;
+use super::row::{bytea, damaged, name, storage};
 use crate::catalog::{Charset, Column, Database, Identity, Relation, RelationKind};
 use crate::pgwire::{PgError, Row};
 use crate::wal::{Locator, Oid};

@@ -1,6 +1,6 @@
 //! Reads types from `pg_type`, `pg_enum`, `pg_range` and `pg_proc`.
 
-use super::{name, storage};
+use super::row::{name, storage};
 use crate::catalog::{Charset, OutputFunction, Type, TypeForm};
 use crate::pgwire::{PgError, Row};
 use crate::wal::Oid;
