@@ -6,7 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::limits::MAX_NESTING;
 use super::scalar::Scalar;
-use crate::catalog::{Catalog, Column, OutputFunction, Storage, Type, TypeForm};
+use super::withheld::{HashKey, Withheld, Withholding};
+use crate::catalog::{Catalog, Column, MoneyDecimals, OutputFunction, Storage, Type, TypeForm};
 use crate::wal::Oid;
 
 /// A domain has the codec of its base type.
@@ -26,6 +27,10 @@ pub enum Codec {
     Unknown(Oid),
     /// It lies inside more containers than a value that can be printed has.
     TooDeep,
+    /// It prints as the hash of the inner codec's text.
+    Hashed(Arc<Codec>, HashKey),
+    /// A composite's field that prints as NULL. A table's excluded column has no codec at all.
+    Excluded,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -41,6 +46,8 @@ pub struct Field {
     pub codec: Option<Codec>,
     pub storage: Storage,
     has_foreign: bool,
+    withholds: bool,
+    needs_reprint: bool,
 }
 
 /// Pairs of composites that have been compared. Fields share their types, so a walk down every
@@ -52,10 +59,43 @@ impl Codec {
     pub fn has_foreign(&self) -> bool {
         match self {
             Self::Foreign(..) => true,
-            Self::Scalar(_) | Self::Enum(_) | Self::Unknown(_) | Self::TooDeep => false,
+            Self::Scalar(_) | Self::Enum(_) | Self::Unknown(_) | Self::TooDeep | Self::Excluded => {
+                false
+            }
+            Self::Hashed(inner, _) => inner.has_foreign(),
             Self::Array(of) | Self::Range(of) | Self::Multirange(of) => of.codec.has_foreign(),
             Self::Composite(fields) => fields.iter().any(|field| field.has_foreign),
         }
+    }
+
+    /// Whether a rule hashes or excludes some part of a value.
+    pub fn withholds(&self) -> bool {
+        match self.innermost_element() {
+            Self::Hashed(..) | Self::Excluded => true,
+            Self::Composite(fields) => fields.iter().any(|field| field.withholds),
+            _ => false,
+        }
+    }
+
+    /// Whether the source's text of a value can differ from what this codec prints.
+    #[inline]
+    pub(super) fn needs_reprint(&self) -> bool {
+        match self.innermost_element() {
+            Self::Hashed(..) | Self::Excluded => true,
+            Self::Scalar(Scalar::Money(decimals)) => *decimals != MoneyDecimals::C_LOCALE,
+            Self::Composite(fields) => fields.iter().any(|field| field.needs_reprint),
+            _ => false,
+        }
+    }
+
+    /// What is inside all arrays and ranges.
+    #[inline]
+    fn innermost_element(&self) -> &Self {
+        let mut codec = self;
+        while let Self::Array(of) | Self::Range(of) | Self::Multirange(of) = codec {
+            codec = &of.codec;
+        }
+        codec
     }
 
     /// Whether every value that was stored under `before` prints as it did then.
@@ -81,6 +121,9 @@ impl Codec {
                         && added.iter().all(|field| field.codec.is_none())
                 })
             }
+            (Self::Hashed(now, key), Self::Hashed(before, old_key)) => {
+                key == old_key && now.prints_like(before, compared)
+            }
             _ => self == before,
         }
     }
@@ -99,16 +142,28 @@ impl Field {
 /// Resolves each type once for each depth, however many columns and fields have it.
 pub(super) struct Resolver<'a> {
     catalog: &'a Catalog,
+    withholding: &'a Withholding<'a>,
     resolved: HashMap<(Oid, usize), Codec>,
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(catalog: &'a Catalog) -> Self {
-        Self { catalog, resolved: HashMap::default() }
+    pub fn new(catalog: &'a Catalog, withholding: &'a Withholding<'a>) -> Self {
+        Self { catalog, withholding, resolved: HashMap::default() }
+    }
+
+    /// The codec of a relation's column, under the rule that it has, if any.
+    pub fn column(&mut self, relation: Oid, attnum: i16, column: &Column, depth: usize) -> Codec {
+        match (self.withholding)(relation, attnum) {
+            None => self.codec(column.type_oid, depth),
+            Some(Withheld::Excluded) => Codec::Excluded,
+            Some(Withheld::Hashed(key)) => {
+                Codec::Hashed(Arc::new(self.codec(column.type_oid, depth)), key)
+            }
+        }
     }
 
     /// `depth` counts the containers around it. Its bound also ends a type that contains itself.
-    pub fn codec(&mut self, oid: Oid, depth: usize) -> Codec {
+    fn codec(&mut self, oid: Oid, depth: usize) -> Codec {
         if depth > MAX_NESTING {
             return Codec::TooDeep;
         } else if let Some(codec) = self.resolved.get(&(oid, depth)) {
@@ -146,8 +201,9 @@ impl<'a> Resolver<'a> {
                 _ => return None,
             },
             TypeForm::Composite { relation } => {
-                let columns = &self.catalog.relation(*relation)?.columns;
-                Codec::Composite(columns.iter().map(|column| self.field(column, depth)).collect())
+                let columns = self.catalog.relation(*relation)?.columns.iter().zip(1..=i16::MAX);
+                let field = |(column, attnum)| self.field(*relation, attnum, column, depth);
+                Codec::Composite(columns.map(field).collect())
             }
         })
     }
@@ -157,9 +213,12 @@ impl<'a> Resolver<'a> {
         Some(Arc::new(Element { codec: self.codec(oid, depth + 1), storage, delimiter }))
     }
 
-    fn field(&mut self, column: &Column, depth: usize) -> Field {
-        let codec = (!column.is_dropped()).then(|| self.codec(column.type_oid, depth + 1));
-        let has_foreign = codec.as_ref().is_some_and(Codec::has_foreign);
-        Field { codec, storage: column.storage, has_foreign }
+    fn field(&mut self, relation: Oid, attnum: i16, column: &Column, depth: usize) -> Field {
+        let codec =
+            (!column.is_dropped()).then(|| self.column(relation, attnum, column, depth + 1));
+        let [has_foreign, withholds, needs_reprint] =
+            [Codec::has_foreign, Codec::withholds, Codec::needs_reprint]
+                .map(|test| codec.as_ref().is_some_and(test));
+        Field { codec, storage: column.storage, has_foreign, withholds, needs_reprint }
     }
 }

@@ -126,7 +126,7 @@ impl ForeignBatch {
                 // The printer does not say which value it refused, so each is tried alone.
                 None => {
                     let asked = self.ask(printer, &self.parts[value.parts.clone()]);
-                    alone = asked.map_err(|error| value.error(error))?;
+                    alone = asked.map_err(|error| value.refusal(error, printer))?;
                     &alone
                 }
             };
@@ -169,6 +169,22 @@ impl Waiting {
         };
         let codec = &self.table.columns[self.column].codec;
         Printer::new(charset, foreign, out).value(codec, &bytes[self.datum.clone()])
+    }
+
+    /// The error for this value alone. An output function's own message may quote the value.
+    fn refusal(&self, error: Error, printer: &mut dyn ForeignPrinter) -> Error {
+        if !self.table.columns[self.column].codec.withholds() {
+            return self.error(error);
+        }
+        // What the printer says when it is given no value is safe to show.
+        self.error(printer.print(self.table.id.database, &[]).err().unwrap_or_else(|| {
+            Error::new(
+                error.class(),
+                "its type's output function failed. The cause is not shown, as a rule withholds \
+                 the value. Check that the extension's package is installed on this host, or move \
+                 the column to exclude_columns",
+            )
+        }))
     }
 
     fn error(&self, error: Error) -> Error {

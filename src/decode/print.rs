@@ -82,6 +82,14 @@ impl<'a> Printer<'a> {
                 Err(BadValue::from(format!("the descriptor does not describe type {oid}")))
             }
             Codec::TooDeep => Err(TOO_DEEP),
+            Codec::Hashed(inner, key) => {
+                // The text is hashed before any container quotes it.
+                let (start, depth) = (self.out.len(), std::mem::take(&mut self.depth));
+                let printed = self.value(inner, datum);
+                self.depth = depth;
+                key.replace(printed, self.out, start)
+            }
+            Codec::Excluded => Ok(()),
         }
     }
 
@@ -223,7 +231,9 @@ impl<'a> Printer<'a> {
             let attribute = attributes.take(field.storage)?;
             let Some(codec) = &field.codec else { continue };
             self.out.extend(separator.replace(b','));
-            if let Attribute::Stored(stored) = attribute {
+            if let Attribute::Stored(stored) = attribute
+                && !matches!(codec, Codec::Excluded)
+            {
                 self.quoted(codec, stored, Within::Composite)?;
             }
         }

@@ -4,7 +4,6 @@ use super::copy_text::Fields;
 use super::toast::{Pointer, recycle};
 use super::tuple::{Attribute, Attributes, Stored};
 use super::{BadValue, NewRow, OldRow, Op, Row, Table, TableColumn, Value};
-use crate::catalog::MoneyDecimals;
 use crate::error::{Error, Result};
 
 /// Takes a column's index in [`Table::columns`], and its value.
@@ -28,8 +27,8 @@ fn forbidden_null(column: &TableColumn) -> Fault {
 pub struct RowReader {
     /// The value being visited, if it had to be decompressed or unescaped.
     buffer: Vec<u8>,
-    /// The same, if its money had to be given other decimals.
-    rescaled: Vec<u8>,
+    /// The same, if the source's text is not what its codec prints.
+    reprinted: Vec<u8>,
 }
 
 impl RowReader {
@@ -102,7 +101,8 @@ impl RowReader {
                 // The key may come after the field that cannot be read.
                 let mut fields = Fields::new(line, table.columns.len());
                 for index in 0..table.columns.len() {
-                    _ = fields.take(&mut self.buffer).and_then(|value| visit(index, value));
+                    _ = (self.field(&mut fields, &table.columns[index]))
+                        .and_then(|value| visit(index, value));
                 }
                 Ok(())
             }
@@ -124,18 +124,30 @@ impl RowReader {
         let mut fields = Fields::new(line, table.columns.len());
         for (index, column) in table.columns.iter().enumerate() {
             let fault = |cause| Fault::Unreadable(Some(index), cause);
-            match fields.take(&mut self.buffer).map_err(fault)? {
+            match self.field(&mut fields, column).map_err(fault)? {
                 Value::Null if !column.nullable => return Err(forbidden_null(column)),
-                Value::Text(text) if table.money_decimals != MoneyDecimals::C_LOCALE => {
-                    self.rescaled.clear();
-                    column.codec.rescale_money(text, &mut self.rescaled).map_err(fault)?;
-                    visit(index, Value::Text(&self.rescaled)).map_err(fault)?;
-                    recycle(&mut self.rescaled);
-                }
                 value => visit(index, value).map_err(fault)?,
             }
         }
+        recycle(&mut self.reprinted);
         fields.finish().map_err(|cause| Fault::Unreadable(None, cause))
+    }
+
+    /// The next field of a COPY line, as the column's codec prints it.
+    #[inline(always)]
+    fn field<'a: 'b, 'b>(
+        &'b mut self,
+        fields: &mut Fields<'a>,
+        column: &TableColumn,
+    ) -> Result<Value<'b>, BadValue> {
+        match fields.take(&mut self.buffer)? {
+            Value::Text(text) if column.codec.needs_reprint() => {
+                self.reprinted.clear();
+                column.codec.reprint(text, &mut self.reprinted)?;
+                Ok(Value::Text(&self.reprinted))
+            }
+            value => Ok(value),
+        }
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::codec::{Compared, Resolver};
 use super::type_name::type_name;
+use super::withheld::{Withheld, Withholding};
 use super::{Codec, Stamp};
 use crate::advice::TableName;
 use crate::catalog::{Catalog, Charset, Missing, MoneyDecimals, Relation, Storage};
@@ -31,9 +32,9 @@ pub struct Table {
     /// A partition's topmost ancestor.
     pub root: Option<Arc<Table>>,
     pub relation: Arc<Relation>,
-    /// Indexes into `columns`, in the key's order.
+    /// Indexes into `columns`, in the key's order. Empty also if a rule excludes one of them.
     pub key: Vec<usize>,
-    /// Those that are stored: neither dropped nor virtual.
+    /// Those that are stored and sent: neither dropped, virtual nor excluded by a rule.
     pub columns: Vec<TableColumn>,
 }
 
@@ -55,7 +56,16 @@ pub struct Shape([u8; 16]);
 impl Table {
     /// Succeeds even if a column's type cannot be printed: the column may only ever be null.
     pub fn build(catalog: &Catalog, oid: Oid) -> Result<Self> {
-        Self::assemble(catalog, oid).ok_or_else(|| {
+        Self::build_withholding(catalog, oid, &|_, _| None)
+    }
+
+    /// Like [`Self::build`], with some columns hashed or left out.
+    pub fn build_withholding(
+        catalog: &Catalog,
+        oid: Oid,
+        withholding: &Withholding<'_>,
+    ) -> Result<Self> {
+        Self::assemble(catalog, oid, withholding).ok_or_else(|| {
             Error::permanent(format_args!(
                 "the descriptor of table {oid} in database {} lacks the table, its schema, its \
                  key or its parent. Run `walpump remove` and start afresh",
@@ -64,23 +74,30 @@ impl Table {
         })
     }
 
-    fn assemble(catalog: &Catalog, oid: Oid) -> Option<Self> {
+    fn assemble(catalog: &Catalog, oid: Oid, withholding: &Withholding<'_>) -> Option<Self> {
         let relation = catalog.relation(oid)?;
-        let mut resolver = Resolver::new(catalog);
+        let mut resolver = Resolver::new(catalog, withholding);
         let columns: Vec<_> = (relation.columns.iter().zip(1..=i16::MAX))
             .filter(|(column, _)| !column.is_dropped() && !column.is_virtual)
-            .map(|(column, attnum)| (column, attnum, resolver.codec(column.type_oid, 0)))
+            .map(|(column, attnum)| (column, attnum, resolver.column(oid, attnum, column, 0)))
+            .filter(|(.., codec)| *codec != Codec::Excluded)
             .map(|(column, attnum, codec)| TableColumn {
                 attnum,
                 name: column.name.clone(),
-                type_name: type_name(catalog, column),
+                type_name: match codec {
+                    Codec::Hashed(..) => "text".into(),
+                    _ => type_name(catalog, column),
+                },
                 nullable: column.nullable,
-                missing: column.missing.clone().map(|missing| codec.rescale_missing(missing)),
+                missing: column.missing.clone().map(|missing| codec.reprint_missing(missing)),
                 storage: column.storage,
                 codec,
             })
             .collect();
-        let key = relation.key.iter().map(|&attnum| position(&columns, attnum));
+        let is_excluded = |&attnum: &i16| withholding(oid, attnum) == Some(Withheld::Excluded);
+        // The rest of the key would not tell rows apart.
+        let key = if relation.key.iter().any(is_excluded) { &[] } else { &relation.key[..] };
+        let key = key.iter().map(|&attnum| position(&columns, attnum));
         Some(Self {
             id: TableId { database: catalog.database.oid, oid },
             database: catalog.database.name.clone(),
@@ -90,7 +107,7 @@ impl Table {
             name: relation.name.clone(),
             root: if relation.parent.is_some() {
                 let (root, _) = catalog.lineage(oid).find(|(_, it)| !it.parent.is_some())?;
-                Some(Arc::new(Self::assemble(catalog, root)?))
+                Some(Arc::new(Self::assemble(catalog, root, withholding)?))
             } else {
                 None
             },
@@ -98,6 +115,12 @@ impl Table {
             key: key.collect::<Option<_>>()?,
             columns,
         })
+    }
+
+    /// Whether a rule excludes a column of its key, which leaves it with none.
+    #[inline]
+    pub fn is_key_excluded(&self) -> bool {
+        self.key.is_empty() && !self.relation.key.is_empty()
     }
 
     pub fn shape(&self) -> Shape {

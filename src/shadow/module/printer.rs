@@ -16,6 +16,8 @@ pub struct Printer {
 impl Printer {
     pub fn new(mut connection: Connection, module: &Module) -> Result<Self, PgError> {
         module.load(&mut connection)?;
+        // An output function's error may quote a value that a rule withholds.
+        connection.simple("SET log_min_messages = log")?;
         Ok(Self { connection })
     }
 

@@ -1,6 +1,7 @@
-//! Moves the decimal point of each `money` value in a text that PostgreSQL printed.
+//! Turns a text that PostgreSQL printed into the one that a codec prints for the same value.
 //!
-//! Sessions print under `lc_monetary=C`, which has two decimals whatever the stored number means.
+//! They differ where a rule withholds something, and in `money`: sessions print under
+//! `lc_monetary=C`, which has two decimals whatever the stored number means.
 
 use super::codec::Codec;
 use super::scalar::Scalar;
@@ -12,18 +13,27 @@ fn malformed() -> BadValue {
 }
 
 impl Codec {
-    pub(super) fn rescale_missing(&self, missing: Missing) -> Missing {
+    pub(super) fn reprint_missing(&self, missing: Missing) -> Missing {
         let Missing::Text(text) = &missing else { return missing };
         let mut out = Vec::new();
-        let rescaled = self.rescale_money(text.as_bytes(), &mut out).ok();
-        rescaled
+        let reprinted = self.reprint(text.as_bytes(), &mut out).ok();
+        reprinted
             .and_then(|()| String::from_utf8(out).ok())
             .map_or(Missing::Unreadable, Missing::Text)
     }
 
-    /// Appends `text`, with its money as this codec prints it.
-    pub(super) fn rescale_money(&self, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+    /// Appends `text`, as this codec prints it.
+    pub(super) fn reprint(&self, text: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {
+        if !self.needs_reprint() {
+            out.extend_from_slice(text);
+            return Ok(());
+        }
         match self {
+            Self::Excluded => Ok(()),
+            Self::Hashed(inner, key) => {
+                let start = out.len();
+                key.replace(inner.reprint(text, out), out, start)
+            }
             Self::Scalar(money @ Scalar::Money(_)) => {
                 let is_kept = |byte: &&u8| **byte == b'-' || byte.is_ascii_digit();
                 let digits: String =
@@ -37,21 +47,21 @@ impl Codec {
                     text.split_at(memchr::memchr(b'{', text).ok_or_else(malformed)?);
                 out.extend_from_slice(bounds);
                 let within = Within::Array { delimiter: element.delimiter };
-                rescale_elements(values, within, |_| Some(&element.codec), out)
+                reprint_elements(values, within, |_| Some(&element.codec), out)
             }
             Self::Range(element) if text != b"empty" => {
-                rescale_elements(text, Within::Range, |_| Some(&element.codec), out)
+                reprint_elements(text, Within::Range, |_| Some(&element.codec), out)
             }
             Self::Multirange(element) => {
                 let [b'{', ranges @ .., b'}'] = text else { return Err(malformed()) };
                 out.push(b'{');
-                rescale_elements(ranges, Within::Range, |_| Some(&element.codec), out)?;
+                reprint_elements(ranges, Within::Range, |_| Some(&element.codec), out)?;
                 out.push(b'}');
                 Ok(())
             }
             Self::Composite(fields) => {
                 let live: Vec<_> = fields.iter().filter_map(|it| it.codec.as_ref()).collect();
-                rescale_elements(text, Within::Composite, |index| live.get(index).copied(), out)
+                reprint_elements(text, Within::Composite, |index| live.get(index).copied(), out)
             }
             _ => {
                 out.extend_from_slice(text);
@@ -62,7 +72,7 @@ impl Codec {
 }
 
 /// `codec_after` is told how many commas came before the element.
-fn rescale_elements<'a>(
+fn reprint_elements<'a>(
     mut text: &[u8],
     within: Within,
     codec_after: impl Fn(usize) -> Option<&'a Codec>,
@@ -86,9 +96,11 @@ fn rescale_elements<'a>(
         };
         if *first != b'"' && element == b"NULL" && matches!(within, Within::Array { .. }) {
             out.extend(element);
-        } else {
-            let start = out.len();
-            codec_after(commas).ok_or_else(malformed)?.rescale_money(&element, out)?;
+            continue;
+        }
+        let (codec, start) = (codec_after(commas).ok_or_else(malformed)?, out.len());
+        if !matches!(codec, Codec::Excluded) {
+            codec.reprint(&element, out)?;
             quote(out, start, within)?;
         }
     }
