@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Scratch, Walpump};
+use crate::support::{Scratch, Source, Walpump, newest, pg_bin};
 
 const WAL: &str = "fixtures/pg17";
 
@@ -35,6 +35,22 @@ fn the_error_that_ends_a_run_is_an_event_in_the_format_asked_for() {
         assert_eq!(event["level"], "ERROR");
         assert!(event["message"].as_str().unwrap().contains(cause), "{event}");
     }
+}
+
+#[test]
+fn a_service_logs_from_its_level_up_and_gets_the_table_only_by_asking() {
+    let (source, dir) = (Source::new(newest()), Scratch::new());
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)");
+    let run = |flags: &[&str]| {
+        let run = Walpump::new("run").args(["--source", &source.url(), "--until-lsn", "current"]);
+        let run = run.option("--state", dir.join("state")).option("--pg-bin", pg_bin(newest()));
+        run.args(flags).run().succeeds().stderr
+    };
+    let first = run(&[]);
+    assert!(first.contains("INFO  walpump: load done") && !first.contains("ns/record"), "{first}");
+    Walpump::new("reload").arg("public.t").option("--state", dir.join("state")).run().succeeds();
+    let second = run(&["--log-level=warn", "--skip-attribution"]);
+    assert!(!second.contains("INFO") && second.contains("ns/record"), "{second}");
 }
 
 #[test]
