@@ -128,7 +128,11 @@ impl Table {
         let root = self.root.as_ref().map(|root| (root.id.oid, &root.schema, &root.name));
         let names = (&self.database, &self.schema, &self.name, root);
         let shape = (names, &self.key, columns.collect::<Vec<_>>());
-        let hash = digest(&SHA256, &postcard::to_stdvec(&shape).expect("a shape is plain data"));
+        let mut bytes = postcard::to_stdvec(&shape).expect("a shape is plain data");
+        // A column may have the same type under a rule, but not the same missing value.
+        let withheld = self.columns.iter().filter(|column| column.codec.withholds());
+        bytes.extend(withheld.flat_map(|column| column.attnum.to_le_bytes()));
+        let hash = digest(&SHA256, &bytes);
         Shape(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
     }
 

@@ -46,6 +46,9 @@ fn missing_key(table: &Table) -> Option<Problem> {
     let owner = table.root.as_deref().unwrap_or(table);
     let remedy = match &owner.relation {
         _ if !owner.key.is_empty() => return None,
+        _ if owner.is_key_excluded() => {
+            "A rule excludes a column of its key. Move that from exclude_columns to hash_columns"
+        }
         relation if relation.kind == RelationKind::MaterializedView => {
             "In a materialized view they come from REFRESH CONCURRENTLY. A plain REFRESH is streamed"
         }

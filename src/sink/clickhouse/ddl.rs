@@ -44,6 +44,8 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
             (column.type_name != field.type_name(), column.name != field.name);
         if (is_retyped || is_renamed) && layout.key.contains(&index)
             || is_retyped && !can_modify(&column.type_name, field)
+            // The type may be the same, but the old values and the default must go.
+            || column.withholds() != field.withholds
         {
             return Difference::Rebuild;
         } else if is_retyped {

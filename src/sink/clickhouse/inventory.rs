@@ -11,6 +11,8 @@ use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::wal::SystemId;
 
+/// Ends the comment of a column that is under a rule.
+const WITHHOLDS: &str = " under a rule";
 const PREFIX: &str = "walpump ";
 const VERSION: u32 = 1;
 /// Of tables that are being built beside the one that they will replace.
@@ -66,8 +68,13 @@ pub struct Column {
 }
 
 impl Column {
-    pub fn comment(attnum: i16, natural: impl std::fmt::Display) -> String {
-        sql::text(&format!("{PREFIX}{attnum} {natural}"))
+    pub fn comment(attnum: i16, natural: impl std::fmt::Display, withholds: bool) -> String {
+        sql::text(&format!("{PREFIX}{attnum} {natural}{}", if withholds { WITHHOLDS } else { "" }))
+    }
+
+    /// Whether it was made for values that a rule hashes, or leaves a part out of.
+    pub fn withholds(&self) -> bool {
+        self.origin.as_ref().is_some_and(|(_, kind)| kind.ends_with(WITHHOLDS))
     }
 }
 

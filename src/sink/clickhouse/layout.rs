@@ -42,6 +42,8 @@ pub struct Field {
     /// The operator chose the type, so a value that does not fit is an error.
     pub is_chosen: bool,
     pub is_low_cardinality: bool,
+    /// A rule hashes its values, or withholds a part of them.
+    pub withholds: bool,
     pub nullable: bool,
     pub way: Way,
 }
@@ -64,7 +66,7 @@ impl Field {
     pub fn definition(&self, default: &str) -> String {
         let default =
             if default.is_empty() { String::new() } else { format!(" DEFAULT {default}") };
-        let comment = Column::comment(self.attnum, &self.natural);
+        let comment = Column::comment(self.attnum, &self.natural, self.withholds);
         format!("{} {}{default} COMMENT {comment}", sql::name(&self.name), self.type_name())
     }
 }
@@ -104,6 +106,14 @@ pub fn owner_of(table: &Table) -> TableId {
 fn is_reserved(column: &str) -> bool {
     let own = OWN_COLUMNS.iter().chain([&LEAF_COLUMN]).map(|&(name, _)| name);
     own.chain(PERSISTENT_VIRTUAL_COLUMNS).any(|name| name == column)
+}
+
+/// Whether a rule treats the table's column otherwise than its owner's.
+fn has_own_rule(table: &Table, owners: &TableColumn) -> bool {
+    match table.columns.iter().find(|it| it.name == owners.name) {
+        Some(own) => own.codec.withholds() && own.codec != owners.codec,
+        None => table.relation.columns.iter().any(|it| it.name == owners.name && !it.is_virtual),
+    }
 }
 
 fn reserved_names(owner: &Table, columns: &[&TableColumn]) -> Problem {
@@ -169,6 +179,13 @@ impl Planner {
                 ));
             } else if is_reserved(&column.name) {
                 reserved.push(column);
+            }
+            if has_own_rule(table, column) {
+                return Err(refuse(
+                    "a partition's rule withholds what its partitioned table sends",
+                    "They share a table in ClickHouse, so write the rule for the partitioned table",
+                    &format_args!("column {} of {table}, in {owner}", column.name),
+                ));
             }
             let Some(index) = table.columns.iter().position(|it| it.name == column.name) else {
                 return Err(refuse(
@@ -243,6 +260,7 @@ impl Planner {
             way: Way::between(&column.codec, &kind),
             is_chosen: chosen.is_some(),
             is_low_cardinality: chosen.is_some_and(|it| it.is_low_cardinality),
+            withholds: column.codec.withholds(),
             kind,
             natural,
         }
