@@ -26,14 +26,14 @@ struct NewFile {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Chosen {
+pub(super) struct ShadowRelations {
     /// Tables, their partitioned parents, indexes and TOAST.
     relations: Arc<BTreeSet<RelationId>>,
     /// Files that no invalidation has followed yet.
     unsettled: BTreeMap<Locator, NewFile>,
 }
 
-impl Chosen {
+impl ShadowRelations {
     pub fn new(relations: BTreeSet<RelationId>) -> Self {
         Self { relations: Arc::new(relations), unsettled: BTreeMap::new() }
     }
@@ -53,7 +53,8 @@ impl Chosen {
         self.has((lock.database, lock.relation))
     }
 
-    /// Call it once the record is judged: what this keeps is the file's pages, not its creation.
+    /// Call it after the record has its verdict: this may keep the file's later pages, but the
+    /// creation itself is withheld.
     pub fn created(&mut self, create: &CreateFile, xid: Xid, trees: &Trees, files: &mut KeptFiles) {
         let &CreateFile { locator, fork } = create;
         let in_database = (locator.database, Oid::NONE)..=(locator.database, Oid(u32::MAX));
@@ -66,7 +67,10 @@ impl Chosen {
         let (top, logged) = (trees.top(xid), fork == MAIN_FORK);
         self.unsettled.insert(locator, NewFile { top, logged });
         // SET TABLESPACE fills the file before anything is invalidated.
-        if logged && trees.may_rewrite_chosen(top, locator.database) && !files.keeps(locator) {
+        if logged
+            && trees.may_rewrite_shadow_relation(top, locator.database)
+            && !files.keeps(locator)
+        {
             files.insert(locator, Keep::ShadowRelation);
         }
     }
@@ -108,12 +112,12 @@ impl Chosen {
         files: &mut KeptFiles,
     ) -> Option<Locator> {
         let &(database, _) = named.first()?;
-        let names_chosen = named.iter().any(|&relation| self.has(relation));
-        let is_rewriting = trees.may_rewrite_chosen(top, database);
+        let names_shadow_relation = named.iter().any(|&relation| self.has(relation));
+        let is_rewriting = trees.may_rewrite_shadow_relation(top, database);
         let is_new = |locator: &Locator| named.contains(&(locator.database, locator.file));
         let own = |locator: &Locator, file: &mut NewFile| file.top == top || is_new(locator);
         let mut settled: Vec<_> = self.unsettled.extract_if(.., own).collect();
-        if settled.is_empty() && names_chosen && is_rewriting {
+        if settled.is_empty() && names_shadow_relation && is_rewriting {
             let unowned = |&locator: &Locator, file: &mut NewFile| {
                 !file.top.is_some() && locator.database == database && files.keeps(locator)
             };
@@ -123,8 +127,8 @@ impl Chosen {
         for (locator, file) in settled {
             let wanted = match is_new(&locator) {
                 // It has no page yet. A rewrite's target looks like any new table until the swap.
-                true => names_chosen || is_rewriting,
-                false => names_chosen && files.keeps(locator),
+                true => names_shadow_relation || is_rewriting,
+                false => names_shadow_relation && files.keeps(locator),
             };
             if wanted && is_new(&locator) {
                 Arc::make_mut(&mut self.relations).insert((locator.database, locator.file));

@@ -1,8 +1,10 @@
 //! One record's way through the pump: check, walk, decide, dispatch, rewrite.
 
+use std::sync::Arc;
+
 use zerocopy::IntoBytes;
 
-use super::chosen::Chosen;
+use super::chosen::ShadowRelations;
 use super::{Core, Head, Mark, Reason, Record, RecordSink, Tracker, Verdict};
 use crate::runtime::prefetch;
 use crate::telemetry::PumpStats;
@@ -143,7 +145,8 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
             block: block.map_or(&[], |block| layout.data(bytes, &block)),
             main: layout.main(bytes),
         };
-        tracker.observe(cluster, &mut record, sink)?;
+        tracker
+            .observe(cluster, &mut record, &mut |boundary| sink.boundary(&Arc::new(boundary)))?;
         if sink.wants(head.kind) {
             sink.record(&record);
         }
@@ -155,7 +158,7 @@ impl<C: Crc, S: RecordSink> Step<'_, C, S> {
             }
             let (head, top) = (record.head, record.top);
             if matches!(head.kind, Kind::CREATE_TABLESPACE | Kind::LOCKS | Kind::INVALIDATIONS)
-                && amend(&tracker.chosen, head.kind, head.locator, &layout, bytes)
+                && amend(&tracker.shadow_relations, head.kind, head.locator, &layout, bytes)
             {
                 self.crc.seal(self.crc.body(bytes), bytes);
             }
@@ -194,13 +197,21 @@ fn head(header: &RecordHeader, span: Span, first: Option<Block>, kept: bool) -> 
 
 /// Edits a record that the shadow must not replay as it is. Returns whether it did.
 #[cold]
-fn amend(chosen: &Chosen, kind: Kind, file: Locator, layout: &Layout, bytes: &mut [u8]) -> bool {
+fn amend(
+    shadow_relations: &ShadowRelations,
+    kind: Kind,
+    file: Locator,
+    layout: &Layout,
+    bytes: &mut [u8],
+) -> bool {
     let (header, main) = bytes.split_at_mut(bytes.len() - layout.main_bytes as usize);
     match kind {
         // With no path the tablespace is made inside the shadow, not in the source's directory.
         Kind::CREATE_TABLESPACE => cluster_records::tablespace_path(main).fill(0),
         Kind::LOCKS => {
-            cluster_records::retain_locks(main, |lock| chosen.has((lock.database, lock.relation)));
+            cluster_records::retain_locks(main, |lock| {
+                shadow_relations.has((lock.database, lock.relation))
+            });
         }
         // Replay ignores these invalidations, and one message is as long as a file's creation.
         Kind::INVALIDATIONS if file.file.is_some() => {

@@ -4,16 +4,15 @@
 //! catalog is logged first, so the tracker looks closely at what a tree creates under such a lock.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::chosen::{Chosen, RelationId};
+use super::chosen::{RelationId, ShadowRelations};
 use super::files::{Keep, KeptFiles};
 use super::rebuilds::Rebuilds;
 use super::subxids::Subxids;
 use super::trees::Trees;
-use super::{Boundary, BoundaryKind, Reason, Record, RecordSink, Verdict};
+use super::{Boundary, BoundaryKind, Reason, Record, Verdict};
 use crate::stored::since;
 use crate::wal::cluster_records::{
     self, CopyDatabase, CreateFile, INIT_FORK, MAIN_FORK, Running, TruncateFile,
@@ -27,7 +26,7 @@ use crate::wal::{Kind, Locator, Lsn, Oid, Rmgr, Xid, heap};
 pub struct Tracker {
     pub(super) files: KeptFiles,
     pub(super) trees: Trees,
-    pub(super) chosen: Chosen,
+    pub(super) shadow_relations: ShadowRelations,
     /// Databases that were copied to another tablespace, and are not yet removed from the old one.
     moving: BTreeSet<Oid>,
     xid_ceiling: Xid,
@@ -35,15 +34,9 @@ pub struct Tracker {
     rebuilds: Rebuilds,
     #[serde(deserialize_with = "since::<2, _, _>")]
     pub(super) subxids: Subxids,
-    /// Those that the current record makes or reveals, which need their one page.
+    /// Empty indexes that the current record creates or identifies. Each needs its one page.
     #[serde(skip)]
     pub(super) new_empty_indexes: Vec<Locator>,
-}
-
-fn raise(boundary: Option<Boundary>, sink: &mut impl RecordSink) {
-    if let Some(boundary) = boundary {
-        sink.boundary(&Arc::new(boundary));
-    }
 }
 
 #[inline(never)]
@@ -55,9 +48,18 @@ fn origins_changed(cluster: &Cluster, messages: Invalidations<'_>, end: Lsn) -> 
 impl Tracker {
     pub fn new(kept: impl IntoIterator<Item = (Locator, Keep)>) -> Self {
         let files = kept.into_iter().collect::<std::collections::BTreeMap<_, _>>().into();
-        let (trees, chosen, moving, xid_ceiling, rebuilds, subxids, new_empty_indexes) =
+        let (trees, shadow_relations, moving, xid_ceiling, rebuilds, subxids, new_empty_indexes) =
             Default::default();
-        Self { files, trees, chosen, moving, xid_ceiling, rebuilds, subxids, new_empty_indexes }
+        Self {
+            files,
+            trees,
+            shadow_relations,
+            moving,
+            xid_ceiling,
+            rebuilds,
+            subxids,
+            new_empty_indexes,
+        }
     }
 
     /// The files whose numbers do not tell how the shadow keeps them.
@@ -71,7 +73,7 @@ impl Tracker {
 
     /// Names the relations whose files were given as [`Keep::ShadowRelation`].
     pub fn with_shadow_relations(self, relations: BTreeSet<RelationId>) -> Self {
-        Self { chosen: Chosen::new(relations), ..self }
+        Self { shadow_relations: ShadowRelations::new(relations), ..self }
     }
 
     /// The highest xid in any record's header so far.
@@ -83,7 +85,7 @@ impl Tracker {
         self.trees.top(xid)
     }
 
-    /// What both paths note of every record.
+    /// Notes what matters of every record, on the header-only path too.
     #[inline(always)]
     pub(super) fn note(&mut self, kind: Kind, xid: Xid, top_xid: Xid, locator: Locator) {
         let higher = xid.is_some() & (self.xid_ceiling.precedes(xid) | !self.xid_ceiling.is_some());
@@ -103,12 +105,12 @@ impl Tracker {
         &mut self,
         cluster: &Cluster,
         record: &mut Record<'_>,
-        sink: &mut impl RecordSink,
+        raise: &mut impl FnMut(Boundary),
     ) -> Result<(), Malformed> {
         match record.head.kind {
             Kind::INSERT | Kind::MULTI_INSERT | Kind::UPDATE | Kind::HOT_UPDATE | Kind::DELETE => {
                 if record.head.verdict == Verdict::Shadow || !self.trees.all_clean() {
-                    self.row(cluster, record, sink);
+                    self.row(cluster, record, raise);
                 }
             }
             Kind::COMMIT | Kind::COMMIT_PREPARED => {
@@ -117,30 +119,38 @@ impl Tracker {
                 let end = record.head.span.end;
                 let boundary = self.trees.commit(cluster.major, &commit, end);
                 if commit.changed_directories {
-                    self.raise_moves(end, sink);
-                } else {
-                    raise(boundary, sink);
+                    self.raise_moves(end, raise);
+                } else if let Some(boundary) = boundary {
+                    raise(boundary);
                 }
-                if !commit.invalidations.is_empty() {
-                    raise(origins_changed(cluster, commit.invalidations, end), sink);
+                if !commit.invalidations.is_empty()
+                    && let Some(boundary) = origins_changed(cluster, commit.invalidations, end)
+                {
+                    raise(boundary);
                 }
             }
             _ if record.head.locator.file.is_some() => {}
-            _ => self.blockless(cluster, record, sink)?,
+            _ => self.blockless(cluster, record, raise)?,
         }
         Ok(())
     }
 
-    /// A move copies before it has an xid, so any commit of its kind may be the one that ends it.
+    /// ALTER DATABASE SET TABLESPACE copies before it has an xid, so any commit that changes
+    /// directories may be the one that ends a move.
     #[cold]
-    fn raise_moves(&self, end: Lsn, sink: &mut impl RecordSink) {
+    fn raise_moves(&self, end: Lsn, raise: &mut impl FnMut(Boundary)) {
         for &database in &self.moving {
-            raise(Some(Boundary::of_database(BoundaryKind::DatabaseMoved, database, end)), sink);
+            raise(Boundary::of_database(BoundaryKind::DatabaseMoved, database, end));
         }
     }
 
     #[inline(never)]
-    fn row(&mut self, cluster: &Cluster, record: &mut Record<'_>, sink: &mut impl RecordSink) {
+    fn row(
+        &mut self,
+        cluster: &Cluster,
+        record: &mut Record<'_>,
+        raise: &mut impl FnMut(Boundary),
+    ) {
         let head = &mut record.head;
         if head.locator.file < Oid::FIRST_USER && head.kind != Kind::TRUNCATE {
             return;
@@ -158,7 +168,9 @@ impl Tracker {
         }
         let (start, page) = (head.span.start, page::floor(head.span.start));
         let previous_end = if start == page + cluster.header_bytes(page) { page } else { start };
-        raise(self.trees.before_row(head.xid, previous_end), sink);
+        if let Some(boundary) = self.trees.before_row(head.xid, previous_end) {
+            raise(boundary);
+        }
     }
 
     #[inline(always)]
@@ -173,11 +185,11 @@ impl Tracker {
         for locator in outcome.dropped_files() {
             self.files.remove(locator);
             self.trees.file_dropped(locator.file);
-            self.chosen.file_dropped(locator);
+            self.shadow_relations.file_dropped(locator);
             self.rebuilds.forget(locator);
         }
         for relation in outcome.dropped_relations(cluster.major) {
-            self.chosen.relation_dropped(relation);
+            self.shadow_relations.relation_dropped(relation);
         }
         Ok(outcome)
     }
@@ -187,19 +199,23 @@ impl Tracker {
         &mut self,
         cluster: &Cluster,
         record: &mut Record<'_>,
-        sink: &mut impl RecordSink,
+        raise: &mut impl FnMut(Boundary),
     ) -> Result<(), Malformed> {
         let (head, mut main) = (record.head, Fields(record.main));
         record.head.verdict = blockless_verdict(head.kind);
         match head.kind {
-            Kind::TRUNCATE => self.row(cluster, record, sink),
+            Kind::TRUNCATE => self.row(cluster, record, raise),
             Kind::NEW_CID => self.trees.open(head.xid).wrote_catalog(head.xid, head.span.start),
             Kind::INVALIDATIONS => {
                 let messages = Invalidations::parse(record.main)?;
                 self.trees.invalidated(cluster.major, head.xid, messages);
                 let objects = messages.objects(cluster.major);
-                let made =
-                    self.chosen.invalidated(objects, record.top, &self.trees, &mut self.files);
+                let made = self.shadow_relations.invalidated(
+                    objects,
+                    record.top,
+                    &self.trees,
+                    &mut self.files,
+                );
                 // The shadow is to create this file in the record's place.
                 record.head.locator = made.unwrap_or_default();
                 self.new_empty_indexes = self.rebuilds.invalidated(
@@ -213,16 +229,16 @@ impl Tracker {
                 let abort = self.outcome(cluster, record)?;
                 let boundary;
                 (record.top, boundary) = self.trees.abort(&abort, head.span.end);
-                raise(boundary, sink);
+                if let Some(boundary) = boundary {
+                    raise(boundary);
+                }
             }
             Kind::RUNNING_XACTS => {
                 let running = Running::parse(record.main)?;
                 let oldest = running.header.oldest;
                 self.subxids.observe(&running, &self.trees);
-                self.chosen.expire(oldest);
-                for boundary in self.trees.expire(oldest, head.span.end) {
-                    raise(Some(boundary), sink);
-                }
+                self.shadow_relations.expire(oldest);
+                self.trees.expire(oldest, head.span.end).into_iter().for_each(raise);
             }
             Kind::LOCKS => self.locks(record)?,
             Kind::BTREE_REUSE | Kind::GIST_REUSE
@@ -237,7 +253,7 @@ impl Tracker {
                 if self.files.why(create.locator).is_some() {
                     record.head.verdict = Verdict::Shadow;
                 }
-                self.chosen.created(&create, head.xid, &self.trees, &mut self.files);
+                self.shadow_relations.created(&create, head.xid, &self.trees, &mut self.files);
             }
             Kind::TRUNCATE_FILE => self.judge_file(record, main.take::<TruncateFile>()?.locator),
             Kind::CREATE_DATABASE => self.trees.open(head.xid).new_database = main.take()?,
@@ -254,7 +270,7 @@ impl Tracker {
                     .retain(|it| it.database != database || !tablespaces.contains(&it.tablespace));
                 self.moving.remove(&database);
                 let kind = BoundaryKind::DatabaseDropped { tablespaces };
-                raise(Some(Boundary::of_database(kind, database, head.span.end)), sink);
+                raise(Boundary::of_database(kind, database, head.span.end));
             }
             _ => {}
         }
@@ -263,14 +279,14 @@ impl Tracker {
 
     fn locks(&mut self, record: &mut Record<'_>) -> Result<(), Malformed> {
         for lock in cluster_records::locks(record.main)? {
-            let is_chosen = self.chosen.locked(&lock, self.trees.top(lock.xid));
+            let is_shadow_relation = self.shadow_relations.locked(&lock, self.trees.top(lock.xid));
             let tree = self.trees.open(lock.xid);
             let oid = lock.relation;
             tree.locked_catalog |= oid.is_shadow_catalog() || oid.is_statistics();
             tree.locked_user_relation |= oid >= Oid::FIRST_USER;
             tree.owned.insert(oid);
-            if is_chosen {
-                tree.locked_chosen_in = lock.database;
+            if is_shadow_relation {
+                tree.locked_shadow_relation_in = lock.database;
                 record.head.verdict = Verdict::Shadow;
             }
         }

@@ -18,7 +18,7 @@ pub(super) struct Tree {
     pub locked_catalog: bool,
     pub rewrote_catalog: bool,
     /// It locked a shadow relation of this database exclusively, and so may give it new files.
-    pub locked_chosen_in: Oid,
+    pub locked_shadow_relation_in: Oid,
     /// It is filling this database from a template, through WAL.
     pub new_database: Oid,
     /// Relations that it locked exclusively or created.
@@ -121,8 +121,8 @@ impl Trees {
     }
 
     /// Without an xid, any open tree may be the one.
-    pub fn may_rewrite_chosen(&self, top: Xid, database: Oid) -> bool {
-        let has_locked = |tree: &Tree| tree.locked_chosen_in == database;
+    pub fn may_rewrite_shadow_relation(&self, top: Xid, database: Oid) -> bool {
+        let has_locked = |tree: &Tree| tree.locked_shadow_relation_in == database;
         match top.is_some() {
             true => self.trees.get(&top).is_some_and(has_locked),
             false => self.trees.values().any(has_locked),

@@ -10,6 +10,7 @@ mod first_start;
 mod fixtures;
 mod generator;
 mod harness;
+mod imports;
 mod limits;
 mod load;
 mod manual;
