@@ -86,6 +86,21 @@ impl ForeignBatch {
         Ok(())
     }
 
+    /// Moves the other batch's values to the end of this one.
+    pub fn append(&mut self, other: &mut Self) {
+        let shift = |range: Range<usize>, by: usize| range.start + by..range.end + by;
+        let (bytes, parts) = (self.bytes.len(), self.parts.len());
+        self.values.extend(other.values.drain(..).map(|value| Waiting {
+            datum: shift(value.datum, bytes),
+            parts: shift(value.parts, parts),
+            ..value
+        }));
+        self.parts
+            .extend(other.parts.drain(..).map(|it| Part { datum: shift(it.datum, bytes), ..it }));
+        self.bytes.extend_from_slice(&other.bytes);
+        recycle(&mut other.bytes);
+    }
+
     /// Keeps only the first `count` values.
     pub fn truncate(&mut self, count: usize) {
         if let Some(first_dropped) = self.values.get(count) {

@@ -12,6 +12,7 @@ mod quote;
 mod reader;
 mod reprint;
 mod row;
+mod row_toast;
 pub mod scalar;
 mod table;
 mod toast;

@@ -1,5 +1,6 @@
 //! Where committed changes go.
 
+mod batch;
 pub mod clickhouse;
 mod identity;
 mod interface;

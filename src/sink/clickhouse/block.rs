@@ -8,6 +8,7 @@ use super::kind::{Kind, push_length, push_string, take_length};
 use super::layout::{Field, LEAF_COLUMN, Layout, OWN_COLUMNS};
 use crate::decode::{BadValue, ForeignBatch, ForeignPrinter, Row, RowReader, Stamp, Value};
 use crate::error::Result;
+use crate::wal::Lsn;
 
 #[derive(Default)]
 pub struct Column {
@@ -23,6 +24,15 @@ pub type Hole = (usize, usize);
 pub struct Misfit {
     pub field: usize,
     pub text: String,
+    /// Such as " in the row with id = 3", or empty.
+    pub row: String,
+}
+
+/// The versions that a change adds. An update that changes the key adds both.
+#[derive(Clone, Copy)]
+pub struct Versions {
+    pub deleted: Option<Version>,
+    pub new: Option<Version>,
 }
 
 #[derive(Default)]
@@ -43,7 +53,7 @@ pub struct Block {
 /// Buffers that rows pass through.
 #[derive(Default)]
 pub struct Scratch {
-    pub reader: RowReader,
+    reader: RowReader,
     text: Vec<u8>,
     old_key: Vec<u8>,
     new_key: Vec<u8>,
@@ -79,16 +89,65 @@ impl Block {
         }
     }
 
-    /// Adds the new row, or the old row's key as deleted. After a misfit the block is of no use.
+    /// After an error or a misfit the block is of no use.
     #[inline]
     pub fn push(
+        &mut self,
+        layout: &Layout,
+        row: &Row<'_>,
+        Versions { deleted, new }: Versions,
+        scratch: &mut Scratch,
+    ) -> Result<Option<Misfit>> {
+        if deleted.is_some() && new.is_some() {
+            self.moved.push(self.rows + 1);
+        }
+        for (is_deleted, version) in [(true, deleted), (false, new)] {
+            if let Some(version) = version
+                && let Some((field, text)) =
+                    self.push_version(layout, row, is_deleted, version, scratch)?
+            {
+                return Ok(Some(Misfit {
+                    field,
+                    text,
+                    row: scratch.reader.name_row(&layout.table, row),
+                }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Moves the other block's rows to the end of this one.
+    pub fn append(&mut self, mut other: Self) {
+        for (column, more) in self.columns.iter_mut().zip(&other.columns) {
+            column.nulls.extend_from_slice(&more.nulls);
+            column.cells.extend_from_slice(&more.cells);
+        }
+        self.own.iter_mut().zip(&other.own).for_each(|(cells, more)| cells.extend_from_slice(more));
+        let shift = |(row, field): Hole| (self.rows + row, field);
+        self.unchanged.extend(other.unchanged.into_iter().map(shift));
+        self.foreign_holes.extend(other.foreign_holes.into_iter().map(shift));
+        self.moved.extend(other.moved.iter().map(|row| self.rows + row));
+        self.foreign.append(&mut other.foreign);
+        self.rows += other.rows;
+        self.bytes += other.bytes;
+    }
+
+    /// `None` if the last row was loaded from the source.
+    pub fn last_commit(&self) -> Option<Lsn> {
+        // It is the high half of the last version.
+        Some(Lsn(u64::from_le_bytes(*self.own[0].last_chunk()?))).filter(|&lsn| lsn != Lsn::NONE)
+    }
+
+    /// Adds the new row, or the old row's key as deleted. Returns the field and text of a misfit.
+    #[inline]
+    fn push_version(
         &mut self,
         layout: &Layout,
         row: &Row<'_>,
         is_deleted: bool,
         version: Version,
         scratch: &mut Scratch,
-    ) -> Result<Option<Misfit>> {
+    ) -> Result<Option<(usize, String)>> {
         let (Scratch { reader, text, .. }, mut misfit) = (scratch, None);
         let mut visit = |index: usize, value: Value<'_>| {
             let Some(field) =
@@ -99,9 +158,7 @@ impl Block {
             match self.push_value(layout, field, value, row.stamp, text) {
                 Ok(()) => {}
                 Err(Fault::Bad(bad)) => return Err(bad),
-                Err(Fault::Misfit) => {
-                    misfit = Some(Misfit { field, text: value.excerpt(&layout.table, index) })
-                }
+                Err(Fault::Misfit) => misfit = Some((field, value.excerpt(&layout.table, index))),
             }
             Ok::<(), BadValue>(())
         };
@@ -182,7 +239,11 @@ impl Block {
         self.foreign.print(printer, |text| {
             let (field, mut cell) = (holes[cells.len()].1, Vec::new());
             if cell::from_text(&layout.fields[field].kind, text, &mut cell).is_none() {
-                misfit = Some(Misfit { field, text: Value::Text(text).excerpt(&layout.table, 0) });
+                misfit = Some(Misfit {
+                    field,
+                    text: Value::Text(text).excerpt(&layout.table, 0),
+                    row: String::new(),
+                });
             }
             cells.push(cell);
         })?;

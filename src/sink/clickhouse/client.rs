@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use serde::de::DeserializeOwned;
+use tracing::{info, warn};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::settings::Url;
@@ -155,6 +156,15 @@ impl Client {
         }
     }
 
+    /// Gives back an error that concerns only its statement or table. Fails if no other statement
+    /// would do better, as after a stop or with a refused login.
+    pub fn confine(&self, error: Error) -> Result<Error> {
+        if error.class() != Class::Permanent {
+            return Err(error);
+        }
+        self.persist(|_| self.greet()).map(|()| error)
+    }
+
     /// For another thread, once whatever an earlier run sent on this lane has ended.
     pub fn lane(&self, name: &str) -> Result<Self> {
         let lane = Self { query_id: format!("{}-{name}", self.query_id), ..self.clone() };
@@ -290,7 +300,7 @@ impl Client {
             let error = match work(!backoff.is_zero()) {
                 Err(error) if error.class() == Class::Retry => error,
                 Ok(done) if told.is_some() => {
-                    eprintln!("walpump: ClickHouse is back after {} s", began.elapsed().as_secs());
+                    info!("ClickHouse is back after {} s", began.elapsed().as_secs());
                     return Ok(done);
                 }
                 result => return result,
@@ -307,7 +317,7 @@ impl Client {
             if !backoff.is_zero() {
                 wait.fail(&error);
                 if told.is_none_or(|told| told.elapsed() > 12 * LONGEST_BACKOFF) {
-                    eprintln!("walpump: {error}. Waiting for it");
+                    warn!("{error}. Waiting for it");
                     told = Some(Instant::now());
                 }
             }
@@ -332,10 +342,8 @@ fn remedy(code: u32) -> &'static str {
         READONLY | SETTING_CONSTRAINT_VIOLATION => {
             ". Name a user who may write, and may change settings"
         }
-        ACCESS_DENIED => ". Grant that, and start again",
-        _ => {
-            ". Mend that in ClickHouse and start again. If one table causes it, --exclude-table leaves that out"
-        }
+        ACCESS_DENIED => ". Grant that in ClickHouse",
+        _ => ". Mend that in ClickHouse. If one table causes it, --exclude-table leaves that out",
     }
 }
 

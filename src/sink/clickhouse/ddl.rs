@@ -151,36 +151,44 @@ pub struct Ddl {
 }
 
 impl Ddl {
-    /// Creates the databases if need be, and clears away what an unfinished load left.
-    pub fn open(mut client: Client, system: SystemId, views: Option<String>) -> Result<Self> {
-        #[derive(serde::Deserialize)]
-        struct Database {
-            name: String,
-            engine: String,
-        }
+    /// Clears away what an unfinished load left.
+    pub fn open(client: Client, system: SystemId, views: Option<String>) -> Result<Self> {
         require_own_database(views.as_deref(), &client)?;
-        let databases: Vec<Database> =
-            client.persist(|_| client.rows("SELECT name, engine FROM system.databases"))?;
-        let engine = |name: &String| {
-            databases.iter().find(|it| it.name == *name).map(|it| it.engine.as_str())
-        };
-        for name in
-            [&client.url.database].into_iter().chain(&views).filter(|name| engine(name).is_none())
-        {
-            client.persist(|_| {
-                client.run(&format!("CREATE DATABASE IF NOT EXISTS {}", sql::name(name)))
-            })?;
-        }
-        let is_replicated = engine(&client.url.database) == Some("Replicated");
-        client.wants_quorum = is_replicated;
-        let mut inventory = Inventory::new(system);
-        client.persist(|_| inventory.refresh(&client, &[]))?;
-        let mut ddl = Self { client, inventory, system, views, is_replicated };
+        let mut ddl =
+            Self { client, inventory: Inventory::new(system), system, views, is_replicated: false };
+        ddl.survey()?;
         let leftovers =
             ddl.inventory.ours().filter(|(table, _)| table.name.starts_with(STAGING_PREFIX));
         let leftovers: Vec<_> = leftovers.map(|(table, _)| table.name.clone()).collect();
         leftovers.iter().try_for_each(|name| ddl.drop_staging(name))?;
         Ok(ddl)
+    }
+
+    /// Creates the databases if need be, and reads what they have.
+    pub fn survey(&mut self) -> Result<()> {
+        #[derive(serde::Deserialize)]
+        struct Database {
+            name: String,
+            engine: String,
+        }
+        let client = &self.client;
+        let databases: Vec<Database> =
+            client.persist(|_| client.rows("SELECT name, engine FROM system.databases"))?;
+        let engine = |name: &String| {
+            databases.iter().find(|it| it.name == *name).map(|it| it.engine.as_str())
+        };
+        for name in [&client.url.database]
+            .into_iter()
+            .chain(&self.views)
+            .filter(|name| engine(name).is_none())
+        {
+            client.persist(|_| {
+                client.run(&format!("CREATE DATABASE IF NOT EXISTS {}", sql::name(name)))
+            })?;
+        }
+        self.is_replicated = engine(&client.url.database) == Some("Replicated");
+        self.client.wants_quorum = self.is_replicated;
+        self.client.persist(|_| self.inventory.refresh(&self.client, &[]))
     }
 
     pub fn qualified(&self, table: &str) -> String {

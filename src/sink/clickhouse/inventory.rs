@@ -178,6 +178,11 @@ impl Inventory {
         self.all_of(owner).find(|(_, note)| !note.is_retired)
     }
 
+    /// Whether it has no table of the owner's, not even a retired one.
+    pub fn lacks(&self, owner: TableId) -> bool {
+        self.all_of(owner).next().is_none()
+    }
+
     pub fn applied_before(&self, owner: TableId) -> Version {
         self.all_of(owner).map(|(_, note)| note.applied_before).max().unwrap_or(0)
     }

@@ -7,7 +7,9 @@ use super::client::Client;
 use super::inventory::{Inventory, Note};
 use super::kind::{Kind, take_length, unwrap};
 use super::layout::owner_of;
-use super::{STATE, State, Url, read_state, sql};
+use super::settings::Url;
+use super::sql;
+use super::state::State;
 use crate::catalog::Charset;
 use crate::decode::scalar::Scalar;
 use crate::decode::{Codec, Table, Within, quote};
@@ -54,10 +56,7 @@ impl ReadBack {
         let client = Client::new(url, String::new(), &Stop::default());
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
-        let state = state
-            .filter(|state| STATE.is_kind_of(state))
-            .map(|it| read_state::<State>(&STATE, it))
-            .transpose()?;
+        let state = State::read(state)?;
         Ok(Self { client, inventory, loads: state.map_or(u64::MAX, |state| state.loads) })
     }
 

@@ -1,6 +1,7 @@
 //! The thread that compresses and inserts blocks, in order, and watches how many parts they make.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use foldhash::HashMap;
 
 use super::client::Client;
 use super::sql;
-use crate::decode::Table;
+use crate::decode::{Table, TableId, recycle};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::runtime::Cores;
@@ -29,7 +30,7 @@ pub type Ticket = u64;
 
 pub struct Insert {
     pub ticket: Ticket,
-    /// The source table, for errors.
+    pub is_load: bool,
     pub source: Arc<Table>,
     /// The commit of the last row, unless the rows were loaded.
     pub commit: Option<Lsn>,
@@ -37,13 +38,24 @@ pub struct Insert {
     pub pieces: Vec<Vec<u8>>,
 }
 
+/// ClickHouse has refused a table's block for good.
+pub struct Refusal {
+    pub error: Error,
+    /// That block's, and those of the table's later ones, which were dropped. They are outstanding.
+    pub tickets: Vec<Ticket>,
+}
+
 #[derive(Default)]
 struct State {
     next_ticket: Ticket,
+    /// Those that barriers wait for.
     outstanding: BTreeSet<Ticket>,
     /// Unanswered barriers, oldest first: the last ticket before each, and the state to save.
     barriers: VecDeque<(Ticket, Vec<u8>)>,
     queued: usize,
+    /// Those of the queued blocks that are no part of a load.
+    streamed: usize,
+    refusals: BTreeMap<TableId, Refusal>,
     /// A flush has held rows back because the thread was busy.
     owes_ready: bool,
     is_closed: bool,
@@ -55,12 +67,38 @@ struct State {
 struct Shared {
     state: Mutex<State>,
     sent: Condvar,
+    /// Spares each commit the lock.
+    has_refusals: AtomicBool,
     notices: Notices,
 }
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no holder panics")
+    }
+
+    fn finish(&self, state: &mut State, insert: &Insert, refusal: Option<Error>) {
+        state.queued -= 1;
+        state.streamed -= usize::from(!insert.is_load);
+        // The flush that follows `Ready` also reports a refusal.
+        let is_ready =
+            refusal.is_some() || state.streamed == 0 && std::mem::take(&mut state.owes_ready);
+        match refusal {
+            Some(error) => {
+                let refusal = state.refusals.entry(insert.source.id);
+                refusal
+                    .or_insert(Refusal { error, tickets: Vec::new() })
+                    .tickets
+                    .push(insert.ticket);
+                self.has_refusals.store(true, Relaxed);
+            }
+            None => _ = state.outstanding.remove(&insert.ticket),
+        }
+        self.answer_barriers(state);
+        if is_ready {
+            _ = self.notices.send(Notice::Ready);
+        }
+        self.sent.notify_all();
     }
 
     /// Answers each barrier that no longer has a block to wait for.
@@ -83,7 +121,12 @@ pub struct Sender {
 impl Sender {
     pub fn start(client: Client, notices: Notices) -> Self {
         let (inserts, queue) = bounded(QUEUED_BLOCKS);
-        let shared = Arc::new(Shared { state: Mutex::default(), sent: Condvar::new(), notices });
+        let shared = Arc::new(Shared {
+            state: Mutex::default(),
+            sent: Condvar::new(),
+            has_refusals: false.into(),
+            notices,
+        });
         let worker = Arc::clone(&shared);
         let thread = WaitGroup::new();
         let running = thread.clone();
@@ -101,11 +144,12 @@ impl Sender {
         Self { inserts, shared, thread }
     }
 
-    pub fn ticket(&self) -> Ticket {
+    /// No barrier waits for a load's block, since a load that a crash cuts short starts again.
+    pub fn ticket(&self, is_load: bool) -> Ticket {
         let mut state = self.shared.state();
         state.next_ticket += 1;
         let ticket = state.next_ticket;
-        state.outstanding.insert(ticket);
+        state.outstanding.extend((!is_load).then_some(ticket));
         ticket
     }
 
@@ -117,22 +161,34 @@ impl Sender {
     }
 
     pub fn send(&self, insert: Insert) -> Result<()> {
-        self.shared.state().queued += 1;
-        self.inserts.send(Some(insert)).or_else(|_| self.wait_idle())
-    }
-
-    /// If it is busy and the caller `has_rows` for it, `Ready` is sent once it is idle.
-    pub fn is_idle(&self, has_rows: bool) -> Result<bool> {
         let mut state = self.shared.state();
-        state.owes_ready = has_rows && state.queued > 0;
-        state.failure.clone().map_or(Ok(state.queued == 0), Err)
+        state.queued += 1;
+        state.streamed += usize::from(!insert.is_load);
+        drop(state);
+        self.inserts.send(Some(insert)).or_else(|_| self.wait_idle().map(drop))
     }
 
-    pub fn wait_idle(&self) -> Result<()> {
+    /// Whether no streamed block is queued. If one is and the caller `has_rows`, `Ready` follows once
+    /// none is. A load's blocks do not count, or it would hold up other tables to its end.
+    pub fn has_room(&self, has_rows: bool) -> Result<bool> {
+        let mut state = self.shared.state();
+        state.owes_ready = has_rows && state.streamed > 0;
+        state.failure.clone().map_or(Ok(state.streamed == 0), Err)
+    }
+
+    #[inline]
+    pub fn has_refusals(&self) -> bool {
+        self.shared.has_refusals.load(Relaxed)
+    }
+
+    /// Returns the tables that were refused. Their blocks are sent again from now on.
+    pub fn wait_idle(&self) -> Result<BTreeMap<TableId, Refusal>> {
         let is_busy = |state: &mut State| state.queued > 0 && state.failure.is_none();
-        let state =
+        let mut state =
             self.shared.sent.wait_while(self.shared.state(), is_busy).expect("no holder panics");
-        state.failure.clone().map_or(Ok(()), Err)
+        state.failure.clone().map_or(Ok(()), Err)?;
+        self.shared.has_refusals.store(false, Relaxed);
+        Ok(std::mem::take(&mut state.refusals))
     }
 
     /// How long to gather rows for a table, so that merges keep up with its inserts.
@@ -166,29 +222,12 @@ fn send_all(
     shared: &Shared,
 ) -> Result<()> {
     let (mut packed, mut counted) = (Vec::new(), Instant::now());
-    for Insert { ticket, source, commit, pieces } in queue.iter().map_while(|it| it) {
-        packed.clear();
-        Client::pack(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut packed);
-        drop(pieces);
-        let attempt = |_| {
-            let is_closed = shared.state().is_closed;
-            if is_closed {
-                Err(Error::permanent("the sink is closed"))
-            } else {
-                client.insert(&packed)
-            }
+    for mut insert in queue.iter().map_while(|it| it) {
+        let earlier = shared.state().refusals.get(&insert.source.id).map(|it| it.error.clone());
+        let refusal = match earlier {
+            None => send_one(client, &mut insert, &mut packed, shared)?,
+            earlier => earlier,
         };
-        client.persist(attempt).context(|| {
-            let place =
-                commit.map_or("in its load".into(), |it| format!("up to the commit at {it}"));
-            format!(
-                "cannot insert the rows of {source} {place}. If its ClickHouse table was changed, \
-                 undo that or run {}",
-                source.full_name().reload_command()
-            )
-        })?;
-        failpoint::reach("sink written");
-        crate::decode::recycle(&mut packed);
         // A count that fails only leaves the pace as it is.
         let parts = (counted.elapsed() > COUNT_PARTS_EVERY).then(|| count_parts(client).ok());
         let mut state = shared.state();
@@ -196,15 +235,38 @@ fn send_all(
             counted = Instant::now();
             state.parts = parts.unwrap_or_else(|| std::mem::take(&mut state.parts));
         }
-        state.outstanding.remove(&ticket);
-        shared.answer_barriers(&mut state);
-        state.queued -= 1;
-        if state.queued == 0 && std::mem::take(&mut state.owes_ready) {
-            _ = shared.notices.send(Notice::Ready);
-        }
-        shared.sent.notify_all();
+        shared.finish(&mut state, &insert, refusal);
     }
     Ok(())
+}
+
+/// Returns the error, if ClickHouse refuses this block but would take others.
+fn send_one(
+    client: &Client,
+    insert: &mut Insert,
+    packed: &mut Vec<u8>,
+    shared: &Shared,
+) -> Result<Option<Error>> {
+    let Insert { source, commit, pieces, .. } = insert;
+    Client::pack(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>(), packed);
+    pieces.clear();
+    let attempt = |_| {
+        let is_closed = shared.state().is_closed;
+        if is_closed { Ok(false) } else { client.insert(packed).map(|()| true) }
+    };
+    let sent = client.persist(attempt).context(|| {
+        let place = commit.map_or("in its load".into(), |it| format!("up to the commit at {it}"));
+        format!("cannot insert the rows of {source} {place}")
+    });
+    recycle(packed);
+    match sent {
+        Ok(true) => {
+            failpoint::reach("sink written");
+            Ok(None)
+        }
+        Ok(false) => Err(Error::stopped()),
+        Err(error) => client.confine(error).map(Some),
+    }
 }
 
 fn count_parts(client: &Client) -> Result<HashMap<String, u32>> {

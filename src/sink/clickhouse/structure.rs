@@ -1,23 +1,26 @@
-//! Follows DDL, truncates and loads, each in its place among the rows.
+//! Follows DDL, truncates and drops, each in its place among the rows.
 //!
 //! Before such a change the table's earlier rows are sent and its note says so. A replay then
 //! starts at that change, which is safe to repeat, and never meets a table of a later shape.
 
 use std::sync::Arc;
 
+use tracing::{info, warn};
+
 use super::block::Block;
 use super::cell::{self, Source, Way};
 use super::ddl::{Difference, add_clause, difference, name_aside, staging_name};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
-use super::{ClickHouse, Leaf, Load, about};
+use super::replica::{ClickHouse, Leaf, Load, about};
 use crate::advice::Problem;
 use crate::decode::{ForeignBatch, Stamp, Table, TableId, Value};
 use crate::error::{Error, Result};
 
 pub(super) const NAME_CLASH_REMEDY: &str = "Give one of them another `name` in the [clickhouse] settings, or leave it out with --exclude-table";
 
-const REBUILD: &str = "ClickHouse cannot alter its table to the new shape";
+pub(super) const ALTERED_IN_LOAD: &str = "it was altered during its load";
+pub(super) const REBUILD: &str = "ClickHouse cannot alter its table to the new shape";
 
 impl ClickHouse {
     fn try_plan(&self, table: &Arc<Table>) -> Result<Layout, Problem> {
@@ -25,26 +28,32 @@ impl ClickHouse {
         self.planner.plan(table, &self.state.bindings, existing)
     }
 
-    fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
+    pub(super) fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
         Ok(self.try_plan(table)?)
     }
 
     /// No remedy on the source changes a shape that is in WAL already. So one that ClickHouse cannot
-    /// take is passed over, and the load that replaces it stops the run if the fault is still there.
-    fn plan_or_ask_for_load(&mut self, table: &Arc<Table>) -> Option<Layout> {
+    /// take is passed over, and the load that replaces it fails if the fault is still there.
+    pub(super) fn plan_or_ask_for_load(&mut self, table: &Arc<Table>) -> Option<Layout> {
         let planned = self.try_plan(table).inspect_err(|Problem { fault, .. }| {
-            eprintln!(
-                "walpump: {table} will be loaded again, because at this point in WAL {fault}"
+            info!(%table, "{table} will be loaded again, because at this point in WAL {fault}"
             );
             self.ask_for_load(table.id, "it had a shape that ClickHouse cannot take");
         });
         planned.ok()
     }
 
+    /// A table that is being loaded keeps the shape of its load, and is described again after it.
+    pub(super) fn describe(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        if self.copying.contains(&table.id) { Ok(()) } else { self.prepare(table, stamp) }
+    }
+
     /// Makes the table ready for rows under this descriptor, unless they are to be left out.
     pub(super) fn prepare(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         let version = self.version(stamp);
-        if self.awaiting.contains(&table.id) || self.is_replay(table, stamp) {
+        // The changes that a load catches up with may be older than what its siblings have had.
+        let is_copying = self.copying.contains(&table.id);
+        if self.awaiting.contains(&table.id) || !is_copying && self.is_replay(table, stamp) {
             return Ok(());
         }
         let Some(layout) = self.plan_or_ask_for_load(table) else { return Ok(()) };
@@ -53,10 +62,18 @@ impl ClickHouse {
         {
             leaf.layout = Arc::new(layout);
             return Ok(());
+        } else if is_copying {
+            self.ask_for_load(table.id, ALTERED_IN_LOAD);
+            return Ok(());
         } else if self.leaves.contains_key(&table.id) {
             self.settle(layout.owner)?;
         }
-        match self.align(table, version)? {
+        let aligned = match about(table, self.align(table, version)) {
+            Ok(aligned) => aligned,
+            // It is the owner's table that cannot be made to fit.
+            Err(error) => return self.suspend(&self.with_siblings(&layout), error),
+        };
+        match aligned {
             _ if self.awaiting.contains(&table.id) => {}
             Some(layout) => {
                 let skip_before =
@@ -68,7 +85,13 @@ impl ClickHouse {
         Ok(())
     }
 
-    fn add_leaf(&mut self, into: String, layout: Layout, skip_before: Version, load: Option<Load>) {
+    pub(super) fn add_leaf(
+        &mut self,
+        into: String,
+        layout: Layout,
+        skip_before: Version,
+        load: Option<Load>,
+    ) {
         let (id, block) = (layout.table.id, Block::new(&layout));
         self.state.members.insert(id, layout.owner);
         let (layout, last_row) = (Arc::new(layout), (0, 0));
@@ -79,7 +102,7 @@ impl ClickHouse {
     }
 
     /// Creates or alters the owner's table to fit. `None`: it has to be built anew.
-    fn align(&mut self, table: &Arc<Table>, version: Version) -> Result<Option<Layout>> {
+    pub(super) fn align(&mut self, table: &Arc<Table>, version: Version) -> Result<Option<Layout>> {
         let mut is_changed = false;
         loop {
             let layout = self.plan(table)?;
@@ -180,7 +203,7 @@ impl ClickHouse {
     }
 
     /// The owner of a table that still has the name, although its source was renamed or dropped.
-    fn former_holder(&self, layout: &Layout) -> Result<Option<TableId>> {
+    pub(super) fn former_holder(&self, layout: &Layout) -> Result<Option<TableId>> {
         let Some(holder) = self.ddl.holder(layout)? else { return Ok(None) };
         let is_followed = self.state.members.values().any(|&owner| owner == holder.owner);
         let is_taken_over = holder.source == layout.source
@@ -194,7 +217,7 @@ impl ClickHouse {
         Ok(Some(holder.owner))
     }
 
-    fn free_name(&mut self, layout: &Layout) -> Result<()> {
+    pub(super) fn free_name(&mut self, layout: &Layout) -> Result<()> {
         let Some(holder) = self.former_holder(layout)? else { return Ok(()) };
         if self.state.bindings.share_entry(holder, layout.owner) {
             // A replay of the holder's earlier rows would claim the name back.
@@ -204,7 +227,7 @@ impl ClickHouse {
         self.ddl.rename(holder, &name_aside(&layout.name, &format!("__former_{}", holder.oid)))
     }
 
-    fn take_name(&mut self, layout: &Layout) -> Result<()> {
+    pub(super) fn take_name(&mut self, layout: &Layout) -> Result<()> {
         self.free_name(layout)?;
         self.ddl.rename(layout.owner, &layout.name)?;
         self.ddl.amend(layout.owner, |note| note.source.clone_from(&layout.source))
@@ -227,7 +250,7 @@ impl ClickHouse {
     }
 
     /// Gets all of an owner's rows into its table, apart from those of a load from the source.
-    fn settle(&mut self, owner: TableId) -> Result<()> {
+    pub(super) fn settle(&mut self, owner: TableId) -> Result<()> {
         let mut ids = Vec::new();
         if self.leaves.contains_key(&owner) {
             ids.push(owner);
@@ -243,20 +266,21 @@ impl ClickHouse {
             match self.leaves.get(&id).map(|leaf| leaf.load.as_ref().map(|load| load.is_rewrite)) {
                 Some(Some(true)) => self.finish_load(id)?,
                 Some(None) => {
-                    self.send_where(|leaf| leaf.layout.table.id == id)?;
+                    self.send(id)?;
                     self.leaves.remove(&id);
                 }
                 Some(Some(false)) | None => {}
             }
         }
-        self.sender.wait_idle()
+        self.wait_for_sender()
     }
 
     /// Comes before every change that a replay of earlier ones would not survive.
-    fn mark(&mut self, owner: TableId, version: Version) -> Result<()> {
+    pub(super) fn mark(&mut self, owner: TableId, version: Version) -> Result<()> {
         self.settle(owner)?;
         // A replay from here on would not show why another partition needs a load.
-        let owes_load = self.awaiting.iter().any(|id| self.state.members.get(id) == Some(&owner));
+        let mut unloaded = self.awaiting.iter().chain(&self.copying);
+        let owes_load = unloaded.any(|id| self.state.members.get(id) == Some(&owner));
         self.state.loads += u64::from(owes_load);
         let load = if owes_load { self.state.loads } else { 0 };
         self.ddl.amend(owner, |note| {
@@ -265,69 +289,91 @@ impl ClickHouse {
         })
     }
 
+    /// The table, and all others whose rows go to its owner's.
+    fn with_siblings(&self, layout: &Layout) -> Vec<TableId> {
+        let mut ids = self.state.members_of(|owner| owner == layout.owner);
+        ids.extend((!ids.contains(&layout.table.id)).then_some(layout.table.id));
+        ids
+    }
+
     pub(super) fn ask_for_owner(&mut self, layout: &Layout, why: &str) {
-        let members = self.state.members_of(|owner| owner == layout.owner);
-        members.into_iter().chain([layout.table.id]).for_each(|id| self.ask_for_load(id, why));
+        self.with_siblings(layout).into_iter().for_each(|id| self.ask_for_load(id, why));
     }
 
     pub(super) fn empty(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        if self.copying.contains(&table.id) {
+            self.ask_for_load(table.id, ALTERED_IN_LOAD);
+        }
         self.prepare(table, stamp)?;
         if self.is_replay(table, stamp) || self.awaiting.contains(&table.id) {
             return Ok(());
         }
         let version = self.version(stamp);
         self.mark(owner_of(table), version)?;
-        self.clear_rows(table)
+        self.clear_rows(table.id, owner_of(table))
     }
 
-    fn clear_rows(&mut self, table: &Table) -> Result<()> {
-        self.checked.insert(table.id, 0);
-        let Some((existing, _)) = self.ddl.inventory.of(owner_of(table)) else { return Ok(()) };
+    pub(super) fn clear_rows(&mut self, id: TableId, owner: TableId) -> Result<()> {
+        self.checked.insert(id, 0);
+        let Some((existing, _)) = self.ddl.inventory.of(owner) else { return Ok(()) };
         let name = self.ddl.qualified(&existing.name);
-        self.ddl.run(&match table.root {
-            Some(_) => format!("ALTER TABLE {name} DROP PARTITION {}", table.id.oid),
-            None => format!("TRUNCATE TABLE {name}"),
+        self.ddl.run(&match id == owner {
+            true => format!("TRUNCATE TABLE {name}"),
+            false => format!("ALTER TABLE {name} DROP PARTITION {}", id.oid),
         })
     }
 
+    /// No load can mend a table that has left. So if ClickHouse refuses to drop a partition, the other
+    /// partitions are suspended, and their loads try again.
     pub(super) fn leave(
         &mut self,
-        table: &Arc<Table>,
+        table: &Table,
         stamp: Option<Stamp>,
         root_stays: bool,
     ) -> Result<()> {
+        let (id, owner, goes_alone) =
+            (table.id, owner_of(table), table.root.is_some() && root_stays);
+        self.forget_trouble(id);
+        if self.copying.contains(&id) {
+            self.discard(id);
+        }
+        let removed = about(table, self.remove(table, stamp, goes_alone));
+        self.discard(id);
+        self.state.members.remove(&id);
+        if let Err(error) = removed {
+            self.leave_behind(owner, error)?;
+            self.state.leftovers.extend(goes_alone.then_some((id, owner)));
+        }
+        // Its last rows may have been refused meanwhile.
+        self.forget_trouble(id);
+        Ok(())
+    }
+
+    fn remove(&mut self, table: &Table, stamp: Option<Stamp>, goes_alone: bool) -> Result<()> {
         let (owner, version) = (owner_of(table), self.version(stamp));
-        if self
-            .leaves
-            .get(&table.id)
-            .is_some_and(|leaf| leaf.load.as_ref().is_some_and(|load| !load.is_rewrite))
-        {
-            self.discard(table.id);
-        }
         if self.is_replay(table, stamp) {
-            self.discard(table.id);
-            self.ddl.drop_staging(&staging_name(table.id))?;
-        } else {
-            self.mark(owner, version)?;
-            self.ddl.drop_staging(&staging_name(table.id))?;
-            if table.root.is_some() && root_stays {
-                self.clear_rows(table)?;
-            } else {
-                self.retire(owner, version)?;
-            }
+            return self.ddl.drop_staging(&staging_name(table.id));
         }
-        self.state.members.remove(&table.id);
+        self.mark(owner, version)?;
+        self.ddl.drop_staging(&staging_name(table.id))?;
+        if goes_alone { self.clear_rows(table.id, owner) } else { self.retire(owner, version) }
+    }
+
+    fn leave_behind(&mut self, owner: TableId, error: Error) -> Result<()> {
+        self.suspend(&self.state.members_of(|it| it == owner), error.clone())?;
+        warn!("ClickHouse keeps the rows of a table that is no longer followed: {error}");
         Ok(())
     }
 
     /// Usually the root's partitions have taken its table with them.
     pub(super) fn leave_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
         let version = self.version(stamp);
+        self.state.leftovers.retain(|_, owner| *owner != root);
         if version < self.ddl.inventory.applied_before(root) {
             return Ok(());
         }
-        self.mark(root, version)?;
-        self.retire(root, version)
+        let retired = self.mark(root, version).and_then(|()| self.retire(root, version));
+        retired.or_else(|error| self.leave_behind(root, error))
     }
 
     /// Sets the owner's table aside, for the operator to drop.
@@ -336,93 +382,5 @@ impl ClickHouse {
         let name = name_aside(&existing.name, &format!("__dropped_{}", note.made / 1000));
         self.ddl.rename(owner, &name)?;
         self.ddl.amend(owner, |note| (note.is_retired, note.applied_before) = (true, version + 1))
-    }
-
-    /// Starts a staging table, which readers do not see until it is whole.
-    pub(super) fn stage(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        let (id, version) = (table.id, self.version(stamp));
-        // A table can come back at the very version at which it left, whose note is one further.
-        if stamp.is_some() && version + 1 < self.ddl.inventory.applied_before(owner_of(table)) {
-            return Ok(());
-        } else if self.leaves.get(&id).is_some_and(|leaf| leaf.load.is_some()) {
-            self.discard(id);
-        }
-        self.settle(owner_of(table))?;
-        // A load from the source has no place in the stream, so a replay must not pass over it.
-        let applied_before = if stamp.is_some() { version } else { 0 };
-        if stamp.is_some() && self.plan_or_ask_for_load(table).is_none() {
-            return Ok(());
-        }
-        let mut layout = self.plan(table)?;
-        if stamp.is_none() {
-            layout.require_identity_for_order_by()?;
-        }
-        if layout.is_partition() {
-            layout = self.align_root(table, applied_before)?;
-        } else {
-            self.ddl.holder(&layout)?;
-        }
-        // A replay over rows from a later snapshot could count some twice.
-        self.state.loads += u64::from(stamp.is_none());
-        let load = if stamp.is_none() { self.state.loads } else { 0 };
-        let (staging, note) = (staging_name(id), self.ddl.note(&layout, applied_before, load));
-        self.ddl.create(&staging, &layout, &note)?;
-        self.discard(id);
-        self.awaiting.remove(&id);
-        self.wanted.remove(&id);
-        self.rewriting.extend(stamp.map(|_| id));
-        self.add_leaf(
-            staging,
-            layout,
-            0,
-            Some(Load { note, is_rewrite: stamp.is_some(), rows: 0 }),
-        );
-        Ok(())
-    }
-
-    /// A root that cannot be altered is replaced by an empty table, which its partitions then fill.
-    fn align_root(&mut self, table: &Arc<Table>, version: Version) -> Result<Layout> {
-        if let Some(layout) = self.align(table, version)? {
-            return self.mark(layout.owner, version).map(|()| layout);
-        }
-        let layout = self.plan(table)?;
-        self.state.loads += 1;
-        let (staging, note) =
-            (staging_name(layout.owner), self.ddl.note(&layout, version, self.state.loads));
-        self.ask_for_owner(&layout, REBUILD);
-        self.ddl.create(&staging, &layout, &note)?;
-        self.ddl.promote(&staging, &note, &layout.name)?;
-        self.ddl.renew_view(&layout).map(|()| layout)
-    }
-
-    pub(super) fn finish_load(&mut self, id: TableId) -> Result<()> {
-        self.send_where(|leaf| leaf.layout.table.id == id)?;
-        self.sender.wait_idle()?;
-        let Some(Leaf { layout, into, load: Some(load), .. }) = self.leaves.remove(&id) else {
-            return Ok(());
-        };
-        self.checked.insert(id, 0);
-        about(&layout.table, self.install(&layout, &into, &load))
-    }
-
-    fn install(&mut self, layout: &Layout, staging: &str, load: &Load) -> Result<()> {
-        let owner = layout.owner;
-        if !layout.is_partition() {
-            self.free_name(layout)?;
-            self.ddl.promote(staging, &load.note, &layout.name)?;
-            self.take_name(layout)?;
-            return self.ddl.renew_view(layout);
-        }
-        self.ddl.amend(owner, |note| note.load = note.load.max(load.note.load))?;
-        if load.rows == 0 {
-            self.clear_rows(&layout.table)?;
-        } else if let Some((root, _)) = self.ddl.inventory.of(owner) {
-            let (root, staging) = (self.ddl.qualified(&root.name), self.ddl.qualified(staging));
-            self.ddl.run(&format!(
-                "ALTER TABLE {root} REPLACE PARTITION {} FROM {staging}",
-                layout.table.id.oid
-            ))?;
-        }
-        self.ddl.drop_staging(staging)
     }
 }

@@ -17,8 +17,8 @@ pub(super) struct Block {
 /// Places in a block's bytes.
 #[derive(Default)]
 pub(super) struct Marks {
-    /// The end of the last whole transaction.
-    committed: usize,
+    /// The end of the last whole transaction. `None`: no transaction has ended in this block.
+    committed: Option<usize>,
     /// One for each value in `foreign`.
     gaps: Vec<Gap>,
     foreign: ForeignBatch,
@@ -27,7 +27,7 @@ pub(super) struct Marks {
 struct Gap {
     at: usize,
     /// What was committed when the gap was left, so the start of its transaction.
-    committed: usize,
+    committed: Option<usize>,
 }
 
 impl Marks {
@@ -53,11 +53,29 @@ impl Block {
 
     #[inline]
     pub fn commit(&mut self) {
-        self.marks.committed = self.bytes.len();
+        self.marks.committed = Some(self.bytes.len());
     }
 
     pub fn committed_bytes(&self) -> usize {
-        self.marks.committed
+        self.marks.committed.unwrap_or(0)
+    }
+
+    pub fn has_commit(&self) -> bool {
+        self.marks.committed.is_some()
+    }
+
+    /// Moves the other block's lines to the end of this one.
+    pub fn append(&mut self, other: &mut Self) {
+        let (start, before) = (self.bytes.len(), self.marks.committed);
+        let shift = |committed: Option<usize>| committed.map(|it| start + it).or(before);
+        let gaps = other.marks.gaps.drain(..);
+        self.marks
+            .gaps
+            .extend(gaps.map(|it| Gap { at: start + it.at, committed: shift(it.committed) }));
+        self.marks.foreign.append(&mut other.marks.foreign);
+        self.marks.committed = shift(other.marks.committed.take());
+        self.bytes.extend_from_slice(&other.bytes);
+        recycle(&mut other.bytes);
     }
 
     /// Forgets the lines from `length` on.
@@ -86,17 +104,19 @@ impl Block {
         filled.extend_from_slice(&self.bytes[copied..]);
         let failed = self.marks.gaps.get(growth.len());
         let committed = failed.map_or(self.marks.committed, |gap| gap.committed);
-        let gaps_before = self.marks.gaps.partition_point(|gap| gap.at < committed);
-        self.marks.committed = committed + growth[..gaps_before].last().unwrap_or(&0);
+        self.marks.committed = committed.map(|end| {
+            let gaps_before = self.marks.gaps.partition_point(|gap| gap.at < end);
+            end + growth[..gaps_before].last().unwrap_or(&0)
+        });
         self.bytes = filled;
         self.marks.gaps.clear();
-        printed.inspect_err(|_| self.bytes.truncate(self.marks.committed))
+        printed.inspect_err(|_| self.truncate(self.committed_bytes()))
     }
 
     /// Drops the first `length` bytes, which have no gaps and include all that is committed.
     pub fn consume(&mut self, length: usize) {
         self.bytes.drain(..length);
-        self.marks.committed = 0;
+        self.marks.committed = None;
         if self.bytes.is_empty() {
             recycle(&mut self.bytes);
         }

@@ -53,7 +53,16 @@ impl Encoder {
         })
     }
 
-    pub fn commit(&mut self, Commit { database, stamp, changes }: Commit<'_>, block: &mut Block) {
+    /// Ends a transaction, after its `commit` line if it has one.
+    #[inline]
+    pub fn commit(&mut self, line: Option<Commit<'_>>, block: &mut Block) {
+        if let Some(line) = line {
+            self.commit_line(line, block);
+        }
+        block.commit();
+    }
+
+    fn commit_line(&mut self, Commit { database, stamp, changes }: Commit<'_>, block: &mut Block) {
         let mut pen = Pen::new(&mut block.bytes);
         pen.put(br#"{"op":"commit","db":"#);
         pen.lend(|out| push_string(database.as_bytes(), out));

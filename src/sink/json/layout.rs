@@ -38,7 +38,6 @@ pub(super) struct Layout {
     /// From the quote that closes `op` to the end of `oid`.
     pub names: Snippet<96>,
     pub columns: Vec<ColumnLayout>,
-    pub has_foreign: bool,
 }
 
 pub(super) struct ColumnLayout {
@@ -59,7 +58,6 @@ impl Layout {
             table: table.clone(),
             names: format!(r#"","db":{db},"schema":{schema},"table":{name},"oid":{oid}"#).into(),
             columns: columns.collect(),
-            has_foreign: table.columns.iter().any(|column| column.codec.has_foreign()),
         }
     }
 }

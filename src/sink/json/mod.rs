@@ -3,10 +3,10 @@
 mod block;
 mod encoder;
 mod file;
+mod job;
 mod layout;
 mod output;
 mod pipe;
-mod pool;
 mod syncer;
 #[cfg(test)]
 mod tests;
@@ -22,15 +22,15 @@ use foldhash::HashMap;
 use self::block::Block;
 use self::encoder::Encoder;
 use self::file::Position;
+use self::job::Lines;
 use self::layout::Layout;
 use self::output::Output;
 pub use self::output::Target;
-use self::pool::{Job, Pool};
 use self::syncer::Syncer;
 use super::identity::RowMatching;
 use super::interface::{Change, Commit, Notices, Sink};
 use super::opening::read_state;
-use super::pool::Encoders;
+use super::pool::{Encoders, Job, Lane};
 use crate::decode::{ForeignPrinter, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::stored::{self, Format};
@@ -52,7 +52,7 @@ pub struct JsonLines {
     undo: Vec<(TableId, Option<Shape>)>,
     encoder: Encoder,
     /// Its rows come after the block's lines.
-    pool: Option<Pool>,
+    lane: Option<Lane<Lines>>,
     block: Block,
     printer: Box<dyn ForeignPrinter>,
     output: Output,
@@ -83,7 +83,7 @@ impl JsonLines {
             announced: if is_resumed { announced } else { Announced::default() },
             undo: Vec::new(),
             encoder: Encoder::default(),
-            pool: None,
+            lane: None,
             block: Block::default(),
             printer,
             output,
@@ -99,41 +99,33 @@ impl JsonLines {
         self
     }
 
-    /// With more than one, rows are encoded on that many threads.
-    pub fn with_encoders(self, &Encoders { count }: &Encoders) -> Self {
-        Self { pool: (count > 1).then(|| Pool::start(count)), ..self }
+    pub fn with_encoders(self, encoders: &Encoders) -> Self {
+        Self { lane: encoders.lane(), ..self }
     }
 
     #[inline]
-    fn empty_pool(&mut self) -> Result<()> {
-        while let Some(pool) = self.pool.as_mut().filter(|pool| !pool.is_empty()) {
-            let job = pool.take(&mut self.encoder);
+    fn empty_lane(&mut self) -> Result<()> {
+        self.absorb_all(Lane::take_oldest)
+    }
+
+    #[inline]
+    fn absorb_all(&mut self, next: impl Fn(&mut Lane<Lines>) -> Option<Job<Lines>>) -> Result<()> {
+        while let Some(job) = self.lane.as_mut().and_then(&next) {
             self.absorb(job)?;
         }
         Ok(())
     }
 
-    fn absorb(&mut self, mut job: Job) -> Result<()> {
+    fn absorb(&mut self, mut job: Job<Lines>) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        let (committed, open) = job.lines.bytes.split_at(job.commit.unwrap_or(0));
-        self.block.bytes.extend_from_slice(committed);
-        if job.commit.is_some() {
-            self.commit_block();
-        }
-        if let Some(error) = job.error.take() {
+        self.block.append(&mut job.work.block);
+        if let Some(error) = job.work.error.take() {
             self.block.truncate(self.block.committed_bytes());
-            return self.write_block(false).and(Err(self.failure.insert(error).clone()));
+            self.write_block(false)?;
+            return Err(self.failure.insert(error).clone());
         }
-        self.block.bytes.extend_from_slice(open);
-        self.pool.as_mut().expect("the job came from it").give_back(job);
+        self.lane.as_mut().expect("the job came from it").give_back(job);
         self.write_if_full()
-    }
-
-    fn commit_block(&mut self) {
-        if self.block.bytes.is_empty() && self.failure.is_none() {
-            self.uncommitted_bytes = 0;
-        }
-        self.block.commit();
     }
 
     /// How long the file was at the barrier with this `state`, if it is that barrier's file.
@@ -151,7 +143,7 @@ impl JsonLines {
         stamp: Option<Stamp>,
         line: impl FnOnce(&mut Encoder, &Layout, &mut Block) -> Result<()>,
     ) -> Result<()> {
-        self.empty_pool()?;
+        self.empty_lane()?;
         let layout = match self.layouts.entry(table.id) {
             Entry::Occupied(known) if Arc::ptr_eq(&known.get().table, table) => known.into_mut(),
             entry => {
@@ -181,12 +173,12 @@ impl JsonLines {
     fn write_block(&mut self, with_uncommitted: bool) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let filled = self.block.fill_gaps(&mut *self.printer);
-        let committed = self.block.committed_bytes();
+        let (committed, has_commit) = (self.block.committed_bytes(), self.block.has_commit());
         let length = if with_uncommitted { self.block.bytes.len() } else { committed };
         let written = self.output.write(&self.block.bytes[..length]);
         self.block.consume(length);
         if written.is_ok() {
-            let earlier = if committed == 0 { self.uncommitted_bytes } else { 0 };
+            let earlier = if has_commit { 0 } else { self.uncommitted_bytes };
             self.uncommitted_bytes = earlier + (length - committed) as u64;
         }
         filled.and(written).inspect_err(|error| self.failure = Some(error.clone()))
@@ -195,13 +187,13 @@ impl JsonLines {
     #[inline]
     fn row(&mut self, table: &Arc<Table>, row: &Row<'_>) -> Result<()> {
         self.has_lines = true;
-        if let Some(pool) = &mut self.pool
+        if let Some(lane) = &mut self.lane
             && let Some(layout) = self.layouts.get(&table.id)
             && Arc::ptr_eq(&layout.table, table)
-            && Pool::takes(layout, row)
+            && lane.takes(table, row)
         {
-            let oldest = pool.push(layout, row).then(|| pool.send()).flatten();
-            return oldest.map_or(Ok(()), |job| self.absorb(job));
+            lane.filling.push_row(layout, row);
+            return self.absorb_all(Lane::take_excess);
         }
         self.encode(table, row.stamp, |encoder, layout, block| encoder.row(layout, row, block))
     }
@@ -214,7 +206,7 @@ impl JsonLines {
     }
 
     fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
-        self.empty_pool()?;
+        self.empty_lane()?;
         self.encoder.event("drop", &Layout::new(table), stamp, &mut self.block)?;
         self.has_lines = true;
         self.layouts.remove(&table.id);
@@ -225,15 +217,13 @@ impl JsonLines {
     #[inline]
     fn commit(&mut self, line: Option<Commit<'_>>) -> Result<()> {
         let has_lines = std::mem::take(&mut self.has_lines);
-        if let Some(line) = line.filter(|line| has_lines || line.changes > 0) {
-            self.empty_pool()?;
-            self.encoder.commit(line, &mut self.block);
-        }
-        match self.pool.as_mut().filter(|pool| !pool.is_empty()) {
-            Some(pool) => pool.commit(),
-            None => self.commit_block(),
-        }
+        let line = line.filter(|line| has_lines || line.changes > 0);
         self.undo.clear();
+        if let Some(lane) = self.lane.as_mut().filter(|lane| !lane.is_empty()) {
+            lane.filling.push_commit(line);
+            return self.absorb_all(Lane::take_excess);
+        }
+        self.encoder.commit(line, &mut self.block);
         Ok(())
     }
 }
@@ -258,7 +248,7 @@ impl Sink for JsonLines {
     }
 
     fn flush(&mut self) -> Result<Option<Instant>> {
-        self.empty_pool()?;
+        self.empty_lane()?;
         self.write_block(false).map(|()| None)
     }
 
@@ -285,7 +275,7 @@ impl Sink for JsonLines {
 
     fn abandon(&mut self) -> Result<()> {
         // A row that fails here is noted in `failure`.
-        _ = self.empty_pool();
+        _ = self.empty_lane();
         self.has_lines = false;
         for (id, shape) in self.undo.drain(..).rev() {
             self.layouts.remove(&id);

@@ -439,3 +439,26 @@ fn a_sink_closes_although_its_reader_has_stopped_reading() {
     drop(sink.0);
     assert!(sink.1.try_recv().unwrap_err().is_disconnected());
 }
+
+#[test]
+fn the_pool_gives_the_same_lines_up_to_the_same_error() {
+    let (encoders, tables) = ([1, 3].map(|it| Encoders::start(Some(it))), [foreign(), plain()]);
+    for bad_row in [None, Some(0), Some(700), Some(MANY - 1)] {
+        let [inline, pooled] = encoders.each_ref().map(|encoders| {
+            let dir = Dir::new();
+            let mut sink = dir.open(None).0.with_encoders(encoders);
+            let written = (0..MANY).try_for_each(|number| {
+                let value = if bad_row == Some(number) { REFUSED } else { number };
+                tables.iter().try_for_each(|table| insert(&mut sink, table, value))?;
+                // Some transactions span several jobs, and some jobs have many.
+                let line = Commit { database: "app", stamp: STAMP.unwrap(), changes: 2 };
+                if number % 2000 < 900 { sink.commit(Some(line)) } else { Ok(()) }
+            });
+            let written = written.and_then(|()| sink.commit(None)).and_then(|()| sink.flush());
+            sink.abandon().unwrap();
+            (written.err(), dir.summary("out"))
+        });
+        assert_eq!(inline.0.is_some(), bad_row.is_some());
+        assert!(inline == pooled, "{bad_row:?}");
+    }
+}

@@ -75,7 +75,7 @@ fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
 
     server.sql("ALTER TABLE sink.t ADD CONSTRAINT small CHECK id < 4");
     source.sql("INSERT INTO t VALUES (4, 'd', 4)");
-    running.wait().exits_with(3).says("`walpump reload public.t --database=app --state /");
+    running.wait().exits_with(3).says("VIOLATED_CONSTRAINT");
     server.allow_reloads("public.t", 1);
     Walpump::new("reload").arg("public.t").option("--state", follower.state()).run().succeeds();
     follower.catch_up();
@@ -123,7 +123,7 @@ fn one_bad_table_is_named_once_set_aside_and_loaded_alone() {
     server.sql("ALTER TABLE sink.u MODIFY COLUMN n Nullable(String)");
     source.sql("INSERT INTO u VALUES (2, 2); INSERT INTO t VALUES (2, 'b')");
     let stopped = running.wait().exits_with(3).says("rows of public.u up to the commit at 0/");
-    let stopped = stopped.says("TYPE_MISMATCH").says("`walpump reload public.u ");
+    let stopped = stopped.says("TYPE_MISMATCH");
     assert_eq!(stopped.stderr.matches("walpump: error").count(), 1, "{}", stopped.stderr);
 
     until_current(&follower).option("--exclude-table", "public.u").run().succeeds();

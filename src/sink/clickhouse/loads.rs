@@ -1,0 +1,144 @@
+//! Fills a staging table beside a table, and puts it in that table's place once it is whole.
+//!
+//! After its loaded rows, a load from the source takes the changes that were made meanwhile.
+
+use std::sync::Arc;
+
+use super::ddl::{Difference, difference, staging_name};
+use super::inventory::Version;
+use super::layout::{Layout, owner_of};
+use super::replica::{ClickHouse, Leaf, Load, about};
+use super::structure::{ALTERED_IN_LOAD, REBUILD};
+use crate::decode::{Stamp, Table, TableId};
+use crate::error::Result;
+
+impl ClickHouse {
+    /// Starts a staging table, which readers do not see until it is whole.
+    pub(super) fn stage(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+        let (id, version) = (table.id, self.version(stamp));
+        // A table can come back at the very version at which it left, whose note is one further.
+        if stamp.is_some() && version + 1 < self.ddl.inventory.applied_before(owner_of(table)) {
+            return Ok(());
+        } else if self.leaves.get(&id).is_some_and(|leaf| leaf.load.is_some()) {
+            self.discard(id);
+        }
+        self.settle(owner_of(table))?;
+        let has_failed = self.failed.contains(&id);
+        if has_failed {
+            // Someone has caused or mended the failure, perhaps by changing tables in ClickHouse.
+            self.ddl.survey()?;
+            self.ask_for_lost_tables();
+        }
+        // A load from the source has no place in the stream, so a replay must not pass over it.
+        let applied_before = if stamp.is_some() { version } else { 0 };
+        if stamp.is_some() && self.plan_or_ask_for_load(table).is_none() {
+            return Ok(());
+        }
+        let mut layout = self.plan(table)?;
+        if stamp.is_none() {
+            layout.require_identity_for_order_by()?;
+        }
+        if layout.is_partition() {
+            layout = self.align_root(table, applied_before)?;
+        } else if has_failed {
+            // A name that is still taken is not worth a load. On a first try it may be free by the end.
+            self.former_holder(&layout)?;
+        } else {
+            self.ddl.holder(&layout)?;
+        }
+        // A replay over rows from a later snapshot could count some twice.
+        self.state.loads += u64::from(stamp.is_none());
+        let load = if stamp.is_none() { self.state.loads } else { 0 };
+        let (staging, note) = (staging_name(id), self.ddl.note(&layout, applied_before, load));
+        self.ddl.create(&staging, &layout, &note)?;
+        self.discard(id);
+        self.forget_trouble(id);
+        self.copying.extend(stamp.is_none().then_some(id));
+        self.rewriting.extend(stamp.map(|_| id));
+        self.add_leaf(
+            staging,
+            layout,
+            0,
+            Some(Load { note, is_rewrite: stamp.is_some(), rows: 0 }),
+        );
+        Ok(())
+    }
+
+    /// A root that cannot be altered is replaced by an empty table, which its partitions then fill.
+    fn align_root(&mut self, table: &Arc<Table>, version: Version) -> Result<Layout> {
+        let root = owner_of(table);
+        while let Some((&id, _)) = self.state.leftovers.iter().find(|(_, it)| **it == root) {
+            self.clear_rows(id, root)?;
+            self.state.leftovers.remove(&id);
+        }
+        if let Some(layout) = self.align(table, version)? {
+            return self.mark(layout.owner, version).map(|()| layout);
+        }
+        let layout = self.plan(table)?;
+        self.state.loads += 1;
+        let (staging, note) =
+            (staging_name(layout.owner), self.ddl.note(&layout, version, self.state.loads));
+        self.ask_for_owner(&layout, REBUILD);
+        self.ddl.create(&staging, &layout, &note)?;
+        self.ddl.promote(&staging, &note, &layout.name)?;
+        self.ddl.renew_view(&layout).map(|()| layout)
+    }
+
+    #[inline]
+    pub(super) fn finish_rewrites(&mut self) -> Result<()> {
+        while let Some(id) = self.rewriting.pop() {
+            self.empty_lane()?;
+            if self
+                .leaves
+                .get(&id)
+                .and_then(|leaf| leaf.load.as_ref())
+                .is_some_and(|it| it.is_rewrite)
+            {
+                self.finish_load(id)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Installs nothing if the table has failed, or needs another load.
+    pub(super) fn finish_load(&mut self, id: TableId) -> Result<()> {
+        self.send(id)?;
+        self.wait_for_sender()?;
+        self.copying.remove(&id);
+        let Some(Leaf { layout, into, load: Some(load), .. }) = self.leaves.remove(&id) else {
+            return Ok(());
+        };
+        self.checked.insert(id, 0);
+        let installed = about(&layout.table, self.install(&layout, &into, &load));
+        self.isolate(id, installed)
+    }
+
+    fn install(&mut self, layout: &Layout, staging: &str, load: &Load) -> Result<()> {
+        let owner = layout.owner;
+        if !layout.is_partition() {
+            self.free_name(layout)?;
+            self.ddl.promote(staging, &load.note, &layout.name)?;
+            self.take_name(layout)?;
+            return self.ddl.renew_view(layout);
+        }
+        // Meanwhile the other partitions may have followed a change of the root's columns.
+        let root = self.ddl.inventory.of(owner);
+        if !root
+            .is_some_and(|(root, note)| matches!(difference(root, note, layout), Difference::None))
+        {
+            self.ask_for_load(layout.table.id, ALTERED_IN_LOAD);
+            return self.ddl.drop_staging(staging);
+        }
+        self.ddl.amend(owner, |note| note.load = note.load.max(load.note.load))?;
+        if load.rows == 0 {
+            self.clear_rows(layout.table.id, owner)?;
+        } else if let Some((root, _)) = self.ddl.inventory.of(owner) {
+            let (root, staging) = (self.ddl.qualified(&root.name), self.ddl.qualified(staging));
+            self.ddl.run(&format!(
+                "ALTER TABLE {root} REPLACE PARTITION {} FROM {staging}",
+                layout.table.id.oid
+            ))?;
+        }
+        self.ddl.drop_staging(staging)
+    }
+}

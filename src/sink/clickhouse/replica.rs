@@ -1,0 +1,162 @@
+//! What the sink knows of its tables, and how it finds that out when it is opened.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+use super::block::{Block, Scratch};
+use super::client::Client;
+use super::ddl::Ddl;
+use super::inventory::{Note, Version};
+use super::job::Fragments;
+use super::layout::{Layout, Planner, owner_of};
+use super::sender::{Sender, Ticket};
+use super::settings::{Settings, Url};
+use super::state::State;
+use crate::decode::{ForeignPrinter, Stamp, Table, TableId};
+use crate::error::{Context, Error, Result};
+use crate::runtime::Stop;
+use crate::sink::interface::Notices;
+use crate::sink::opening::Opening;
+use crate::sink::pool::Lane;
+
+/// A source table that is ready to take rows.
+pub(super) struct Leaf {
+    pub layout: Arc<Layout>,
+    /// The ClickHouse table that they go to.
+    pub into: String,
+    /// Rows before this are there already.
+    pub skip_before: Version,
+    /// The last row's record, and how many rows that record had before it.
+    pub last_row: (Version, Version),
+    pub block: Block,
+    /// While the block has rows.
+    pub ticket: Option<Ticket>,
+    pub sent: Option<Instant>,
+    pub load: Option<Load>,
+}
+
+/// A staging table that is being filled.
+pub(super) struct Load {
+    pub note: Note,
+    /// A rewrite in the stream, which ends with its transaction.
+    pub is_rewrite: bool,
+    pub rows: u64,
+}
+
+pub(super) enum Trouble {
+    /// With the reason.
+    NeedsLoad(String),
+    Failed(Error),
+}
+
+pub struct ClickHouse {
+    pub(super) ddl: Ddl,
+    pub(super) sender: Sender,
+    pub(super) planner: Planner,
+    /// Its rows come after those in the leaves' blocks.
+    pub(super) lane: Option<Lane<Fragments>>,
+    pub(super) printer: Box<dyn ForeignPrinter>,
+    pub(super) state: State,
+    /// Rows after this may have been sent by an earlier run.
+    pub(super) resumed_from: Version,
+    /// The tables that may hold such rows, until they have been asked.
+    pub(super) unchecked: BTreeSet<TableId>,
+    pub(super) checked: HashMap<TableId, Version>,
+    pub(super) leaves: HashMap<TableId, Leaf>,
+    /// Those whose blocks have rows, by ticket.
+    pub(super) filling: BTreeMap<Ticket, TableId>,
+    pub(super) buffered_bytes: usize,
+    pub(super) rewriting: Vec<TableId>,
+    /// The tables whose leaves are those of a load from the source.
+    pub(super) copying: BTreeSet<TableId>,
+    /// Tables that take no changes until they have been loaded.
+    pub(super) awaiting: BTreeSet<TableId>,
+    /// Those of them whose notice has yet to be sent.
+    pub(super) unreported: BTreeMap<TableId, Trouble>,
+    /// Those of them that have failed.
+    pub(super) failed: BTreeSet<TableId>,
+    /// Of discarded blocks. They hold up barriers until the notices that explain them are sent.
+    pub(super) cancelled: Vec<Ticket>,
+    pub(super) in_transaction: bool,
+    pub(super) notices: Notices,
+    pub(super) warned: BTreeSet<TableId>,
+    pub(super) scratch: Scratch,
+    /// Set once a block may be half made, after which none is sent and no barrier vouches for one.
+    pub(super) failure: Option<Error>,
+}
+
+pub(super) fn version_of(stamp: Stamp) -> Version {
+    Version::from(stamp.commit_lsn.0) << 64 | Version::from(stamp.lsn.0)
+}
+
+pub(super) fn about<T>(table: &Table, result: Result<T>) -> Result<T> {
+    result.context(|| format!("table {table}"))
+}
+
+impl ClickHouse {
+    /// Fails at once, where [`ClickHouse::open`] would wait.
+    pub fn check(url: &Url) -> Result<()> {
+        Client::new(url, String::new(), &Stop::default()).greet()
+    }
+
+    pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
+        let Opening { identity, state, printer, encoders, notices, stop, waits } = opening;
+        let client = Client::new(url, identity.name, stop).watched_by(waits);
+        let ddl = Ddl::open(client, identity.system, settings.views.clone())?;
+        let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
+        let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });
+        let ahead = state
+            .members_of(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
+        state.loads = state.loads.max(loads);
+        let (home_database, widened) = (identity.home_database, Default::default());
+        let (checked, leaves, filling, buffered_bytes, rewriting, copying, scratch) =
+            Default::default();
+        let (awaiting, failed, unreported, cancelled, warned) = Default::default();
+        let mut sink = Self {
+            sender: Sender::start(ddl.client.lane("rows")?, notices.clone()),
+            planner: Planner { settings: settings.clone(), home_database, widened },
+            lane: encoders.lane(),
+            resumed_from: state.version,
+            unchecked: ddl.inventory.ours().map(|(_, note)| note.owner).collect(),
+            in_transaction: false,
+            failure: None,
+            printer,
+            notices,
+            ddl,
+            state,
+            checked,
+            leaves,
+            filling,
+            buffered_bytes,
+            rewriting,
+            copying,
+            scratch,
+            awaiting,
+            failed,
+            unreported,
+            cancelled,
+            warned,
+        };
+        for id in ahead {
+            sink.ask_for_load(id, "its last load is newer than the checkpoint");
+        }
+        sink.ask_for_lost_tables();
+        Ok(sink)
+    }
+
+    /// A change with no stamp stands where the stream is.
+    pub(super) fn version(&mut self, stamp: Option<Stamp>) -> Version {
+        self.state.version = self.state.version.max(stamp.map_or(0, version_of));
+        stamp.map_or(self.state.version, version_of)
+    }
+
+    /// Whether the table has had this change already, and later ones.
+    pub(super) fn is_replay(&self, table: &Table, stamp: Option<Stamp>) -> bool {
+        stamp.is_some_and(|stamp| {
+            version_of(stamp) < self.ddl.inventory.applied_before(owner_of(table))
+        })
+    }
+}
