@@ -25,11 +25,22 @@ pub mod shadow;
 pub mod decode;
 pub mod reorder;
 
+pub mod selection;
+
 pub mod sink;
 
-pub mod deliver;
+pub mod resolve;
 
-pub mod pipeline;
+pub mod subscribe;
+
+pub mod state;
+
+pub mod monitor;
+
+pub mod stages;
+
+pub mod drain;
+pub mod run;
 
 pub mod verify;
 

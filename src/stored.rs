@@ -108,11 +108,20 @@ impl Format {
 
     /// Reads a file of one value, if it exists.
     pub fn load<T: DeserializeOwned>(self, path: &Path) -> Result<Option<T>> {
+        self.load_with(path, |frames| frames.take())
+    }
+
+    /// The same, where versions differ by more than added fields.
+    pub fn load_with<T>(
+        self,
+        path: &Path,
+        take: impl FnOnce(&mut Frames<'_>) -> Result<T, BadFrame>,
+    ) -> Result<Option<T>> {
         let bytes = match self.read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.context(|| format!("cannot read {}", path.display()))?,
         };
-        self.open(path, &bytes)?.take().map(Some).map_err(|_| {
+        take(&mut self.open(path, &bytes)?).map(Some).map_err(|_| {
             Error::permanent(format!(
                 "{} is damaged. Restore the state directory, or run `walpump remove` and start afresh",
                 path.display()

@@ -4,7 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::Path;
 
-use walpump::pump::{Chunk, Mark, Pump, Queue, Queued, Record, RecordSink, Tracker};
+use std::sync::Arc;
+use walpump::pump::{Broadcast, Chunk, Mark, Pump, Queue, Queued, Record, RecordSink, Tracker};
+use walpump::runtime::Stop;
 use walpump::source::segments::WalDir;
 use walpump::telemetry::PumpStats;
 use walpump::wal::crc::{Crc, Portable};
@@ -109,7 +111,9 @@ fn pump_and_queue_allocate_nothing_per_record() {
     let wal = repeated(cluster, start, &bytes, &steady.0, 96 << 20);
 
     let (mut rows, mut chunk, mut stats) = (Rows(0), Chunk::default(), PumpStats::default());
-    let (queue, batches) = Queue::new(&rows);
+    let broadcast = Arc::<Broadcast>::default();
+    let ((batches, _), queue) =
+        (broadcast.join(), Queue::new(&rows, start, broadcast, Stop::default()));
     let mark = Mark { cursor: None, first_page: start, tracker: Tracker::new([]) };
     let mut pump = Pump::new(cluster, mark, queue);
     let [_, (allocations, records)] = [&wal[..80 << 20], &wal[80 << 20..]].map(|mut input| {
@@ -118,15 +122,13 @@ fn pump_and_queue_allocate_nothing_per_record() {
             chunk.clear();
             input = chunk.push(input);
             pump.process(&mut chunk, &mut stats).unwrap();
-            pump.marks().for_each(drop);
             pump.flush().unwrap();
-            let batch = batches.take().unwrap();
-            for queued in batch.iter() {
+            let batch = batches.recv().unwrap();
+            for queued in batch.iter_from(0) {
                 if let Queued::Record(record) = queued {
                     rows.record(&record);
                 }
             }
-            batches.pass(batch);
         }
         (ALLOCATIONS.get() - before.0, stats.total().records - before.1)
     });

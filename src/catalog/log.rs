@@ -2,19 +2,17 @@
 //!
 //! The shadow cannot rewind, so WAL that is read again is answered from here.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
 use super::{Catalogs, Database, Entry, Event};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
-use crate::runtime::Stop;
 use crate::stored::{self, BadFrame, Format};
 use crate::wal::page::Cluster;
 use crate::wal::{Lsn, Oid, Xid};
@@ -23,8 +21,6 @@ pub const LOG_FILE: &str = "descriptors.log";
 const FORMAT: Format = Format { name: "descriptors", version: 2 };
 /// History is kept at least until it has this size, so that `timeline` has something to show.
 const COMPACT_FROM_BYTES: usize = 1 << 20;
-/// How soon a wait notices a stop. Progress wakes it at once.
-const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct LogHeader {
@@ -114,6 +110,21 @@ fn write(path: &Path, header: LogHeader, entries: &[Entry]) -> Result<usize> {
     Ok(bytes.len())
 }
 
+/// What the entries add up to, and those of them whose database a reader has a catalog of.
+fn for_readers(mut entries: Vec<Entry>) -> (Catalogs, Vec<Entry>) {
+    let mut catalogs = Catalogs::default();
+    entries.retain(|entry| {
+        let applies = match entry.event {
+            Event::Covered => false,
+            Event::Attach { .. } => true,
+            _ => catalogs.databases.contains_key(&entry.database),
+        };
+        catalogs.apply(entry.clone());
+        applies
+    });
+    (catalogs, entries)
+}
+
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
@@ -124,8 +135,12 @@ pub struct Head {
     pub catalogs: Catalogs,
     covered: Lsn,
     synced: Lsn,
-    /// Entries that the decoder has yet to take.
-    feed: VecDeque<Entry>,
+    /// What a new reader starts with: the entries since the last compaction.
+    entries: Vec<Entry>,
+    /// For each reader, where its entries go, and what wakes it.
+    readers: Vec<(Sender<Entry>, Sender<()>)>,
+    /// The last segment whose open transactions this process has noted.
+    noted_segment: Lsn,
     path: PathBuf,
     /// `None` for a log that is only read.
     file: Option<Arc<File>>,
@@ -156,7 +171,8 @@ impl Head {
             self.covered = self.covered.max(entry.at);
             if entry.database.is_some() {
                 self.catalogs.apply(entry.clone());
-                self.feed.push_back(entry);
+                self.readers.retain(|(reader, _)| reader.send(entry.clone()).is_ok());
+                self.entries.push(entry);
                 failpoint::reach("descriptor appended");
             }
         }
@@ -179,7 +195,6 @@ impl Head {
 pub struct DescriptorLog {
     pub header: LogHeader,
     head: Mutex<Head>,
-    advanced: Condvar,
 }
 
 impl DescriptorLog {
@@ -217,29 +232,21 @@ impl DescriptorLog {
 
     /// A log that is only read.
     pub fn of(path: &Path, contents: LogContents) -> Self {
-        let (covered, mut catalogs) = (contents.covered(), Catalogs::default());
-        let LogContents { header, mut entries, bytes, .. } = contents;
-        // The decoder is given only entries whose database it has a catalog of.
-        entries.retain(|entry| {
-            let applies = match entry.event {
-                Event::Covered => false,
-                Event::Attach { .. } => true,
-                _ => catalogs.databases.contains_key(&entry.database),
-            };
-            catalogs.apply(entry.clone());
-            applies
-        });
+        let (covered, LogContents { header, entries, bytes, .. }) = (contents.covered(), contents);
+        let (catalogs, entries) = for_readers(entries);
         let head = Head {
             catalogs,
             covered,
             synced: covered,
-            feed: entries.into(),
+            entries,
+            readers: Vec::new(),
+            noted_segment: Lsn::NONE,
             path: path.into(),
             file: None,
             bytes,
             compacted_bytes: 0,
         };
-        Self { header, head: Mutex::new(head), advanced: Condvar::new() }
+        Self { header, head: Mutex::new(head) }
     }
 
     pub fn head(&self) -> MutexGuard<'_, Head> {
@@ -253,43 +260,21 @@ impl DescriptorLog {
     }
 
     pub fn wake_readers(&self) {
-        self.advanced.notify_all();
+        self.head().readers.iter().for_each(|(_, waker)| _ = waker.try_send(()));
     }
 
-    /// Those who wait learn of it once they are woken, or when they next look.
+    /// Those who wait learn of it once they are woken.
     pub fn advance_quietly(&self, lsn: Lsn) {
         let mut head = self.head();
         head.covered = head.covered.max(lsn);
     }
 
-    /// Waits until the boundaries up to `lsn` are decided. False: asked to stop first.
-    pub fn wait_covered(&self, lsn: Lsn, stop: &Stop) -> Result<bool> {
-        let mut head = self.head();
-        while head.covered < lsn {
-            if head.file.is_none() {
-                return Err(Error::permanent(format!(
-                    "a table may have changed at {lsn}, but {} ends at {}. Take the descriptor log \
-                     of a run that has passed that position",
-                    head.path.display(),
-                    head.covered
-                )));
-            } else if stop.requested() {
-                return Ok(false);
-            }
-            head = self.advanced.wait_timeout(head, POLL).expect("no holder panics").0;
-        }
-        Ok(true)
-    }
-
-    /// Notes the transactions that were open when a segment began.
-    pub fn note_open(&self, start: Lsn, xids: Vec<Xid>) -> Result<()> {
-        // It has no position, which would claim that the boundaries up to there are decided.
-        let event = Event::OpenAtSegment { start, xids };
-        self.head().append(Entry { at: Lsn::NONE, database: Oid::NONE, event })
-    }
-
-    pub fn take_feed(&self, into: &mut VecDeque<Entry>) {
-        into.append(&mut self.head().feed);
+    /// It is given every entry, from the first on.
+    pub fn reader(self: &Arc<Self>) -> LogReader {
+        let ((feed, entries), (waker, advances), mut head) = (unbounded(), bounded(1), self.head());
+        head.entries.iter().for_each(|entry| _ = feed.send(entry.clone()));
+        head.readers.push((feed, waker));
+        LogReader { log: Arc::clone(self), entries, advances }
     }
 
     /// Makes all that has been decided durable, and returns how far that is.
@@ -327,7 +312,62 @@ impl DescriptorLog {
         let covered = Entry { at: head.covered, database: Oid::NONE, event: Event::Covered };
         let entries = [past.restate(resume), later, segments, vec![covered]].concat();
         head.bytes = write(&head.path, LogHeader { from: resume, ..self.header }, &entries)?;
-        head.compacted_bytes = head.bytes;
+        (head.compacted_bytes, head.entries) = (head.bytes, for_readers(entries).1);
         head.open_for_append()
+    }
+}
+
+/// One resolver's view of the log. It never waits.
+pub struct LogReader {
+    log: Arc<DescriptorLog>,
+    entries: Receiver<Entry>,
+    advances: Receiver<()>,
+}
+
+impl LogReader {
+    pub fn cluster(&self) -> Cluster {
+        self.log.header.cluster
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.log.head().file.is_none()
+    }
+
+    /// The entries since the last call. None is being appended meanwhile.
+    pub fn take(&self) -> Vec<Entry> {
+        let _head = self.log.head();
+        self.entries.try_iter().collect()
+    }
+
+    /// Whether the boundaries up to `lsn` are decided. If not, [`LogReader::advances`] will have news
+    /// when it is worth asking again.
+    pub fn covers(&self, lsn: Lsn) -> Result<bool> {
+        _ = self.advances.try_recv();
+        let head = self.log.head();
+        if head.covered < lsn && head.file.is_none() {
+            return Err(Error::permanent(format!(
+                "a table may have changed at {lsn}, but {} ends at {}. Take the descriptor log of a \
+                 run that has passed that position",
+                head.path.display(),
+                head.covered
+            )));
+        }
+        Ok(head.covered >= lsn)
+    }
+
+    pub fn advances(&self) -> &Receiver<()> {
+        &self.advances
+    }
+
+    /// Notes the transactions that were open when a segment began, unless another reader has.
+    pub fn note_open(&self, start: Lsn, xids: Vec<Xid>) -> Result<()> {
+        let mut head = self.log.head();
+        if start <= head.noted_segment {
+            return Ok(());
+        }
+        head.noted_segment = start;
+        // It has no position, which would claim that the boundaries up to there are decided.
+        let event = Event::OpenAtSegment { start, xids };
+        head.append(Entry { at: Lsn::NONE, database: Oid::NONE, event })
     }
 }

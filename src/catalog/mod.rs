@@ -19,7 +19,7 @@ pub use charset::Charset;
 pub use database::{Catalog, Database, FileRole, MoneyDecimals};
 pub use entry::{Blindness, Entry, Event};
 pub use hierarchy::Hierarchy;
-pub use log::{DescriptorLog, Head, LOG_FILE, LogContents, LogHeader};
+pub use log::{DescriptorLog, Head, LOG_FILE, LogContents, LogHeader, LogReader};
 pub use objects::{
     Change, Column, Identity, Missing, Object, ObjectId, OutputFunction, Relation, RelationKind,
     Storage, Type, TypeForm,

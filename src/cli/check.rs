@@ -9,8 +9,9 @@ use super::stdout::print;
 use crate::advice::Problem;
 use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
-use crate::pipeline::{SinkName, home_database, patterns};
+use crate::run::{home_database, patterns};
 use crate::shadow::{Binaries, Libraries, Module};
+use crate::sink::SinkName;
 use crate::sink::clickhouse::Review;
 use crate::source::checks::{self, SourceFacts};
 use crate::wal::Major;
@@ -33,7 +34,7 @@ fn warn(warning: impl std::fmt::Display) {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let (source, sink) = (&self.follow.source()?, &self.follow.sink()?);
+        let (source, delivery) = (&self.follow.source()?, &self.follow.delivery()?);
         let facts = checks::inspect(source, true)?;
         let major = facts.cluster.major;
         print(&format!("ok: PostgreSQL {major}, {source}\n"))?;
@@ -46,14 +47,25 @@ impl Args {
                 "database {name} does not exist. It would be followed once it is created"
             ));
         }
-        let (mut libraries, mut clickhouse) = (None, None);
-        let outcomes = [
+        let mut libraries = None;
+        let mut outcomes = vec![
             self.check_shadow(major).map(|found| libraries = found),
-            self.check_sink(source, sink, &facts).map(|review| clickhouse = review),
             self.check_shadow_rels(source, &databases),
-            self.check_tables(source, &databases, sink, libraries, clickhouse),
-            patterns::warn_of_selection(source, &databases, &self.follow.tables.selection(), sink),
         ];
+        for sink in delivery.sinks() {
+            let mut clickhouse = None;
+            outcomes.push(self.check_sink(source, sink, &facts).map(|review| clickhouse = review));
+            outcomes.push(self.check_tables(
+                source,
+                &databases,
+                sink,
+                libraries.clone(),
+                clickhouse,
+            ));
+        }
+        let selection = &delivery.options.selection;
+        outcomes.push(patterns::warn_of_selection(source, &databases, selection, delivery.sinks()));
+        outcomes.dedup();
         let errors = outcomes.into_iter().filter_map(Result::err).filter(|it| !it.is_closed_pipe());
         match errors.reduce(|all, next| Error::new(all.class(), format!("{all}\nAlso, {next}"))) {
             Some(error) => Err(error),

@@ -12,7 +12,7 @@ use toml::{Table, Value};
 use super::destination;
 use super::values::may_hold_password;
 use crate::error::{Context, Error, Result};
-use crate::pipeline::SinkName;
+use crate::sink::SinkName;
 use crate::sink::clickhouse;
 
 const SECTION: &str = "stream";

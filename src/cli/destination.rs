@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use crate::error::{Error, Result};
-use crate::pipeline::SinkName;
+use crate::sink::SinkName;
 
 const CLICKHOUSE_PORTS: [&str; 4] = [":8123", ":8443", ":9000", ":9440"];
 

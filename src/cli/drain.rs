@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use super::destination;
 use super::report::ReportArgs;
 use super::tables::TableArgs;
+use crate::drain::Drain;
 use crate::error::{Error, Result};
-use crate::pipeline::SinkName;
-use crate::pipeline::drain::Drain;
+use crate::sink::SinkName;
 use crate::telemetry::log;
 
 /// Pump a directory of WAL segments, with no server
@@ -58,7 +58,7 @@ impl Args {
                 out: self.out.as_deref(),
                 descriptors: self.descriptors.as_deref(),
                 sink,
-                selection: &self.tables.selection(),
+                options: &self.tables.options(),
                 encoders: self.report.encoders,
                 progress: &progress,
             };

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use super::destination;
 use super::tables::TableArgs;
-use crate::deliver::Pattern;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
-use crate::pipeline::SinkName;
+use crate::run::Delivery;
+use crate::selection::Pattern;
+use crate::sink::SinkName;
 use crate::sink::clickhouse::Settings;
 
 #[derive(clap::Args)]
@@ -17,9 +18,9 @@ pub struct FollowArgs {
     #[arg(env = "WALPUMP_SOURCE", hide_env_values = true)]
     source: Option<String>,
     /// Where changes go: - (JSON lines on stdout), a file, null (decode, then discard), or
-    /// ClickHouse as http(s)://user:password@host:port/database
+    /// ClickHouse as http(s)://user:password@host:port/database. May be repeated
     #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
-    sink: String,
+    sink: Vec<String>,
     /// Read options from this TOML file. Flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -67,13 +68,16 @@ impl FollowArgs {
         ConnInfo::parse(self.source.as_ref().ok_or_else(|| missing("source"))?)
     }
 
-    pub fn sink(&self) -> Result<SinkName> {
-        Ok(match destination::sink(&self.sink)? {
-            SinkName::ClickHouse(url, _) => {
-                SinkName::ClickHouse(url, self.clickhouse.clone().unwrap_or_default())
-            }
-            sink => sink,
-        })
+    pub fn delivery(&self) -> Result<Delivery> {
+        let sinks = self.sink.iter().map(|text| {
+            Ok(match destination::sink(text)? {
+                SinkName::ClickHouse(url, _) => {
+                    SinkName::ClickHouse(url, self.clickhouse.clone().unwrap_or_default())
+                }
+                sink => sink,
+            })
+        });
+        Delivery::new(sinks.collect::<Result<_>>()?, self.tables.options())
     }
 
     pub fn loads(&self) -> bool {

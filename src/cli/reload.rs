@@ -4,10 +4,10 @@ use super::tables::NamedTable;
 use crate::catalog::history;
 use crate::catalog::{Catalogs, LOG_FILE, LogContents};
 use crate::decode::TableId;
-use crate::deliver::find_tables;
 use crate::error::{Error, Result};
-use crate::pipeline::requests::request_reload;
-use crate::pipeline::state::Checkpoint;
+use crate::selection::find_tables;
+use crate::state::Checkpoint;
+use crate::state::request_reload;
 
 /// Load one table again, without disturbing the others
 ///
@@ -23,7 +23,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let roster = Checkpoint::of(&self.named.state)?.resume.roster;
+        let checkpoint = Checkpoint::of(&self.named.state)?;
+        let roster = checkpoint.foremost().map(|it| it.resume.roster.clone()).unwrap_or_default();
         let entries = LogContents::read(&self.named.state.join(LOG_FILE))?.entries;
         let (known, mut catalogs) = (history::known_tables(&entries), Catalogs::default());
         entries.into_iter().for_each(|entry| catalogs.apply(entry));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::values::unless_empty;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
-use crate::pipeline::remove::Removal;
+use crate::run::remove::Removal;
 use crate::telemetry::log;
 
 /// Drop the replication slot and remove the state, after confirmation

@@ -5,7 +5,6 @@ use std::fmt::{self, Display};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use indicatif::HumanCount;
@@ -14,7 +13,7 @@ use serde::Serialize;
 use super::log::LogArgs;
 use super::{destination, percentiles};
 use crate::error::{Context, Result};
-use crate::pipeline::Observed;
+use crate::monitor::Observed;
 use crate::pump::SkipLedger;
 use crate::runtime::StageTime;
 use crate::telemetry::log;
@@ -146,7 +145,7 @@ fn skip_reports(ledger: &SkipLedger) -> Vec<SkipReport> {
 
 impl Report {
     fn of(observed: &Observed, seconds: f64) -> Self {
-        let (stats, stages) = (observed.pump(), observed.stages.get());
+        let (totals, stats, stages) = (observed.totals(), observed.pump(), observed.stages.get());
         let busiest =
             stages.iter().max_by(|one, other| one.1.busy_seconds.total_cmp(&other.1.busy_seconds));
         let (total, holds) = (stats.total(), observed.holds.histogram());
@@ -168,7 +167,7 @@ impl Report {
             to_shadow: total.to_shadow,
             to_decoder: total.records - total.to_shadow,
             header_only: total.header_only,
-            rows: observed.rows.load(Relaxed),
+            rows: totals.rows,
             xid_ceiling: Some(stats.xid_ceiling).filter(|xid| xid.is_some()),
             holds: holds.len(),
             hold_p50_us: holds.value_at_quantile(0.5),
@@ -177,7 +176,7 @@ impl Report {
             bound_by: busiest.map(|(&name, _)| name),
             stages,
             rmgrs: rmgrs.collect(),
-            rows_skipped: observed.progress().skips.by_reason().collect(),
+            rows_skipped: totals.skips.by_reason().collect(),
             skips: observed.skips().as_ref().map(skip_reports),
         }
     }

@@ -8,11 +8,11 @@ use super::destination::require_writable;
 use super::follow::{FollowArgs, missing};
 use super::report::ReportArgs;
 use crate::error::Result;
-use crate::pipeline::SinkName;
-use crate::pipeline::metrics;
-use crate::pipeline::run::{Run, Until};
-use crate::pipeline::state::Checkpoint;
+use crate::monitor::metrics;
+use crate::run::{Run, Until, follow};
 use crate::runtime::Stop;
+use crate::sink::SinkName;
+use crate::state::Checkpoint;
 
 /// Follow a live database
 ///
@@ -53,13 +53,13 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let started = Instant::now();
         self.report.around(self.state.as_deref(), |observed| {
-            let (source, sink) = (&self.follow.source()?, &self.follow.sink()?);
+            let (source, delivery) = (&self.follow.source()?, self.follow.delivery()?);
             let state = self.state.as_ref().ok_or_else(|| missing("state"))?;
             // A first start would find this out only after it has made its slot.
-            if let SinkName::File(file) = sink
-                && Checkpoint::of(state).is_err()
-            {
-                require_writable("--sink", file, Some(state))?;
+            for sink in delivery.sinks().filter(|_| Checkpoint::of(state).is_err()) {
+                if let SinkName::File(file) = sink {
+                    require_writable("--sink", file, Some(state))?;
+                }
             }
             if let Some(address) = self.metrics {
                 metrics::serve(address, state, observed)?;
@@ -70,8 +70,7 @@ impl Args {
                 shadow_rels: &self.follow.shadow_rel,
                 initial_load: self.follow.loads(),
                 state,
-                sink,
-                selection: &self.follow.tables.selection(),
+                deliveries: &crossbeam::channel::never(),
                 encoders: self.report.encoders,
                 use_module: !self.follow.no_module,
                 pg_bin: self.follow.pg_bin.as_deref(),
@@ -79,7 +78,7 @@ impl Args {
                 stop: &Stop::on_signals()?,
                 before_forced_exit: &|| self.report.write_now(observed, started),
             };
-            run.run(observed)
+            follow(&run, delivery, observed)
         })
     }
 }

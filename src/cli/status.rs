@@ -8,8 +8,8 @@ use indicatif::{HumanBytes, HumanCount};
 use super::stdout::print;
 use super::values::unless_empty;
 use crate::error::Result;
+use crate::monitor::status::{Attention, LoadStatus, Reason, SinkStatus, Status, status_of};
 use crate::pgwire::ConnInfo;
-use crate::pipeline::status::{Attention, LoadStatus, Reason, Status};
 
 /// Show where a running or stopped walpump is, and what needs attention
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let source = unless_empty(&self.source).map(ConnInfo::parse).transpose()?;
-        let status = Status::of(&self.state, source.as_ref())?;
+        let status = status_of(&self.state, source.as_ref())?;
         print(&match self.json {
             true => serde_json::to_string(&status).expect("the status is plain data") + "\n",
             false => {
@@ -74,6 +74,9 @@ fn lines(status: &Status) -> Vec<(&'static str, String)> {
     if !status.running {
         lines.retain(|(label, _)| !["received", "replayed", "holds"].contains(label));
     }
+    if status.sinks.len() > 1 {
+        lines.extend(status.sinks.iter().map(|it| ("sink", sink(it))));
+    }
     lines.extend(status.pending_databases.iter().map(|name| ("pending database", name.clone())));
     lines.extend(status.attention.iter().map(|table| ("needs attention", attention(table))));
     lines.extend(status.problems.iter().map(|problem| ("problem", problem.clone())));
@@ -84,6 +87,13 @@ fn lines(status: &Status) -> Vec<(&'static str, String)> {
         }),
     ));
     lines
+}
+
+fn sink(sink: &SinkStatus) -> String {
+    let (name, delivered) = (&sink.name, known(sink.delivered.as_ref()));
+    let lag = known(sink.lag_bytes.map(|bytes| HumanBytes(bytes as u64)));
+    let reading = if sink.catching_up { "; catching up by itself" } else { "" };
+    format!("{name}: delivered {delivered}; lag {lag}{reading}; load {}", load(&sink.load))
 }
 
 fn load(load: &LoadStatus) -> String {
@@ -105,6 +115,7 @@ fn load(load: &LoadStatus) -> String {
 fn attention(Attention { database, table, reason, advice }: &Attention) -> String {
     let reason = match reason {
         Reason::LastError => "is named by the last error",
+        Reason::Suspended => return format!("{table} in database {database} is suspended"),
         Reason::AwaitingLoad => "awaits its load",
         Reason::NoReplicaIdentity => "has no usable replica identity",
     };

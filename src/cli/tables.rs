@@ -1,8 +1,9 @@
-//! The options that choose tables.
+//! The options that choose tables, and what is emitted of them.
 
 use std::path::PathBuf;
 
-use crate::deliver::{Pattern, Selection};
+use crate::selection::{Pattern, Selection};
+use crate::subscribe::Options;
 
 #[derive(clap::Args)]
 pub struct TableArgs {
@@ -12,9 +13,21 @@ pub struct TableArgs {
     /// Leave these tables out. May be repeated
     #[arg(long, value_name = "PATTERN")]
     exclude_table: Vec<Pattern>,
+    /// Give JSON lines a line for each commit, too
+    #[arg(long, value_name = "commit", ignore_case = true, hide_possible_values = true)]
+    emit: Vec<Emitted>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Emitted {
+    Commit,
 }
 
 impl TableArgs {
+    pub fn options(&self) -> Options {
+        Options { selection: self.selection(), emits_commits: self.emit.contains(&Emitted::Commit) }
+    }
+
     pub fn selection(&self) -> Selection {
         Selection { include: self.table.clone(), exclude: self.exclude_table.clone() }
     }

@@ -4,8 +4,8 @@ use super::stdout::print;
 use super::tables::NamedTable;
 use crate::catalog::history::{self, KnownTable, Period, Standing};
 use crate::catalog::{LOG_FILE, LogContents};
-use crate::deliver::find_tables;
 use crate::error::{Error, Result};
+use crate::selection::find_tables;
 
 /// Show the shapes that a table has had, and where each is in force
 ///

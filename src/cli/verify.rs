@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use super::values::unless_empty;
 use crate::advice::with_state_dir;
-use crate::deliver::{Pattern, Selection};
 use crate::error::{Error, Result};
+use crate::selection::{Pattern, Selection};
 use crate::verify::{Finding, Verdict, Verify};
 
 /// Compare the sink with the source, and name the rows that differ
@@ -27,7 +27,7 @@ pub struct Args {
     /// The source, if not as in the last run. Its password is not stored: PGPASSWORD and ~/.pgpass apply
     #[arg(long, value_name = "URL", env = "WALPUMP_SOURCE", hide_env_values = true)]
     source: Option<String>,
-    /// The sink, if not as in the last run. Its password is not stored: CLICKHOUSE_PASSWORD applies
+    /// Compare only this sink, or reach the only one this way. Its password is not stored: CLICKHOUSE_PASSWORD applies
     #[arg(long, env = "WALPUMP_SINK", hide_env_values = true)]
     sink: Option<String>,
 }
@@ -41,7 +41,13 @@ impl Args {
         let has_patterns = !self.table.is_empty();
         let wanted = Selection { include: self.table.clone(), exclude: Vec::new() };
         let (source, sink) = (unless_empty(&self.source), unless_empty(&self.sink));
-        let findings = Verify::new(&self.state, source, sink, wanted)?.run()?;
+        let (sinks, mut findings) = (Verify::all(&self.state, source, sink, &wanted)?, Vec::new());
+        let are_several = sinks.len() > 1;
+        for sink in sinks {
+            let place = if are_several { format!(" in {}", sink.name) } else { String::new() };
+            findings
+                .extend(sink.run()?.into_iter().map(|it| Finding { name: it.name + &place, ..it }));
+        }
         if findings.is_empty() && has_patterns {
             return Err(Error::usage("--table matches no table that is followed. Check its name"));
         }

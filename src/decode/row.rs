@@ -1,11 +1,13 @@
 //! A row change, still in the form that it arrived in.
 
+use serde::{Deserialize, Serialize};
+
 use super::Toast;
 pub use crate::wal::heap::OldRow;
 use crate::wal::{Lsn, Xid};
 
 /// Where a streamed change stands in WAL. A row from an initial load has none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     /// The top-level transaction.
     pub xid: Xid,
@@ -16,7 +18,7 @@ pub struct Stamp {
     pub commit_time: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Op {
     Insert,
     Load,
@@ -26,7 +28,7 @@ pub enum Op {
 
 /// A tuple is as WAL logs it: `t_infomask2`, `t_infomask` and `t_hoff`, then the tuple's bytes
 /// from offset 23 on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum NewRow<'a> {
     None,
     Tuple(&'a [u8]),

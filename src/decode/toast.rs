@@ -28,7 +28,7 @@ pub fn recycle(buffer: &mut Vec<u8>) {
 }
 
 /// The out-of-line values that were logged just before a row, with their chunks joined.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Toast {
     bytes: Vec<u8>,
     values: HashMap<Oid, Range<usize>>,

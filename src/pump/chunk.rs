@@ -55,6 +55,11 @@ impl Chunk {
         self.filled += bytes;
     }
 
+    /// Keeps no more than the first `bytes` of the input.
+    pub fn truncate(&mut self, bytes: usize) {
+        self.filled = self.filled.min(bytes);
+    }
+
     /// Copies in as much from the front of `bytes` as fits, and returns the rest.
     pub fn push<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
         let (taken, rest) = bytes.split_at(bytes.len().min(self.spare().len()));

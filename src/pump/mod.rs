@@ -2,29 +2,35 @@
 //!
 //! It decides from WAL and its own saved state alone, so a restart gives the same verdicts.
 
+mod batch;
 mod boundary;
-mod chosen;
+mod broadcast;
 mod chunk;
 mod feed;
 mod files;
+mod filter;
 mod ledger;
+mod mark;
 mod queue;
 mod rebuilds;
+mod record;
+mod shadow_relations;
 mod sink;
-mod step;
 mod subxids;
 mod tracker;
 mod trees;
 
-use serde::{Deserialize, Serialize};
-
+pub use batch::{Batch, Queued};
 pub use boundary::{Boundary, BoundaryKind, Changes};
+pub use broadcast::{Batches, Broadcast};
 pub use chunk::Chunk;
 pub use feed::{CatalogWatch, Feed, KeptBatch};
 pub use files::Keep;
 pub use ledger::{Skip, SkipLedger};
-pub use queue::{Batch, Queue, Queued};
-pub use sink::{Head, Reason, Record, RecordSink, Verdict, Walked};
+pub use mark::Mark;
+pub use queue::Queue;
+pub use record::{Head, Reason, Record, Verdict};
+pub use sink::{RecordSink, Walked};
 pub use tracker::Tracker;
 
 use crate::error::Result;
@@ -33,61 +39,23 @@ use crate::telemetry::PumpStats;
 use crate::wal::crc::{self, Crc, WithCrc};
 use crate::wal::frame::{Cursor, Framer, Invalid};
 use crate::wal::noop::Rewriter;
-use crate::wal::page::{self, Cluster, LONG_HEADER_BYTES, PAGE_BYTES};
+use crate::wal::page::{Cluster, LONG_HEADER_BYTES, PAGE_BYTES};
 use crate::wal::{Fingerprint, Landmark, Lsn};
-use step::{Routes, Step};
-
-/// A place to start reading from, with the pump's state there.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
-    /// `None`: at the first record that starts after `first_page`.
-    pub cursor: Option<Cursor>,
-    /// Reading begins here, or with the cursor's page if that is earlier.
-    pub first_page: Lsn,
-    pub tracker: Tracker,
-}
-
-impl Mark {
-    /// Where records start to be seen.
-    pub fn position(&self) -> Lsn {
-        self.cursor.map_or(self.first_page, |cursor| cursor.next)
-    }
-
-    /// Where the intake starts.
-    pub fn read_from(&self) -> Lsn {
-        page::floor(self.position()).min(self.first_page)
-    }
-}
+use filter::{PumpState, RecordFilter, Routes};
 
 pub struct Pump<S> {
     framer: Framer,
-    core: Core<S>,
+    state: PumpState<S>,
     /// The raw bytes of a record that the last chunk cut off.
     carry: Vec<u8>,
     wanted: Lsn,
-}
-
-/// All of the pump that a record can change.
-struct Core<S> {
-    cluster: Cluster,
-    tracker: Tracker,
-    rewriter: Rewriter,
-    routes: Routes,
-    sink: S,
-    marks: Vec<Mark>,
-    last_mark: Lsn,
-    /// Of the last record, as the source wrote it.
-    last_crc: u32,
-    dated: Option<Landmark>,
-    /// Records before this were read by an earlier pump.
-    started_at: Lsn,
 }
 
 impl<S: RecordSink> Pump<S> {
     pub fn new(cluster: Cluster, start: Mark, sink: S) -> Self {
         Self {
             framer: Framer::new(cluster, start.read_from(), start.cursor),
-            core: Core {
+            state: PumpState {
                 cluster,
                 last_mark: start.position(),
                 started_at: start.position(),
@@ -105,11 +73,11 @@ impl<S: RecordSink> Pump<S> {
     }
 
     pub fn sink(&mut self) -> &mut S {
-        &mut self.core.sink
+        &mut self.state.sink
     }
 
     pub fn tracker(&self) -> &Tracker {
-        &self.core.tracker
+        &self.state.tracker
     }
 
     /// The end of the filtered bytes so far.
@@ -120,30 +88,31 @@ impl<S: RecordSink> Pump<S> {
     /// Tells the sink how far the chunks so far have gone.
     pub fn flush(&mut self) -> Result<()> {
         let (end, fingerprint) = (self.walked(), self.fingerprint());
-        let (received, tracker) = (end + self.carry.len(), &self.core.tracker);
-        self.core.sink.flush(&Walked { end, received, fingerprint, tracker })
+        let (received, tracker) = (end + self.carry.len(), &self.state.tracker);
+        let marks = &std::mem::take(&mut self.state.marks);
+        self.state.sink.flush(&Walked { end, received, fingerprint, tracker, marks })
     }
 
     /// Of the records so far.
     pub fn fingerprint(&self) -> Fingerprint {
         let Cursor { next: end, previous: start } = self.framer.cursor();
-        let last = Landmark { start, end, crc: self.core.last_crc };
+        let last = Landmark { start, end, crc: self.state.last_crc };
         Fingerprint {
-            dated: self.core.dated,
-            last: (start >= self.core.started_at).then_some(last),
+            dated: self.state.dated,
+            last: (start >= self.state.started_at).then_some(last),
         }
     }
 
-    /// The marks made since the last call, about one per segment.
-    pub fn marks(&mut self) -> impl Iterator<Item = Mark> {
-        self.core.marks.drain(..)
+    /// The marks made since the last flush, about one per segment.
+    pub fn marks(&self) -> &[Mark] {
+        &self.state.marks
     }
 
     /// Filters the next bytes of WAL in place. Afterwards [`Chunk::filtered`] is what became
     /// final, after an error too.
     pub fn process(&mut self, chunk: &mut Chunk, stats: &mut PumpStats) -> Result<(), Invalid> {
         let started = thread_cpu_time();
-        self.core.routes.refresh(&self.core.sink);
+        self.state.routes.refresh(&self.state.sink);
         chunk.start = self.walked();
         let mut consumed = 0;
         let result = self.finish_carry(chunk, &mut consumed, stats).and_then(|()| {
@@ -155,7 +124,7 @@ impl<S: RecordSink> Pump<S> {
             self.carry.extend_from_slice(&chunk.input()[consumed + walked..]);
             result
         });
-        stats.xid_ceiling = self.core.tracker.xid_ceiling();
+        stats.xid_ceiling = self.state.tracker.xid_ceiling();
         stats.cpu += thread_cpu_time() - started;
         result
     }
@@ -197,7 +166,7 @@ impl<S: RecordSink> Pump<S> {
     /// Returns how many bytes became final.
     fn walk(&mut self, bytes: &mut [u8], stats: &mut PumpStats) -> (usize, Result<(), Invalid>) {
         let before = self.walked();
-        let walk = Walk { framer: &mut self.framer, core: &mut self.core, stats, bytes };
+        let walk = Walk { framer: &mut self.framer, state: &mut self.state, stats, bytes };
         let result = crc::with_fastest(walk).map(|wanted| self.wanted = wanted);
         (self.walked() - before, result)
     }
@@ -205,7 +174,7 @@ impl<S: RecordSink> Pump<S> {
 
 struct Walk<'a, S> {
     framer: &'a mut Framer,
-    core: &'a mut Core<S>,
+    state: &'a mut PumpState<S>,
     stats: &'a mut PumpStats,
     bytes: &'a mut [u8],
 }
@@ -215,6 +184,7 @@ impl<S: RecordSink> WithCrc for Walk<'_, S> {
 
     #[inline(always)]
     fn run(self, crc: impl Crc) -> Self::Output {
-        self.framer.walk(self.bytes, &mut Step { crc, core: self.core, stats: self.stats })
+        self.framer
+            .walk(self.bytes, &mut RecordFilter { crc, state: self.state, stats: self.stats })
     }
 }

@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::chosen::{RelationId, ShadowRelations};
 use super::files::{Keep, KeptFiles};
 use super::rebuilds::Rebuilds;
+use super::shadow_relations::{RelationId, ShadowRelations};
 use super::subxids::Subxids;
 use super::trees::Trees;
 use super::{Boundary, BoundaryKind, Reason, Record, Verdict};

@@ -33,7 +33,7 @@ pub trait Committer {
     /// Whether rows of this database can matter.
     fn follows(&self, database: Oid) -> bool;
 
-    /// False: the transaction was not taken, and nothing more will be.
+    /// False: the transaction cannot be taken now, and must be offered again.
     fn commit(&mut self, committed: Committed<'_>) -> Result<bool>;
 
     /// A boundary that belongs to no transaction. False: as for `commit`.
@@ -54,7 +54,7 @@ pub trait Committer {
 
 pub struct Reorder {
     major: Major,
-    spill_dir: PathBuf,
+    pub spill_dir: PathBuf,
     open: HashMap<Xid, Transaction>,
     /// Ended transactions, kept for their buffers.
     spare: Vec<Transaction>,
@@ -105,6 +105,13 @@ impl Reorder {
         }
     }
 
+    /// Forgets the open transactions, as WAL is to be read again from `position`.
+    pub fn restart(&mut self, position: Lsn) {
+        self.open.clear();
+        self.touched.clear();
+        (self.memory_bytes, self.position, self.received) = (0, position, Lsn::NONE);
+    }
+
     pub fn position(&self) -> Lsn {
         self.position
     }
@@ -118,9 +125,15 @@ impl Reorder {
         self.open.keys().copied().collect()
     }
 
-    /// Hands over the transactions that commit in `batch`. False: the committer has had enough.
-    pub fn take(&mut self, batch: &Batch, committer: &mut impl Committer) -> Result<bool> {
-        for (index, queued) in batch.iter().enumerate() {
+    /// Hands over the transactions that commit in `batch`, from its entry `first` on. If the committer
+    /// refuses one, returns the entry to go on from.
+    pub fn take(
+        &mut self,
+        batch: &Batch,
+        first: usize,
+        committer: &mut impl Committer,
+    ) -> Result<Option<usize>> {
+        for (index, queued) in (first..).zip(batch.iter_from(first)) {
             let goes_on = match queued {
                 Queued::Record(record) if heap::changes_rows(record.head.kind) => {
                     self.row(&record, index, committer)?;
@@ -130,7 +143,7 @@ impl Reorder {
                 Queued::Boundary(boundary) => self.boundary(boundary, committer)?,
             };
             if !goes_on {
-                return Ok(false);
+                return Ok(Some(index));
             }
         }
         while let Some(top) = self.touched.pop() {
@@ -143,7 +156,7 @@ impl Reorder {
         }
         (self.position, self.received) = (batch.walked, batch.received);
         self.cross_segments(self.position, committer)?;
-        self.spill().map(|()| true)
+        self.spill().map(|()| None)
     }
 
     /// Reports the segments that began by `lsn`. It must be called before a transaction ends.

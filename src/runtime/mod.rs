@@ -6,9 +6,11 @@ pub mod prefetch;
 mod ring;
 mod stage;
 mod stage_times;
+mod stop;
 
 pub use open_files::allow_many_files;
 pub use position::Position;
 pub use ring::{Consumer, Occupancy, Producer, ring};
-pub use stage::{Cores, Stop, thread_cpu_time};
-pub use stage_times::{StageTime, StageTimes, blocked};
+pub use stage::Cores;
+pub use stage_times::{StageTime, StageTimes, blocked, thread_cpu_time};
+pub use stop::Stop;

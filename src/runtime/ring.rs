@@ -7,9 +7,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, select};
 
 use super::stage_times::blocked;
+use super::stop::Stop;
 
 /// Fills free batches and passes them on.
 pub struct Producer<T> {
@@ -70,14 +71,20 @@ impl<T> Consumer<T> {
         blocked(|| self.full.recv_timeout(timeout))
     }
 
+    /// Like [`Consumer::take`], but also `None` at a stop.
+    pub fn take_unless(&self, stop: &Stop) -> Option<T> {
+        blocked(|| {
+            select! {
+                recv(self.full) -> batch => batch.ok(),
+                recv(stop.signal()) -> _ => None,
+            }
+        })
+    }
+
     /// Hands the batch to the next stage or the pool. If that is gone the batch is dropped, and
     /// the producer learns of it from the pool.
     pub fn pass(&self, batch: T) {
         _ = self.next.send(batch);
-    }
-
-    pub fn waiting(&self) -> usize {
-        self.full.len()
     }
 
     pub fn occupancy(&self) -> Occupancy

@@ -1,27 +1,26 @@
-//! Starts stages as named, pinned threads, and tells them when to stop.
+//! Starts stages as named, pinned threads.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::LazyLock;
 use std::thread::{Builder, Scope, ScopedJoinHandle};
-use std::time::{Duration, Instant};
 
 use core_affinity::CoreId;
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::time::ClockId;
 use nix::unistd::Pid;
 
-use super::StageTimes;
+use super::stage_times::StageTimes;
 
 /// The CPUs that this process may use.
 pub struct Cores {
-    allowed: Vec<CoreId>,
+    allowed: &'static [CoreId],
     pinned_slots: usize,
 }
 
 impl Cores {
+    /// The first call settles them, as a thread that has been pinned would see only its own.
     pub fn allowed() -> Self {
-        let allowed = core_affinity::get_core_ids().unwrap_or_default();
-        Self { allowed, pinned_slots: usize::MAX }
+        static ALLOWED: LazyLock<Vec<CoreId>> =
+            LazyLock::new(|| core_affinity::get_core_ids().unwrap_or_default());
+        Self { allowed: &ALLOWED, pinned_slots: usize::MAX }
     }
 
     /// Leaves the threads of later slots to the scheduler.
@@ -33,8 +32,13 @@ impl Cores {
         self.allowed.len()
     }
 
-    /// Starts a thread on the core for `slot`. Slots wrap round where there are few cores. They
-    /// count from the last core, as the first tends to serve the kernel's interrupts.
+    /// Slots wrap round where there are few cores. They count from the last core, as the first tends
+    /// to serve the kernel's interrupts.
+    fn core(&self, slot: usize) -> Option<CoreId> {
+        self.allowed.iter().rev().cycle().take(self.pinned_slots).nth(slot).copied()
+    }
+
+    /// Starts a stage on the core for `slot`.
     pub fn spawn<'scope, T: Send + 'scope>(
         &self,
         scope: &'scope Scope<'scope, '_>,
@@ -43,7 +47,7 @@ impl Cores {
         slot: usize,
         work: impl FnOnce() -> T + Send + 'scope,
     ) -> ScopedJoinHandle<'scope, T> {
-        let core = self.allowed.iter().rev().cycle().take(self.pinned_slots).nth(slot).copied();
+        let core = self.core(slot);
         let pinned = move || {
             core.map(core_affinity::set_for_current);
             times.count(name, work)
@@ -53,53 +57,24 @@ impl Cores {
 
     /// Starts a thread that may use every allowed CPU, even if its parent is pinned.
     pub fn spawn_unpinned(&self, name: &str, work: impl FnOnce() + Send + 'static) {
-        let mut allowed = CpuSet::new();
-        self.allowed.iter().for_each(|core| _ = allowed.set(core.id));
-        let unpinned = move || {
-            _ = sched_setaffinity(Pid::from_raw(0), &allowed);
-            work();
+        self.spawn_detached(name, None, work);
+    }
+
+    /// Starts a thread that nobody joins. What it logs belongs to the caller's span.
+    pub fn spawn_detached(
+        &self,
+        name: &str,
+        slot: Option<usize>,
+        work: impl FnOnce() + Send + 'static,
+    ) {
+        let (mut cpus, core) = (CpuSet::new(), slot.and_then(|slot| self.core(slot)));
+        let usable = self.allowed.iter().filter(|&&it| core.is_none_or(|core| core == it));
+        usable.for_each(|core| _ = cpus.set(core.id));
+        let span = tracing::Span::current();
+        let placed = move || {
+            _ = sched_setaffinity(Pid::from_raw(0), &cpus);
+            span.in_scope(work);
         };
-        Builder::new().name(name.into()).spawn(unpinned).expect("a thread can start");
+        Builder::new().name(name.into()).spawn(placed).expect("a thread can start");
     }
-}
-
-/// A request to wind down, which waits notice between their steps.
-#[derive(Clone, Default)]
-pub struct Stop(Arc<AtomicBool>);
-
-impl Stop {
-    /// Requested by SIGINT or SIGTERM. A second signal ends the process at once.
-    pub fn on_signals() -> std::io::Result<Self> {
-        use signal_hook::consts::{SIGINT, SIGTERM};
-        let stop = Self::default();
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_conditional_default(signal, Arc::clone(&stop.0))?;
-            signal_hook::flag::register(signal, Arc::clone(&stop.0))?;
-        }
-        Ok(stop)
-    }
-
-    pub fn request(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    /// False: asked to stop.
-    pub fn sleep(&self, duration: Duration) -> bool {
-        const STEP: Duration = Duration::from_millis(50);
-        let until = Instant::now() + duration;
-        while let Some(left) =
-            until.checked_duration_since(Instant::now()).filter(|_| !self.requested())
-        {
-            std::thread::sleep(left.min(STEP));
-        }
-        !self.requested()
-    }
-
-    pub fn requested(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-pub fn thread_cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("every thread has a CPU clock").into()
 }

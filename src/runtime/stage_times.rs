@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
 use serde::Serialize;
-
-use super::thread_cpu_time;
 
 thread_local! {
     static BLOCKED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+pub fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("every thread has a CPU clock").into()
 }
 
 /// Counts the time of a wait for a neighbouring stage.
@@ -33,7 +36,7 @@ pub struct StageTimes(Mutex<BTreeMap<&'static str, StageTime>>);
 
 impl StageTimes {
     /// `work` must be all that its thread does.
-    pub(super) fn count<T>(&self, stage: &'static str, work: impl FnOnce() -> T) -> T {
+    pub fn count<T>(&self, stage: &'static str, work: impl FnOnce() -> T) -> T {
         let (started, result) = (Instant::now(), work());
         let mut stages = self.0.lock().expect("no holder panics");
         let time = stages.entry(stage).or_default();

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::binaries::{Binaries, stdout_of};
 
+#[derive(Clone)]
 pub struct Libraries {
     /// What `$libdir` stands for, which is the shadow's whole `dynamic_library_path`.
     dir: PathBuf,

@@ -16,9 +16,10 @@ use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
 use crate::pump::Chunk;
 use crate::runtime::{Position, Producer, Stop};
 use crate::telemetry::Waits;
+use crate::wal::frame::Invalid;
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{HEADER_BYTES, RecordHeader};
-use crate::wal::{History, Lsn, Timeline};
+use crate::wal::{History, Lsn, SegmentName, Timeline};
 
 const STATUS_EVERY: Duration = Duration::from_secs(1);
 const MOVE_SLOT_EVERY: Duration = Duration::from_secs(1);
@@ -43,7 +44,8 @@ pub struct StreamPositions {
 
 pub struct Stream<'a> {
     source: &'a ConnInfo,
-    slot: &'a str,
+    /// `None` for a stream of WAL that another's slot keeps.
+    slot: Option<&'a str>,
     connection: Connection,
     pub history: History,
     pub flush: Lsn,
@@ -61,7 +63,7 @@ impl<'a> Stream<'a> {
     pub fn open(
         source: &'a ConnInfo,
         cluster: Cluster,
-        slot: &'a str,
+        slot: Option<&'a str>,
         positions: &'a StreamPositions,
         from: Lsn,
     ) -> Result<Self> {
@@ -92,16 +94,27 @@ impl<'a> Stream<'a> {
         })
     }
 
-    /// Makes the slot anew where it is gone, as after a promotion, if our WAL is still there.
-    pub fn keep_wal(&mut self) -> Result<()> {
-        let slot = slot::read(&mut self.connection, self.slot)?;
-        if matches!(slot, slot::Slot::Keeps { restart_lsn } if restart_lsn <= self.next) {
+    /// Makes the slot anew where it is gone, as after a promotion, if WAL is still there `from` on.
+    pub fn keep_wal(&mut self, from: Lsn) -> Result<()> {
+        let name = self.slot.expect("only a stream with a slot keeps WAL");
+        let slot = slot::read(&mut self.connection, name)?;
+        if matches!(slot, slot::Slot::Keeps { restart_lsn } if restart_lsn <= from) {
             return Ok(());
         }
-        if self.next < self.flush {
-            self.peek(self.next, 1)?.map_err(|gone| self.explain(gone))?;
+        if from < self.flush {
+            self.peek(from, 1)?.map_err(|gone| self.explain(gone, from))?;
         }
-        slot::create(&mut self.connection, self.slot)
+        slot::create(&mut self.connection, name)
+    }
+
+    /// The error for streamed WAL that is not valid.
+    pub fn damaged(cluster: Cluster, history: &History, invalid: &Invalid) -> Error {
+        let Invalid { record, at, reason, .. } = invalid;
+        let segment = SegmentName::holding(*at, history.timeline_at(*at), cluster.segment_size);
+        Error::permanent(format!(
+            "damaged WAL at {record} in the source's segment {segment}: {reason}. Restore that \
+             segment from an archive or a replica, or run `walpump remove` and start afresh"
+        ))
     }
 
     /// The header of the flushed record at `at`, if the source still keeps that WAL.
@@ -139,9 +152,9 @@ impl<'a> Stream<'a> {
             Ok(_) => return Err(session::unexpected_answer()),
             Err(error) => error,
         };
-        // A slot that version 18 gave up as idle still reads as sound. The next pass makes it anew.
-        if error.sqlstate() == Some(SLOT_INVALIDATED) {
-            slot::drop(&mut self.connection, self.slot)?;
+        // A slot that version 18 gave up as idle still reads as sound. The next session makes it anew.
+        if let Some(name) = self.slot.filter(|_| error.sqlstate() == Some(SLOT_INVALIDATED)) {
+            slot::drop(&mut self.connection, name)?;
         }
         Err(error).context(|| "cannot stream WAL")
     }
@@ -149,8 +162,8 @@ impl<'a> Stream<'a> {
     /// Streams until asked to stop, or the ring's other end is gone.
     pub fn run(mut self, chunks: Producer<Chunk>, stop: &Stop) -> Result<()> {
         while !stop.requested() {
-            if self.slot_is_due() {
-                self.move_slot();
+            if let Some(name) = self.slot.filter(|_| self.slot_is_due()) {
+                self.move_slot(name);
             }
             match self.take_chunk(&chunks, POLL) {
                 Ok(()) => self.stream(&chunks, stop)?,
@@ -166,9 +179,9 @@ impl<'a> Stream<'a> {
             && self.slot_moved.is_none_or(|moved| moved.elapsed() > MOVE_SLOT_EVERY)
     }
 
-    fn move_slot(&mut self) {
+    fn move_slot(&mut self, name: &str) {
         let to = self.positions.released.get();
-        let failure = slot::advance(self.source, self.slot, to).err();
+        let failure = slot::advance(self.source, name, to).err();
         match &failure {
             None => self.positions.slot.advance(to),
             Some(_) if failure == self.slot_failure => {}
@@ -191,7 +204,8 @@ impl<'a> Stream<'a> {
     /// One `START_REPLICATION`, up to the next pause.
     fn stream(&mut self, chunks: &Producer<Chunk>, stop: &Stop) -> Result<()> {
         let silence = self.positions.silence.begin();
-        let timeline = self.start(self.next, &format!("SLOT {}", quote_ident(self.slot)))?;
+        let slot_clause = self.slot.map(|name| format!("SLOT {}", quote_ident(name)));
+        let timeline = self.start(self.next, &slot_clause.unwrap_or_default())?;
         let (mut reported, mut ended) = (Instant::now(), false);
         while !(ended || stop.requested() || self.slot_is_due()) {
             let mut wants_reply = false;
@@ -234,7 +248,7 @@ impl<'a> Stream<'a> {
                 Ok(Reply::CopyData(message)) => FromSender::parse(message),
                 Ok(Reply::CopyDone) => return Ok((true, false)),
                 Ok(_) => return Err(Error::retry("the source is shutting down")),
-                Err(error) => return Err(self.explain(error)),
+                Err(error) => return Err(self.explain(error, self.next)),
             };
             let message = message.ok_or_else(session::unexpected_answer)?;
             self.positions.source.advance(message.server_end);
@@ -260,16 +274,17 @@ impl<'a> Stream<'a> {
         Err(Error::retry("the source has stopped answering"))
     }
 
-    fn explain(&self, error: PgError) -> Error {
+    fn explain(&self, error: PgError, from: Lsn) -> Error {
         if error.sqlstate() != Some(UNDEFINED_FILE) {
             return error.into();
         }
         Error::permanent(format!(
-            "the source no longer has the WAL from {} on, which walpump needs to reach {}: {error}. \
-             Slot {} was dropped or invalidated. Stop the source, copy the missing segments back \
+            "the source no longer has the WAL from {from} on, which walpump needs to reach {}: {error}. \
+             {} was dropped or invalidated. Stop the source, copy the missing segments back \
              into its pg_wal and start it: while it runs, it refuses segments that it has removed. \
              Or run `walpump remove` and start afresh, which loads every table again",
-            self.next, self.flush, self.slot
+            self.flush,
+            self.slot.map_or("The slot".into(), |name| format!("Slot {name}"))
         ))
     }
 }

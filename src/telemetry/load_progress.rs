@@ -65,6 +65,14 @@ impl LoadProgress {
         }
     }
 
+    /// The log gets each cause once in a row. A load that keeps starting again shows as stuck.
+    pub fn start_again(&self, cause: String) {
+        let (load, _) = &mut *self.state.lock().expect("no holder panics");
+        if load.obstacle.replace(cause.clone()).is_none_or(|last| last != cause) {
+            tracing::warn!("{cause}. The load will start again");
+        }
+    }
+
     /// No table is left, and none is being copied.
     pub fn clear(&self) {
         let (load, bar) = &mut *self.state.lock().expect("no holder panics");

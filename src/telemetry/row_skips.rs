@@ -33,7 +33,7 @@ const NAMES: [&str; RowSkip::NoTable as usize + 1] = [
     "no_table",
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RowSkips([u64; NAMES.len()]);
 
 impl RowSkips {

@@ -7,10 +7,10 @@ use super::multimap::{DiskMultimap, MultimapStore};
 use super::subject::{Found, SinkRows, Subject, Values};
 use crate::catalog::Catalog;
 use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Table, Toast, Value};
-use crate::deliver::{is_same, select_list};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::reading::{Copied, Reading};
+use crate::subscribe::{is_same, select_list};
 use crate::wal::Oid;
 
 pub struct Expected {

@@ -18,13 +18,14 @@ pub use differences::Differences;
 
 use crate::catalog::{Catalogs, Hierarchy, LOG_FILE, LogContents};
 use crate::decode::TableId;
-use crate::deliver::{Roster, Selection};
 use crate::error::{Error, Result};
+use crate::monitor::status;
 use crate::pgwire::ConnInfo;
-use crate::pipeline::SinkName;
-use crate::pipeline::state::{Checkpoint, Origin};
-use crate::pipeline::status;
+use crate::selection::Selection;
+use crate::sink::SinkName;
 use crate::source::{checks, recent, tables};
+use crate::state::{Checkpoint, Origin};
+use crate::subscribe::{Position, Roster};
 use crate::wal::{Oid, SystemId};
 use clickhouse::Replica;
 use expected::Expected;
@@ -60,6 +61,8 @@ pub struct Verify<'a> {
     source: ConnInfo,
     /// The source's, under their present names.
     databases: Vec<(Oid, String)>,
+    /// The sink's name in the checkpoint.
+    pub name: String,
     sink: Box<dyn SinkRows>,
     wanted: Selection,
 }
@@ -76,21 +79,66 @@ fn open_sink(name: SinkName, system: SystemId) -> Result<Box<dyn SinkRows>> {
     }
 }
 
+fn not_started() -> Error {
+    Error::retry("walpump has not finished starting. Try again when it has")
+}
+
+/// Each with its name in the checkpoint. A `given` sink may be a copy of the only one, or of the only
+/// one that is stdout.
+fn choose_sinks(names: Vec<String>, given: Option<&str>) -> Result<Vec<(String, SinkName)>> {
+    let Some(given) = given.map(str::parse::<SinkName>).transpose()? else {
+        return names.into_iter().map(|name| name.parse().map(|sink| (name, sink))).collect();
+    };
+    let (stored, is_file) = (given.to_stored()?, matches!(given, SinkName::File(_)));
+    let is_copied = |name: &&String| names.len() == 1 || is_file && *name == "-";
+    match names.iter().find(|name| **name == stored).or_else(|| names.iter().find(is_copied)) {
+        Some(name) => Ok(vec![(name.clone(), given)]),
+        None => {
+            Err(Error::usage(format!("--sink is none of the run's sinks: {}", names.join(", "))))
+        }
+    }
+}
+
 impl<'a> Verify<'a> {
-    /// `source` and `sink` stand in for those of the last run.
-    pub fn new(
+    /// One for each sink that can be read back, or for `sink` alone. That and `source` stand in for
+    /// those of the last run.
+    pub fn all(
         state: &'a Path,
         source: Option<&str>,
         sink: Option<&str>,
-        wanted: Selection,
-    ) -> Result<Self> {
-        Checkpoint::of(state)?;
-        let origin = Origin::of(state)?;
-        let sink = open_sink(sink.unwrap_or(&origin.sink).parse()?, origin.cluster.system)?;
+        wanted: &Selection,
+    ) -> Result<Vec<Self>> {
+        let (names, origin) =
+            (Checkpoint::of(state)?.subscriptions.into_keys(), Origin::of(state)?);
+        let (mut sinks, mut refusal) = (Vec::new(), None);
+        for (name, sink) in choose_sinks(names.collect(), sink)? {
+            match open_sink(sink, origin.cluster.system) {
+                Ok(sink) => sinks.push((name, sink)),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        if sinks.is_empty() {
+            return Err(refusal.unwrap_or_else(not_started));
+        }
         let source = ConnInfo::parse(source.unwrap_or(&origin.source))?;
         let facts = checks::inspect(&source, false)?;
         checks::same_cluster(origin.cluster.system, facts.cluster.system)?;
-        Ok(Self { state, origin, source, databases: facts.databases, sink, wanted })
+        let verify = |(name, sink)| Self {
+            state,
+            origin: origin.clone(),
+            source: source.clone(),
+            databases: facts.databases.clone(),
+            name,
+            sink,
+            wanted: wanted.clone(),
+        };
+        Ok(sinks.into_iter().map(verify).collect())
+    }
+
+    fn position(&self) -> Result<Position> {
+        let position = Checkpoint::of(self.state)?.subscriptions.remove(&self.name);
+        position
+            .ok_or_else(|| Error::retry(format!("{} is no longer a sink of the run", self.name)))
     }
 
     pub fn run(mut self) -> Result<Vec<Finding>> {
@@ -121,7 +169,7 @@ impl<'a> Verify<'a> {
             let id = subject.table.id;
             let was_loaded = roster.loaded_at.get(&id) != before.loaded_at.get(&id);
             let verdict = match differences.are_none() {
-                _ if was_loaded || roster.owed.contains_key(&id) => Verdict::Loading,
+                _ if was_loaded || roster.unsynced.contains_key(&id) => Verdict::Loading,
                 _ if differences.is_overtaken => Verdict::Overtaken,
                 false if is_behind => Verdict::Behind,
                 _ => Verdict::Compared(differences),
@@ -138,7 +186,7 @@ impl<'a> Verify<'a> {
         log.entries.into_iter().for_each(|entry| catalogs.apply(entry));
         let started = catalogs.databases.values().filter(|it| it.start.is_some()).count();
         if started == 0 || started < catalogs.databases.len() {
-            return Err(Error::retry("walpump has not finished starting. Try again when it has"));
+            return Err(not_started());
         }
         let mut expected = Expected::new()?;
         for (&database, followed) in &catalogs.databases {
@@ -165,7 +213,7 @@ impl<'a> Verify<'a> {
                 {
                     continue;
                 }
-                let is_owed = roster.owed.contains_key(&id);
+                let is_owed = roster.unsynced.contains_key(&id);
                 oids.extend(
                     (is_followed && !is_owed && catalog.relation(oid).is_some()).then_some(oid),
                 );
@@ -177,19 +225,19 @@ impl<'a> Verify<'a> {
         Ok(expected)
     }
 
-    /// A checkpoint with all that has been committed so far, and true; or else, if walpump is
+    /// A saved position with all that has been committed so far, and true; or else, if walpump is
     /// stopped, its last one.
-    fn wait_for_sink(&self) -> Result<(Checkpoint, bool)> {
+    fn wait_for_sink(&self) -> Result<(Position, bool)> {
         if !status::is_running(self.state)? {
-            return Ok((Checkpoint::of(self.state)?, false));
+            return Ok((self.position()?, false));
         }
         let (position, mut since) = (recent::flush_all(&self.source)?, Some(Instant::now()));
         loop {
             let is_running = status::is_running(self.state)?;
-            let checkpoint = Checkpoint::of(self.state)?;
-            let has_passed = checkpoint.resume.delivered >= position;
+            let saved = self.position()?;
+            let has_passed = saved.resume.delivered >= position;
             if has_passed || !is_running {
-                return Ok((checkpoint, has_passed));
+                return Ok((saved, has_passed));
             }
             if since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
                 tracing::info!(

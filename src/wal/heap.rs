@@ -58,7 +58,7 @@ pub fn is_logical(kind: Kind, main: &[u8]) -> bool {
     matches!(kind, Kind::DELETE | Kind::CONFIRM | Kind::TRUNCATE) || has_tuple(kind, main)
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub enum OldRow<'a> {
     None,
     /// A tuple in which every column outside the key is null.

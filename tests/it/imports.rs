@@ -7,8 +7,6 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs;
 use std::path::Path;
 
-const SKIPPED: [&str; 5] = ["deliver", "pipeline", "pump", "runtime", "sink"];
-
 /// A module or an item, such as `["pump", "trees"]`.
 type ItemPath = Vec<String>;
 
@@ -197,9 +195,7 @@ impl Crate {
                 }
             }
         }
-        found.retain(|other, _| {
-            other != module && !SKIPPED.iter().any(|it| other.first().is_some_and(|dir| dir == it))
-        });
+        found.retain(|other, _| other != module);
         found
     }
 

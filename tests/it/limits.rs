@@ -160,7 +160,7 @@ impl Input {
             Event::Attach { database: database(), horizon: Xid(3), objects },
         );
         input.note(START, DATABASE, Event::Start { from: START });
-        input.log.note_open(START, Vec::new()).unwrap();
+        input.note(Lsn::NONE, Oid::NONE, Event::OpenAtSegment { start: START, xids: Vec::new() });
         input
     }
 

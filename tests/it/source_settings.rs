@@ -37,10 +37,10 @@ fn a_paused_stream_outlasts_idle_session_timeout() {
     source.restart();
     let positions = StreamPositions::default();
     let mut stream =
-        Stream::open(&info, facts.cluster, "ours", &positions, source.flush_lsn()).unwrap();
+        Stream::open(&info, facts.cluster, Some("ours"), &positions, source.flush_lsn()).unwrap();
     let _canary = Connection::open_replication(&info).unwrap();
     wait_until("a later session is ended", || source.log().contains("idle-session timeout"));
-    stream.keep_wal().unwrap();
+    stream.keep_wal(source.flush_lsn()).unwrap();
 }
 
 #[test]

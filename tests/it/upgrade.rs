@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use serde_json::Value;
 use walpump::catalog::LOG_FILE;
-use walpump::pipeline::state::Checkpoint;
+use walpump::state::Checkpoint;
 
 use crate::clickhouse::{follow, oracle};
 use crate::ddl;
@@ -77,7 +77,14 @@ fn leave_state(follower: &Follower, commit: &str, ending: Ending) {
     blocker.run("BEGIN; LOCK unfinished");
     let mut running = released().env("WALPUMP_FAILPOINT", "rows loaded:1").spawn();
     running.wait_until("a load is owed", |_| {
-        !Checkpoint::of(&follower.state()).unwrap().resume.roster.owed.is_empty()
+        !Checkpoint::of(&follower.state())
+            .unwrap()
+            .foremost()
+            .unwrap()
+            .resume
+            .roster
+            .unsynced
+            .is_empty()
     });
     if ending == Ending::Clean {
         running.terminate().succeeds();

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use crate::advice::Problem;
 use crate::catalog::{Catalog, ObjectId, TypeForm};
 use crate::decode::{Table, TableColumn};
-use crate::deliver::{Selection, select_list};
 use crate::error::Result;
 use crate::pgwire::{ConnInfo, quote_ident};
+use crate::selection::Selection;
 use crate::shadow::{Capture, Libraries};
 use crate::sink::RowMatching;
 use crate::sink::clickhouse::Review;
 use crate::source::tables::{self, Listed};
+use crate::subscribe::select_list;
 
 const UNREADABLE: &str = "the role may not read a table, so it cannot be loaded";
 

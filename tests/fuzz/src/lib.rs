@@ -7,16 +7,20 @@ pub mod wal_writer;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 use std::{env, fs, process};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use walpump::catalog::{Catalog, DescriptorLog, Hierarchy, OutputFunction, Storage};
 use walpump::decode::{ForeignPrinter, Table};
-use walpump::deliver::{Deliverer, PolledSink, Resume, Roster, Scope, Selection};
 use walpump::error::Result;
+use walpump::pump::{Batch, Batches, Broadcast, Mark, Queue, Tracker};
+use walpump::reorder::Reorder;
 use walpump::runtime::Stop;
 use walpump::sink::{JsonLines, Target};
-use walpump::wal::Oid;
+use walpump::subscribe::{Options, Position, Surroundings, Worker};
+use walpump::wal::page::Cluster;
+use walpump::wal::{Lsn, Oid};
 
 const SEPARATOR: &[u8] = b"\xFA\xCE\x1E";
 /// The stack is half of what a stage's thread has.
@@ -73,15 +77,36 @@ impl ForeignPrinter for Echo {
     }
 }
 
+/// A queue as a decoder has it, and its batches.
+pub fn queue(cluster: Cluster, start: Lsn) -> (Queue, Batches) {
+    let (reorder, broadcast) =
+        (Reorder::new(cluster.major, scratch(""), start), Arc::<Broadcast>::default());
+    let (batches, _) = broadcast.join();
+    (Queue::new(&reorder, start, broadcast, Stop::default()), batches)
+}
+
 /// As a drain to the null sink has it.
-pub fn deliverer(log: DescriptorLog) -> Result<Deliverer> {
+pub fn worker(log: DescriptorLog, start: Lsn) -> Result<Worker> {
     let databases = log.head().catalogs.databases.keys().copied().collect();
-    let scope = Scope { databases, selection: Selection::default(), load: None };
-    let resume = Resume { delivered: log.header.from, roster: Roster::default() };
-    let (notices, inbox) = crossbeam::channel::unbounded();
-    let sink = Box::new(JsonLines::open(Target::Null, None, Box::new(Echo), notices)?);
-    let sink = PolledSink::new(sink, inbox);
-    Deliverer::new(Arc::new(log), sink, scope, resume, Stop::default())
+    let (header, (notices, inbox)) = (log.header, crossbeam::channel::unbounded());
+    let with = Surroundings {
+        log: Arc::new(log).reader(),
+        reorder: Reorder::new(header.cluster.major, scratch(""), start),
+        sink: Box::new(JsonLines::open(Target::Null, None, Box::new(Echo), notices)?),
+        notices: inbox,
+        copier: None,
+        databases,
+        loads_at_first: Vec::new(),
+        progress: Arc::default(),
+        stop: Stop::default(),
+    };
+    let mark = Mark { cursor: None, first_page: start, tracker: Tracker::new([]) };
+    Worker::new(with, &Options::default(), Position::new(mark, header.from), Instant::now())
+}
+
+/// False: the batch was refused, as a hostile one should be.
+pub fn decode(worker: &mut Worker, batch: Arc<Batch>) -> bool {
+    worker.accept(batch) && worker.step(Instant::now(), || true).is_ok()
 }
 
 /// Follows every reference that a table has.

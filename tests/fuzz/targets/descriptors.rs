@@ -5,25 +5,24 @@
 #![no_main]
 
 use std::fs;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use libfuzzer_sys::fuzz_target;
 use walpump::catalog::{
     Blindness, Catalog, Catalogs, Change, DescriptorLog, Entry, Event, LogContents, LogHeader,
     history,
 };
-use walpump::pump::{Batch, Chunk, Mark, Pump, Queue, Tracker};
-use walpump::reorder::Reorder;
+use walpump::pump::{Batch, Chunk, Mark, Pump, Tracker};
 use walpump::telemetry::PumpStats;
 use walpump::wal::page::Cluster;
 use walpump::wal::{Lsn, Xid};
 use walpump_fuzz::fixture::{self, VARIETY, Wal};
-use walpump_fuzz::{build_tables, deliverer, join, scratch, split, start};
+use walpump_fuzz::{build_tables, decode, join, queue, scratch, split, start, worker};
 
 /// The fixture's WAL, as the decoder gets it.
-static PUMPED: LazyLock<(Cluster, Lsn, Batch)> = LazyLock::new(|| {
+static PUMPED: LazyLock<(Cluster, Lsn, Arc<Batch>)> = LazyLock::new(|| {
     let Wal { cluster, start, bytes } = Wal::read(VARIETY);
-    let (queue, batches) = Queue::new(&Reorder::new(cluster.major, scratch(""), start));
+    let (queue, batches) = queue(cluster, start);
     let mark = Mark { cursor: None, first_page: start, tracker: Tracker::new([]) };
     let (mut pump, mut chunk) = (Pump::new(cluster, mark, queue), Chunk::default());
     let mut rest = &bytes[..];
@@ -33,7 +32,7 @@ static PUMPED: LazyLock<(Cluster, Lsn, Batch)> = LazyLock::new(|| {
         pump.process(&mut chunk, &mut PumpStats::default()).unwrap();
     }
     pump.flush().unwrap();
-    (cluster, start, batches.take().unwrap())
+    (cluster, start, batches.recv().unwrap())
 });
 
 fn file_of(input: &[u8]) -> Vec<u8> {
@@ -72,10 +71,9 @@ fn run(input: &[u8]) {
 
     let (cluster, start, batch) = &*PUMPED;
     if log.header.cluster == *cluster
-        && let Ok(mut deliverer) = deliverer(log)
-        && Reorder::new(cluster.major, scratch(""), *start).take(batch, &mut deliverer).is_ok()
+        && let Ok(mut worker) = worker(log, *start)
     {
-        _ = deliverer.reach(batch.walked);
+        decode(&mut worker, Arc::clone(batch));
     }
 }
 

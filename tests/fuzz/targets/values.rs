@@ -6,8 +6,8 @@
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
-use libfuzzer_sys::fuzz_target;
 use crossbeam::channel::unbounded;
+use libfuzzer_sys::fuzz_target;
 use walpump::catalog::{Catalog, Charset, FileRole};
 use walpump::decode::scalar::TextClass;
 use walpump::decode::{
@@ -69,7 +69,8 @@ fn print_datum(column: usize, charset: &Charset, datum: &[u8]) {
 
 fn write_row(table: usize, row: &Row<'_>) {
     let path = scratch("lines.json");
-    let mut sink = JsonLines::open(Target::File(path.clone()), None, Box::new(Echo), unbounded().0).unwrap();
+    let mut sink =
+        JsonLines::open(Target::File(path.clone()), None, Box::new(Echo), unbounded().0).unwrap();
     _ = sink.write(Change::Row { table: &TABLES[table % TABLES.len()], row });
     _ = sink.write(Change::Commit(None)).and_then(|()| sink.flush());
     for line in fs::read_to_string(&path).unwrap().lines() {

@@ -11,8 +11,7 @@ use std::sync::{Arc, LazyLock};
 
 use libfuzzer_sys::fuzz_target;
 use walpump::catalog::{DescriptorLog, Entry, Event, LogHeader, ObjectId};
-use walpump::pump::{Chunk, Feed, Keep, Mark, Pump, Queue, RecordSink, SkipLedger, Tracker};
-use walpump::reorder::Reorder;
+use walpump::pump::{Chunk, Feed, Keep, Mark, Pump, RecordSink, SkipLedger, Tracker};
 use walpump::telemetry::PumpStats;
 use walpump::wal::frame::Invalid;
 use walpump::wal::page::{Cluster, OVERWRITES, PAGE_BYTES};
@@ -20,7 +19,7 @@ use walpump::wal::record::{self, Fields, HEADER_BYTES};
 use walpump::wal::{Kind, Locator, Lsn, Major, Oid, Rmgr, Xid};
 use walpump_fuzz::fixture::{self, VARIETY, Wal};
 use walpump_fuzz::wal_writer::{WalWriter, record_body};
-use walpump_fuzz::{deliverer, join, scratch, split, start, take};
+use walpump_fuzz::{decode, join, queue, scratch, split, start, take, worker};
 
 /// Two pages before a segment ends.
 const START: Lsn = Lsn((16 << 20) - 2 * PAGE_BYTES as u64);
@@ -162,14 +161,12 @@ fn run(input: &[u8]) {
         pump(Pump::new(cluster, mark(), feed), bytes, 1 << 18, || ())
     };
 
-    let mut deliverer = deliverer(DescriptorLog::read_only(&WORLD.log).unwrap()).unwrap();
-    let mut reorder = Reorder::new(cluster.major, scratch(""), from);
-    let ((queue, batches), mut is_taking) = (Queue::new(&reorder), true);
+    let mut worker = worker(DescriptorLog::read_only(&WORLD.log).unwrap(), from).unwrap();
+    let ((queue, batches), mut is_taking) = (queue(cluster, from), true);
     let full = Pump::new(cluster, mark(), (queue, SkipLedger::default()));
     let full = pump(full, bytes, setup.chunk_bytes, || {
-        let batch = batches.take().unwrap();
-        is_taking = is_taking && reorder.take(&batch, &mut deliverer) == Ok(true);
-        batches.pass(batch);
+        let batch = batches.recv().unwrap();
+        is_taking = is_taking && decode(&mut worker, batch);
     });
 
     assert!(lean(bytes) == full, "neither the path nor the cuts between chunks may matter");

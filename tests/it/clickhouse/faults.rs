@@ -6,8 +6,8 @@ use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use walpump::pgwire::crypto_provider;
-use walpump::pipeline::state::Checkpoint;
 use walpump::sink::clickhouse::PASSING_ERRORS;
+use walpump::state::Checkpoint;
 
 use super::oracle::assert_equal;
 use super::proxy::Proxy;
@@ -97,7 +97,9 @@ fn nothing_is_checkpointed_or_piled_up_while_clickhouse_is_away() {
     running.wait_until("it says that it waits", |it| it.stderr().contains("Waiting for it"));
     // Long enough for a checkpoint, if there were to be one.
     source.sql("SELECT pg_sleep(1.5)");
-    assert!(Checkpoint::of(&follower.state()).unwrap().resume.delivered < committed);
+    assert!(
+        Checkpoint::of(&follower.state()).unwrap().foremost().unwrap().resume.delivered < committed
+    );
 
     // These are small in WAL, and 400 MB in blocks. Rolled-back rows then fill the rings.
     source.sql(

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::iter::repeat;
-
 use std::sync::Arc;
 
 use walpump::pump::{
-    CatalogWatch, Feed, Head, Keep, Mark, Queue, Queued, RecordSink, SkipLedger, Tracker, Verdict,
-    Verdict::Shadow,
+    Broadcast, CatalogWatch, Feed, Head, Keep, Mark, Queue, Queued, RecordSink, SkipLedger,
+    Tracker, Verdict, Verdict::Shadow,
 };
-use walpump::wal::Lsn;
-use walpump::wal::{Kind, Major, Rmgr, record};
+use walpump::runtime::Stop;
+use walpump::wal::{Kind, Lsn, Major, Rmgr, record};
 
 use super::rig::{Pumped, Spy, Wal};
 
@@ -50,10 +49,12 @@ fn a_sink_closes_the_path_for_what_it_wants_also_behind_a_queue() {
     assert!(!gin.is_empty() && rest == pump.sink().headers);
 
     let mut inner = Spy::wanting([Rmgr::GIN, Rmgr::HEAP]);
-    let (queue, batches) = Queue::new(&inner);
+    let broadcast = Arc::<Broadcast>::default();
+    let ((batches, _), queue) =
+        (broadcast.join(), Queue::new(&inner, Lsn::NONE, broadcast, Stop::default()));
     let (queued, mut queue_pump) = wal.pump(queue);
     queue_pump.flush().unwrap();
-    for queued in batches.take().unwrap().iter() {
+    for queued in batches.recv().unwrap().iter_from(0) {
         match queued {
             Queued::Record(record) => inner.record(&record),
             Queued::Boundary(boundary) => inner.boundary(boundary),
@@ -68,7 +69,8 @@ fn a_sink_that_refuses_headers_closes_the_path_also_behind_a_queue() {
     let wal = Wal::fixture(Major::V18);
     let refusing = || Spy { accepts_headers: false, ..Spy::lean() };
     assert_eq!(header_only(&wal.pump(refusing()).0), 0);
-    assert_eq!(header_only(&wal.pump(Queue::new(&refusing()).0).0), 0);
+    let queue = Queue::new(&refusing(), Lsn::NONE, Arc::default(), Stop::default());
+    assert_eq!(header_only(&wal.pump(queue).0), 0);
     assert_eq!(header_only(&wal.pump((Spy::lean(), Some(refusing()))).0), 0);
 }
 

@@ -141,7 +141,7 @@ impl Wal {
             }
         }
         let counters = stats.by_rmgr().map(|(rmgr, counters, _)| (rmgr, counters)).collect();
-        let (marks, tracker) = (pump.marks().collect(), pump.tracker().clone());
+        let (marks, tracker) = (pump.marks().to_vec(), pump.tracker().clone());
         (Pumped { bytes, result, counters, marks, tracker }, pump)
     }
 }

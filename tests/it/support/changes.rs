@@ -144,6 +144,7 @@ impl Changes {
         let parse = |line| serde_json::from_str(line).unwrap_or_else(|why| panic!("{why}: {line}"));
         let lines: Vec<_> = text.lines().map(parse).map(Line).collect();
         let (mut schemas, mut summaries, mut last_streamed) = (HashMap::new(), Vec::new(), None);
+        let (mut last_of_table, mut loaded) = (HashMap::new(), std::collections::HashSet::new());
         for line in &lines {
             line.check_keys();
             match line.op() {
@@ -154,7 +155,13 @@ impl Changes {
             }
             if !line["xid"].is_null() {
                 assert!(line.lsn("lsn") <= line.lsn("commit_lsn"), "{}", line.0);
-                line.check_follows(last_streamed.replace(line).unwrap_or(line));
+                line.check_follows(last_of_table.insert(line.table_id(), line).unwrap_or(line));
+                // Changes that were spooled during a load come after later ones of other tables.
+                if !loaded.contains(&line.table_id()) {
+                    line.check_follows(last_streamed.replace(line).unwrap_or(line));
+                }
+            } else if line.op() == "truncate" {
+                loaded.insert(line.table_id());
             }
             summaries.push(line.summary(schemas.get(&line.table_id()).copied()));
         }

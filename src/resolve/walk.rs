@@ -1,0 +1,175 @@
+//! Walks one committed transaction: its rows and its catalog changes, in the order of WAL.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+
+use super::descriptors::Descriptors;
+use super::event::{Alteration, Cause, Event, NewFiles, Subscriber};
+use super::rows::{RowAssembler, damaged};
+use super::steps::CatalogSteps;
+use crate::catalog::{Change, FileRole};
+use crate::decode::{Op, Row, Stamp, TableId};
+use crate::error::{Error, Result};
+use crate::reorder::{Committed, RowRecord};
+use crate::runtime::Stop;
+use crate::telemetry::{RowSkip, RowSkips};
+use crate::wal::heap::{self, RowChange};
+use crate::wal::record::items;
+use crate::wal::{Locator, Lsn, Oid};
+
+/// What becomes of the rows in a file.
+pub(super) enum Target<Route> {
+    Rows(TableId, Route),
+    /// They are this table's rewritten rows.
+    Rewrite(TableId, Route),
+    /// The rows of the file's table are wanted, and so are these parts of them.
+    Toast,
+    Skip(RowSkip),
+    Unknown,
+}
+
+#[inline]
+pub(super) fn stamp(Committed { outcome, span, .. }: &Committed<'_>, lsn: Lsn) -> Stamp {
+    Stamp { xid: outcome.xid, lsn, commit_lsn: span.start, commit_time: outcome.time }
+}
+
+pub(super) struct Walk<'a, S: Subscriber> {
+    pub descriptors: &'a mut Descriptors,
+    pub subscriber: &'a mut S,
+    pub targets: &'a mut HashMap<Locator, Target<S::Route>>,
+    pub rows: &'a mut RowAssembler,
+    pub skips: &'a mut RowSkips,
+    pub committed: Committed<'a>,
+    pub steps: CatalogSteps,
+    /// The files whose rows were emitted as a rewrite's.
+    pub rewritten: BTreeSet<Oid>,
+    pub has_unlogged_file: bool,
+}
+
+impl<S: Subscriber> Walk<'_, S> {
+    pub fn run(mut self, stop: &Stop) -> Result<()> {
+        let committed = self.committed;
+        // Only a transaction that may take long is worth giving up.
+        let is_large = committed.transaction.is_spilled();
+        committed.for_each(|record| match is_large && stop.requested() {
+            true => Err(Error::stopped()),
+            false => self.record(&record),
+        })?;
+        let end = committed.span.start;
+        // Behind the fence, some belong to the commit's own boundary, which is past its start.
+        while let Some(step) = self.steps.queue.pop_front() {
+            self.alter(step.changes, end)?;
+        }
+        if !self.steps.last.is_empty() {
+            let last = std::mem::take(&mut self.steps.last);
+            self.alter(last, end)?;
+        }
+        self.rows.toast.clear();
+        self.subscriber.take(self.descriptors, Event::Commit)
+    }
+
+    #[inline]
+    fn record(&mut self, record: &RowRecord<'_>) -> Result<()> {
+        let &RowRecord { lsn, kind, locator, block, main } = record;
+        while let Some(step) = self.steps.queue.pop_front_if(|step| step.is_before(lsn)) {
+            self.alter(step.changes, lsn)?;
+        }
+        let change = heap::parse(kind, block, main).map_err(|why| damaged(lsn, why))?;
+        let (stamp, at) = (stamp(&self.committed, lsn), &*self.descriptors);
+        if let RowChange::Truncate(oids) = change {
+            let database = self.committed.outcome.database;
+            let mut ids = items(oids).map(|oid| TableId { database, oid });
+            return ids.try_for_each(|id| self.subscriber.take(at, Event::Truncate { id, stamp }));
+        }
+        let target = match self.targets.entry(locator) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(find_target(at, self.subscriber, locator)?),
+        };
+        let is_rewritten =
+            || self.steps.rewritten_until.get(&locator).is_some_and(|&end| lsn < end);
+        let (route, insert, change) = match (&*target, change) {
+            (Target::Rows(..) | Target::Rewrite(..), RowChange::Retract) => {
+                self.skips.count(RowSkip::NoRow);
+                self.rows.toast.clear();
+                return Ok(());
+            }
+            (Target::Rows(_, route), change) if !is_rewritten() => (route, Op::Insert, change),
+            (&Target::Rows(id, ref route) | &Target::Rewrite(id, ref route), change) => {
+                if self.rewritten.insert(locator.file) {
+                    self.subscriber.take(at, Event::Rewrite { id, stamp })?;
+                }
+                (route, Op::Load, change)
+            }
+            (Target::Toast, RowChange::ToastChunk(chunk)) => {
+                return self.rows.toast.push_chunk(chunk).map_err(|why| damaged(lsn, why));
+            }
+            // A catalog that has moved deletes rows too, but never logs a tuple.
+            (Target::Unknown, _)
+                if heap::has_tuple(kind, main) && !self.steps.skips_unknown_files =>
+            {
+                return Err(Error::permanent(format!(
+                    "the row at {lsn} is in file {locator}, which no descriptor names. The \
+                     descriptor log does not fit this WAL: run `walpump remove` and start afresh"
+                )));
+            }
+            (target, _) => {
+                self.skips.count(match target {
+                    &Target::Skip(reason) => reason,
+                    Target::Toast => RowSkip::NoRow,
+                    _ => RowSkip::NoTable,
+                });
+                return Ok(());
+            }
+        };
+        let emit = |row: &Row<'_>| self.subscriber.take(at, Event::Row { route, row });
+        self.rows.assemble(change, insert, stamp, emit)
+    }
+
+    #[cold]
+    fn alter(&mut self, changes: Vec<Change>, lsn: Lsn) -> Result<()> {
+        let (database, transaction) = (self.committed.outcome.database, self.committed.transaction);
+        let files = NewFiles {
+            copied: &transaction.copied_files,
+            has_unlogged: self.has_unlogged_file,
+            rewritten: &self.rewritten,
+            rewritten_behind_fence: &self.steps.rewritten_until,
+        };
+        let dropped_roots = self.descriptors.roots_dropped_by(database, &changes);
+        let alteration = &Alteration {
+            database,
+            affected: self.descriptors.affected_by(database, &changes),
+            cause: Cause::Command { stamp: stamp(&self.committed, lsn), dropped_roots, files },
+        };
+        self.subscriber.take(self.descriptors, Event::WillAlter(alteration))?;
+        self.descriptors.catalogs.commit(database, changes);
+        self.targets.clear();
+        self.subscriber.take(self.descriptors, Event::Altered(alteration))
+    }
+}
+
+#[cold]
+fn find_target<S: Subscriber>(
+    at: &Descriptors,
+    subscriber: &mut S,
+    file: Locator,
+) -> Result<Target<S::Route>> {
+    let database = file.database;
+    let Some(followed) = at.catalogs.databases.get(&database) else { return Ok(Target::Unknown) };
+    let catalog = &followed.catalog;
+    let Some(role @ (FileRole::Rows(oid) | FileRole::Toast(oid))) = catalog.file(file) else {
+        return Ok(match catalog.is_non_heap(file) {
+            true => Target::Skip(RowSkip::UnselectedTable),
+            false => Target::Unknown,
+        });
+    };
+    let rewritten = catalog.relation(oid).map(|it| it.rewrite_of).filter(|oid| oid.is_some());
+    let id = TableId { database, oid: rewritten.unwrap_or(oid) };
+    Ok(match (subscriber.route(at, id)?, role) {
+        (Err(reason), _) => Target::Skip(reason),
+        (Ok(_), FileRole::Toast(_)) => Target::Toast,
+        (Ok(route), FileRole::Rows(_)) if rewritten.is_some() => Target::Rewrite(id, route),
+        (Ok(route), FileRole::Rows(_)) => Target::Rows(id, route),
+    })
+}

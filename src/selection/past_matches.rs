@@ -1,0 +1,70 @@
+//! Remembers what the selection has matched, so that a rename does not undo it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Pattern, Selection};
+use crate::catalog::{Catalog, Hierarchy};
+use crate::decode::TableId;
+use crate::wal::Oid;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PastMatches {
+    /// The `--exclude-table` patterns without `*` that have matched each table or an ancestor.
+    excluded: Arc<BTreeMap<TableId, Vec<Pattern>>>,
+    /// Selected tables that are not followed themselves, such as partitioned ones. Their later
+    /// children are.
+    parents: Arc<BTreeSet<TableId>>,
+}
+
+impl PastMatches {
+    pub fn excludes(&self, id: TableId) -> bool {
+        self.excluded.contains_key(&id)
+    }
+
+    pub fn selects_children_of(&self, id: TableId) -> bool {
+        self.parents.contains(&id)
+    }
+
+    /// Takes note of a relation that is new, changed or gone.
+    pub fn update(&mut self, selection: &Selection, catalog: &Catalog, oid: Oid) {
+        let id_of = |oid| TableId { database: catalog.database.oid, oid };
+        let id = id_of(oid);
+        let Some(relation) = catalog.relation(oid) else {
+            if self.excludes(id) || self.selects_children_of(id) {
+                Arc::make_mut(&mut self.excluded).remove(&id);
+                Arc::make_mut(&mut self.parents).remove(&id);
+            }
+            return;
+        };
+        let has_matched = |pattern: &&Pattern| {
+            let mut past =
+                catalog.ancestry(oid).into_iter().filter_map(|it| self.excluded.get(&id_of(it)));
+            pattern.matches_any(&catalog.names(oid)) || past.any(|it| it.contains(pattern))
+        };
+        let exact = selection.exclude.iter().filter(|pattern| pattern.is_exact());
+        let patterns: Vec<_> = exact.filter(has_matched).cloned().collect();
+        if !patterns.is_empty() {
+            Arc::make_mut(&mut self.excluded).insert(id, patterns);
+        }
+        if relation.file.is_none()
+            && !selection.include.is_empty()
+            && selection.selects(catalog, oid)
+        {
+            Arc::make_mut(&mut self.parents).insert(id);
+        }
+    }
+
+    /// Forgets the matches of patterns that are no longer given.
+    pub fn reselect(&mut self, old: &Selection, new: &Selection) {
+        if old.include != new.include {
+            self.parents = Arc::default();
+        }
+        Arc::make_mut(&mut self.excluded).retain(|_, patterns| {
+            patterns.retain(|pattern| new.exclude.contains(pattern));
+            !patterns.is_empty()
+        });
+    }
+}

@@ -1,0 +1,10 @@
+//! What the operator has asked of every sink.
+
+use crate::selection::Selection;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub selection: Selection,
+    /// Whether a stream gets a line for each commit.
+    pub emits_commits: bool,
+}

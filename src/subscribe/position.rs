@@ -1,0 +1,41 @@
+//! Where a subscription goes on from after a restart.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::roster::Roster;
+use crate::pump::Mark;
+use crate::wal::Lsn;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resume {
+    /// The sink has every commit that ends at or before this.
+    pub delivered: Lsn,
+    pub roster: Roster,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// No transaction that commits after `resume.delivered` has rows before this.
+    pub mark: Mark,
+    pub resume: Resume,
+    /// The sink's own record of where it is.
+    pub sink: Option<Vec<u8>>,
+}
+
+impl Position {
+    /// Of a sink that has had nothing, and takes the commits after `delivered`.
+    pub fn new(mark: Mark, delivered: Lsn) -> Self {
+        Self { mark, resume: Resume { delivered, roster: Roster::default() }, sink: None }
+    }
+}
+
+/// A position that the sink has made durable, so that it may be saved.
+pub struct Durable {
+    pub position: Position,
+    /// All that committed before this time lies before the position.
+    pub complete_at: i64,
+    /// The files of the reload requests that it is the first to have taken up.
+    pub answered: Vec<PathBuf>,
+}

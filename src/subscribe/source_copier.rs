@@ -1,0 +1,151 @@
+//! Reads a group of tables from the source, on a thread of its own, without harming its application.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, select};
+use tracing::{info, warn};
+
+use super::copier::{Copier, CopyJob, CopyNews, CopyRequest};
+use crate::error::{Error, Result};
+use crate::pgwire::ConnInfo;
+use crate::runtime::{Cores, Stop};
+use crate::source::reading::{LockQueue, Reading, Selects};
+use crate::telemetry::SinkProgress;
+use crate::wal::Oid;
+
+const QUEUED_COPIES: usize = 16;
+/// Most writers end sooner than this, and are not worth a message.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+/// DDL that is seen in the lock queue twice in a row is let through.
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// A sink that takes nothing for this long counts as down, although nothing has failed.
+const SINK_PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct SourceCopier {
+    /// How to reach each followed database.
+    pub databases: Vec<(Oid, ConnInfo)>,
+    pub progress: Arc<SinkProgress>,
+}
+
+impl Copier for SourceCopier {
+    fn start(&mut self, request: CopyRequest) -> CopyJob {
+        let mut databases = self.databases.iter();
+        let (_, source) =
+            databases.find(|(oid, _)| *oid == request.database).expect("it is followed");
+        let ((tell, news), (go, hear), stop) =
+            (bounded(QUEUED_COPIES), bounded(1), Stop::default());
+        let copy = TableCopy {
+            source: source.clone(),
+            request,
+            news: tell,
+            go: hear,
+            stop: stop.clone(),
+            progress: Arc::clone(&self.progress),
+            objection: OnceLock::new(),
+        };
+        Cores::allowed().spawn_unpinned("loader", move || {
+            _ = copy.news.send(CopyNews::Ended(copy.run()));
+        });
+        CopyJob { news, go, stop }
+    }
+}
+
+struct TableCopy {
+    source: ConnInfo,
+    request: CopyRequest,
+    news: Sender<CopyNews>,
+    go: Receiver<Selects>,
+    stop: Stop,
+    progress: Arc<SinkProgress>,
+    /// Why the tables were let go.
+    objection: OnceLock<String>,
+}
+
+impl TableCopy {
+    fn run(&self) -> Result<()> {
+        let mut reading = Reading::open(&self.source, &self.request.oids)?;
+        if reading.tables.is_empty() {
+            return Ok(());
+        }
+        self.wait_out_writers(&mut reading)?;
+        let (queue, span) = (reading.lock_queue(), tracing::Span::current());
+        let read = std::thread::scope(|scope| {
+            let (_reading, done) = bounded::<()>(0);
+            scope.spawn(move || span.in_scope(|| self.watch(queue, &done)));
+            self.read(reading)
+        });
+        read.map_err(|error| self.objection.get().map_or(error, Error::retry))
+    }
+
+    fn wait_out_writers(&self, reading: &mut Reading) -> Result<()> {
+        let (since, mut has_told) = (Instant::now(), false);
+        let waited = reading.wait_out_writers(&self.request.open, |writers| {
+            if since.elapsed() > QUIET_WAIT && !std::mem::replace(&mut has_told, true) {
+                let writers: Vec<_> =
+                    writers.iter().map(|(xid, who)| format!("{xid} ({who})")).collect();
+                let waiting = format!("waiting for transactions to end: {}", writers.join(", "));
+                info!("the load is {waiting}");
+                self.progress.load.update(|load| load.obstacle = Some(waiting));
+            }
+            if self.stop.requested() { Err(Error::stopped()) } else { Ok(()) }
+        });
+        if has_told {
+            self.progress.load.update(|load| load.obstacle = None);
+        }
+        waited
+    }
+
+    fn read(&self, mut reading: Reading) -> Result<()> {
+        reading.lock()?;
+        let snapshot = reading.snapshot()?;
+        let (snapshot_end, keep_going) = (snapshot.end, &|| !self.stop.requested());
+        self.tell(CopyNews::Snapshot(snapshot, reading.tables.clone()))?;
+        let selects = select! {
+            recv(self.go) -> selects => selects.map_err(|_| Error::stopped())?,
+            recv(self.stop.signal()) -> _ => return Err(Error::stopped()),
+        };
+        reading.copy(&selects, keep_going, &|copied| self.tell(CopyNews::Rows(copied)).is_ok())?;
+        self.tell(CopyNews::Copied)?;
+        reading.finish(snapshot_end, keep_going)
+    }
+
+    fn tell(&self, news: CopyNews) -> Result<()> {
+        let is_sent = !self.stop.requested()
+            && select! {
+                send(self.news, news) -> sent => sent.is_ok(),
+                recv(self.stop.signal()) -> _ => false,
+            };
+        is_sent.then_some(()).ok_or_else(Error::stopped)
+    }
+
+    /// A lock keeps DDL waiting, and all queries behind that. A snapshot holds back vacuum.
+    fn watch(&self, mut queue: LockQueue, done: &Receiver<()>) {
+        let (sink, mut earlier, mut has_warned) = (&self.progress.waits, None, false);
+        while done.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
+            if sink.failure().is_some() || sink.longest() > SINK_PATIENCE {
+                return self.object("the load let go of its tables, as the sink is down".into());
+            }
+            // The source may have no room for the session now, and have it the next time.
+            let queued = queue.first().unwrap_or_else(|error| {
+                if !std::mem::replace(&mut has_warned, true) {
+                    warn!(
+                        "the load cannot see DDL that waits for it, and so cannot give way: {error}"
+                    );
+                }
+                None
+            });
+            if let Some((pid, table)) = queued.as_ref().filter(|_| queued == earlier) {
+                return self.object(format!("the load gave way to process {pid} on {table}"));
+            }
+            earlier = queued;
+        }
+    }
+
+    fn object(&self, why: String) {
+        // The subscription may be blocked on its sink, and hear of it much later.
+        self.progress.load.start_again(why.clone());
+        _ = self.objection.set(why);
+        self.stop.request();
+    }
+}

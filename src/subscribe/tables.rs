@@ -1,0 +1,289 @@
+//! Moves a subscription's tables from state to state, and keeps their decode plans.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tracing::{info, warn};
+
+use super::roster::Roster;
+use super::schedule::Schedule;
+use super::table_state::{LoadReason, TableState};
+use crate::catalog::Hierarchy;
+use crate::decode::{Table, TableId};
+use crate::error::{Class, Error, Result};
+use crate::resolve::Descriptors;
+use crate::selection::Selection;
+use crate::source::reading::Snapshot;
+use crate::telemetry::RowSkip;
+use crate::wal::{Lsn, Oid, Xid};
+
+/// What a subscription can do about a table that its sink lacks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Repair {
+    /// A drain has no source to load from.
+    Nothing,
+    /// A stream can be given a load, but one that has lost a change has a hole in its history.
+    Load,
+    /// A replica loses nothing if a table is suspended, and loaded later.
+    SuspendAndLoad,
+}
+
+pub(super) struct Tables {
+    pub roster: Roster,
+    /// The databases whose tables are loaded when they are first followed.
+    pub loads_at_first: Vec<Oid>,
+    pub repair: Repair,
+    pub schedule: Schedule,
+    /// The tables of the load that is under way. One leaves when it is given a state outside a load.
+    pub loading: BTreeSet<TableId>,
+    /// Some table's rows may go another way than they did.
+    pub is_rerouted: bool,
+    /// Some table has been suspended, or is no longer.
+    pub failures_changed: bool,
+    /// The transaction that is being emitted, and its commit.
+    pub current: (Xid, Lsn),
+    plans: HashMap<TableId, Arc<Table>>,
+}
+
+impl Tables {
+    pub fn new(
+        roster: Roster,
+        loads_at_first: Vec<Oid>,
+        repair: Repair,
+        schedule: Schedule,
+    ) -> Self {
+        let (loading, is_rerouted, current, plans) = Default::default();
+        let mut tables = Self {
+            roster,
+            loads_at_first,
+            repair,
+            schedule,
+            loading,
+            is_rerouted,
+            failures_changed: true,
+            current,
+            plans,
+        };
+        // A load does not outlive its process, and a start may follow the cure of a suspension.
+        for (&id, state) in &*Arc::clone(&tables.roster.unsynced) {
+            if let Some(reason) = state.load_reason().filter(|_| !state.is_in_sink()) {
+                tables.set_state(id, Some(TableState::NeedsCopy(reason)));
+            }
+            if state.failure().is_some() {
+                tables.schedule.suspect(id);
+            }
+        }
+        tables
+    }
+
+    pub fn plan(&mut self, at: &Descriptors, id: TableId) -> Result<Arc<Table>> {
+        if let Some(table) = self.plans.get(&id) {
+            return Ok(Arc::clone(table));
+        }
+        let table = Arc::new(Table::build(at.catalog(id.database), id.oid)?);
+        self.plans.insert(id, Arc::clone(&table));
+        Ok(table)
+    }
+
+    pub fn forget_plan(&mut self, id: TableId) {
+        self.plans.remove(&id);
+    }
+
+    pub fn forget_plans(&mut self) {
+        self.plans.clear();
+    }
+
+    /// `None` unfollows the table.
+    pub fn set_state(&mut self, id: TableId, state: Option<TableState>) {
+        if !state.as_ref().is_some_and(|it| it.is_spooling() || *it == TableState::Stale) {
+            self.loading.remove(&id);
+        }
+        if state.is_none() {
+            self.schedule.forgive(id);
+        }
+        let failure = state.as_ref().and_then(TableState::failure);
+        self.failures_changed |= failure != self.roster.state(id).and_then(TableState::failure);
+        self.roster.set_state(id, state);
+        self.is_rerouted = true;
+    }
+
+    pub fn follows(&self, id: TableId) -> bool {
+        self.roster.tables.contains(&id)
+    }
+
+    pub fn is_in_sink(&self, id: TableId) -> bool {
+        self.roster.state(id).is_some_and(TableState::is_in_sink)
+    }
+
+    /// Why the current transaction's changes to the table do not go straight to the sink, if so.
+    pub fn why_skipped(&self, id: TableId) -> Option<RowSkip> {
+        let ((xid, commit), loaded) = (self.current, self.roster.load_snapshots.get(&id));
+        match self.roster.state(id) {
+            None => Some(RowSkip::UnselectedTable),
+            Some(state) if !state.is_in_sink() => Some(RowSkip::AwaitingLoad),
+            Some(_) => loaded.filter(|it| it.sees(xid, commit)).map(|_| RowSkip::AlreadyLoaded),
+        }
+    }
+
+    pub fn streams(&self, id: TableId) -> bool {
+        self.why_skipped(id).is_none()
+    }
+
+    pub fn enrol(&mut self, id: TableId, has_rows: bool) {
+        let state = match has_rows && self.loads_at_first.contains(&id.database) {
+            true => TableState::NeedsCopy(LoadReason::New),
+            false => TableState::Streaming,
+        };
+        self.set_state(id, Some(state));
+    }
+
+    /// The table need not exist yet: it may be one that a stuck transaction creates.
+    pub fn need_copy(&mut self, id: TableId, reason: LoadReason) {
+        let state = match self.roster.state(id) {
+            Some(state @ TableState::Suspended(_)) if reason != LoadReason::Requested => {
+                state.clone()
+            }
+            Some(state) if let Some(error) = state.failure() => {
+                TableState::NeedsCopy(LoadReason::Failed(error.into()))
+            }
+            _ => TableState::NeedsCopy(reason),
+        };
+        self.set_state(id, Some(state));
+    }
+
+    pub fn make_stale(&mut self, id: TableId) {
+        if self.roster.state(id) == Some(&TableState::Streaming) {
+            self.set_state(id, Some(TableState::Stale));
+        }
+    }
+
+    /// Moves a table that is being loaded to the next state, which keeps the load's reason.
+    pub fn advance_load(&mut self, id: TableId, next: fn(LoadReason) -> TableState) {
+        let reason = self.roster.state(id).and_then(TableState::load_reason);
+        self.set_state(id, Some(next(reason.expect("it is being loaded"))));
+    }
+
+    /// Takes the table out of the load that is under way, to wait for another.
+    pub fn leave_load(&mut self, id: TableId) {
+        if self.loading.contains(&id) && !self.is_in_sink(id) {
+            self.advance_load(id, TableState::NeedsCopy);
+        }
+        self.loading.remove(&id);
+    }
+
+    /// The sink has all the table's rows: as of `snapshot`, or else from a rewrite in the stream.
+    pub fn loaded(&mut self, at: &Descriptors, id: TableId, snapshot: Option<&Arc<Snapshot>>) {
+        if self.roster.state(id).and_then(TableState::failure).is_some() {
+            info!(table = at.name(id), "{} is no longer suspended", at.name(id));
+        }
+        self.schedule.forgive(id);
+        self.set_state(id, Some(TableState::Streaming));
+        if self.wanting_load(at).next().is_none() {
+            self.roster.staling_commits.clear();
+        }
+        if let Some(snapshot) = snapshot {
+            Arc::make_mut(&mut self.roster.loaded_at).insert(id, snapshot.end);
+            Arc::make_mut(&mut self.roster.load_snapshots).insert(id, Arc::clone(snapshot));
+        }
+    }
+
+    /// Suspends the table where that is possible, and otherwise returns the error.
+    pub fn fail(&mut self, at: &Descriptors, id: TableId, error: Error) -> Result<()> {
+        if self.repair != Repair::SuspendAndLoad || error.class() == Class::Retry {
+            return Err(error);
+        }
+        let (error, state) = (error.to_string(), self.roster.state(id));
+        if state.and_then(TableState::failure) != Some(&error) {
+            let table = at.name(id);
+            warn!(table, "{table} is suspended, and will be loaded again once it can be: {error}");
+        }
+        let state = match state {
+            Some(TableState::Suspended(_)) => TableState::Suspended(error),
+            Some(state) if state.is_spooling() => {
+                self.schedule.failed(id);
+                TableState::Suspended(error)
+            }
+            // The fault may lie in WAL alone, so the first load is tried at once.
+            _ => {
+                self.schedule.suspect(id);
+                TableState::NeedsCopy(LoadReason::Failed(error))
+            }
+        };
+        self.set_state(id, Some(state));
+        Ok(())
+    }
+
+    /// The tables that can be loaded and should be, now or after a rest.
+    pub fn wanting_load<'a>(
+        &'a self,
+        at: &'a Descriptors,
+    ) -> impl Iterator<Item = (TableId, &'a TableState)> + Clone {
+        self.roster.unsynced.iter().map(|(&id, it)| (id, it)).filter(|&(id, _)| at.is_visible(id))
+    }
+
+    /// Whether a load is owed that may yet succeed.
+    #[inline]
+    pub fn awaits_load(&self, at: &Descriptors) -> bool {
+        self.repair != Repair::Nothing
+            && self.wanting_load(at).any(|(_, it)| !matches!(it, TableState::Suspended(_)))
+    }
+
+    pub fn forget_snapshots_before(&mut self, lsn: Lsn) {
+        if self.roster.load_snapshots.values().any(|snapshot| snapshot.end <= lsn) {
+            Arc::make_mut(&mut self.roster.load_snapshots).retain(|_, it| it.end > lsn);
+            self.is_rerouted = true;
+        }
+    }
+
+    pub fn is_wanted(&self, at: &Descriptors, id: TableId) -> bool {
+        self.roster.wants(at.catalog(id.database), id.oid)
+    }
+
+    /// Says why, of each of these tables that is left out although its name is selected.
+    pub fn left_out(
+        &self,
+        at: &Descriptors,
+        ids: impl Iterator<Item = TableId>,
+    ) -> BTreeSet<String> {
+        let explain = |id: TableId| {
+            let catalog = at.catalog(id.database);
+            let relation = catalog.relation(id.oid).filter(|it| !it.rewrite_of.is_some())?;
+            let why = if !relation.non_heap_files.is_empty() && self.is_wanted(at, id) {
+                "only the heap access method can be decoded"
+            } else if self.roster.was_excluded(id) && self.roster.selection.selects(catalog, id.oid)
+            {
+                "an --exclude-table that matched it earlier stays with it"
+            } else {
+                return None;
+            };
+            let (schema, name) = catalog.name(id.oid)?;
+            Some(format!("{schema}.{name} is not followed, as {why}"))
+        };
+        ids.filter_map(explain).collect()
+    }
+
+    /// Unfollows what a start with these options leaves out. With other `--table` patterns than
+    /// before, tables are chosen afresh by name.
+    pub fn select(&mut self, at: &Descriptors, selection: Selection, databases: &[Oid]) {
+        let is_new = self.roster.selection.include != selection.include;
+        self.roster.past_matches.reselect(&self.roster.selection, &selection);
+        self.roster.selection = selection;
+        for &id in &*Arc::clone(&self.roster.tables) {
+            let is_selected = match at.catalogs.databases.get(&id.database) {
+                Some(it) if is_new && !self.roster.selection.selects(&it.catalog, id.oid) => false,
+                Some(_) => self.is_wanted(at, id),
+                None => !is_new,
+            };
+            if !is_selected || !databases.contains(&id.database) {
+                self.set_state(id, None);
+            }
+        }
+    }
+
+    /// Takes note of the names that these relations have now, or that they are gone.
+    pub fn note_matches(&mut self, at: &Descriptors, database: Oid, oids: &BTreeSet<Oid>) {
+        let (roster, catalog) = (&mut self.roster, at.catalog(database));
+        oids.iter().for_each(|&oid| roster.past_matches.update(&roster.selection, catalog, oid));
+    }
+}
