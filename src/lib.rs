@@ -27,6 +27,8 @@ pub mod reorder;
 
 pub mod selection;
 
+pub mod rules;
+
 pub mod sink;
 
 pub mod resolve;

@@ -9,6 +9,7 @@ use super::stdout::print;
 use crate::advice::Problem;
 use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
+use crate::rules::{Bindings, SourceScope, review_source};
 use crate::run::{home_database, patterns};
 use crate::shadow::{Binaries, Libraries, Module};
 use crate::sink::SinkName;
@@ -42,13 +43,19 @@ impl Args {
         let exists = |name: &String| facts.databases.iter().any(|(_, existing)| existing == name);
         let (databases, pending): (Vec<_>, Vec<_>) =
             self.follow.databases(source).into_iter().partition(exists);
-        for name in pending {
+        for name in &pending {
             warn(format!(
                 "database {name} does not exist. It would be followed once it is created"
             ));
         }
+        let (selection, rules) = (&delivery.options.selection, &mut delivery.options.rules.clone());
+        let has_pending = !pending.is_empty();
         let mut libraries = None;
         let mut outcomes = vec![
+            review_source(
+                rules,
+                &SourceScope { source, databases: &databases, has_pending, selection },
+            ),
             self.check_shadow(major).map(|found| libraries = found),
             self.check_shadow_rels(source, &databases),
         ];
@@ -59,11 +66,11 @@ impl Args {
                 source,
                 &databases,
                 sink,
+                rules,
                 libraries.clone(),
                 clickhouse,
             ));
         }
-        let selection = &delivery.options.selection;
         outcomes.push(patterns::warn_of_selection(source, &databases, selection, delivery.sinks()));
         outcomes.dedup();
         let errors = outcomes.into_iter().filter_map(Result::err).filter(|it| !it.is_closed_pipe());
@@ -126,11 +133,13 @@ impl Args {
         source: &ConnInfo,
         databases: &[String],
         sink: &SinkName,
+        rules: &Bindings,
         libraries: Option<Libraries>,
         clickhouse: Option<Review>,
     ) -> Result<()> {
         let mut check = TableCheck {
             selection: self.follow.tables.selection(),
+            rules: rules.clone(),
             loads: self.follow.loads(),
             row_matching: sink.row_matching(),
             libraries,

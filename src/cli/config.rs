@@ -9,8 +9,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueHint};
 use toml::{Table, Value};
 
-use super::destination;
 use super::values::may_hold_password;
+use super::{destination, rules};
 use crate::error::{Context, Error, Result};
 use crate::sink::SinkName;
 use crate::sink::clickhouse;
@@ -22,7 +22,10 @@ const IN_SECTION: &str = "skip_attribution";
 /// The flags of `command` that the file sets, apart from those that are `given` already.
 pub fn flags(path: &Path, command: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
     let is_wanted = |id: &str| {
-        command.get_arguments().any(|option| option.get_id() == id) && !is_given(id, given)
+        // A drain would empty the file that is a run's sink.
+        (command.get_name() != "drain" || id == rules::SECTION)
+            && command.get_arguments().any(|option| option.get_id() == id)
+            && !is_given(id, given)
     };
     read(path, &is_wanted).context(|| format!("configuration file {}", path.display()))
 }
@@ -58,9 +61,15 @@ fn read(path: &Path, is_wanted: &dyn Fn(&str) -> bool) -> Result<Vec<OsString>> 
         None => Table::new(),
     };
     let mut flags = Vec::new();
+    let mut add_section = |name: &str, json: serde_json::Value| {
+        flags.extend(is_wanted(name).then(|| format!("--{name}={json}").into()));
+    };
     if let Some(section) = table.remove(CLICKHOUSE) {
         let settings = clickhouse_settings(section).context(|| format!("[{CLICKHOUSE}]"))?;
-        flags.push(format!("--{CLICKHOUSE}={}", serde_json::json!(settings)).into());
+        add_section(CLICKHOUSE, serde_json::json!(settings));
+    }
+    if let Some(section) = table.remove(rules::SECTION) {
+        add_section(rules::SECTION, serde_json::json!(rules::parse(&section)?));
     }
     let command = super::run::Args::augment_args(Command::new("run"));
     let entries = table.iter().map(|it| (it, false)).chain(section.iter().map(|it| (it, true)));
@@ -116,11 +125,15 @@ fn find<'a>(
         None if may_hold_password(key) => {
             return Err(Error::usage("a key seems to be a URL. Write source = \"URL\""));
         }
+        None if let Some(place) = rules::place_of(key) => return Err(Error::usage(place)),
         None if key.eq_ignore_ascii_case("password") => {
             "Put it in `source`, PGPASSWORD or ~/.pgpass".into()
         }
         None if value.is_table() => {
-            format!("The sections are [{SECTION}] and [{CLICKHOUSE}]; other keys go above them")
+            format!(
+                "The sections are [{SECTION}], [{CLICKHOUSE}] and [{}]; other keys go above them",
+                rules::SECTION
+            )
         }
         None => {
             let names: Vec<_> = options().map(|option| option.get_id().as_str()).collect();

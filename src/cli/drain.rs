@@ -34,6 +34,9 @@ pub struct Args {
     /// Where rows go: - (JSON lines on stdout), a file, which is replaced, null, or ClickHouse's URL
     #[arg(long, default_value = "-")]
     sink: String,
+    /// Apply the [rules] of this configuration file. Its other keys are not used
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     #[command(flatten)]
     tables: TableArgs,
     #[command(flatten)]
@@ -58,7 +61,7 @@ impl Args {
                 out: self.out.as_deref(),
                 descriptors: self.descriptors.as_deref(),
                 sink,
-                options: &self.tables.options(),
+                options: &self.tables.options()?,
                 encoders: self.report.encoders,
                 progress: &progress,
             };

@@ -77,7 +77,7 @@ impl FollowArgs {
                 sink => sink,
             })
         });
-        Delivery::new(sinks.collect::<Result<_>>()?, self.tables.options())
+        Delivery::new(sinks.collect::<Result<_>>()?, self.tables.options()?)
     }
 
     pub fn loads(&self) -> bool {

@@ -11,6 +11,7 @@ mod percentiles;
 mod reload;
 mod remove;
 mod report;
+mod rules;
 mod run;
 mod status;
 mod stdout;
@@ -105,7 +106,7 @@ fn parse() -> (Result<Command>, Option<LogArgs>) {
 }
 
 fn with_config(mut words: Vec<OsString>, given: &ArgMatches) -> Result<ArgMatches> {
-    if let Some((name @ ("run" | "check"), given)) = given.subcommand()
+    if let Some((name @ ("run" | "check" | "drain"), given)) = given.subcommand()
         && let Some(file) = given.get_one::<PathBuf>("config")
     {
         let walpump = Cli::command();

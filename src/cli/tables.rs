@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use super::rules::RuleArgs;
+use crate::error::Result;
 use crate::selection::{Pattern, Selection};
 use crate::subscribe::Options;
 
@@ -16,6 +18,8 @@ pub struct TableArgs {
     /// Give JSON lines a line for each commit, too
     #[arg(long, value_name = "commit", ignore_case = true, hide_possible_values = true)]
     emit: Vec<Emitted>,
+    #[command(flatten)]
+    rules: RuleArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -24,8 +28,12 @@ enum Emitted {
 }
 
 impl TableArgs {
-    pub fn options(&self) -> Options {
-        Options { selection: self.selection(), emits_commits: self.emit.contains(&Emitted::Commit) }
+    pub fn options(&self) -> Result<Options> {
+        Ok(Options {
+            selection: self.selection(),
+            rules: self.rules.bindings()?,
+            emits_commits: self.emit.contains(&Emitted::Commit),
+        })
     }
 
     pub fn selection(&self) -> Selection {

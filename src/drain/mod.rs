@@ -17,6 +17,7 @@ use crate::error::{Context, Error, Result};
 use crate::monitor::Observed;
 use crate::pump::{Chunk, Mark, Queue, Tracker};
 use crate::reorder::EarlierTransactions;
+use crate::rules::review_log;
 use crate::runtime::{Consumer, Cores, Stop};
 use crate::sink::{Encoders, SinkName};
 use crate::source::segments::WalDir;
@@ -49,7 +50,7 @@ impl Drain<'_> {
         };
         let wired = self.descriptors.map(|path| self.wire(path, input, observed)).transpose()?;
         let out = self.out.map(|out| OutDir::create(out, self.wal_dir, input)).transpose()?;
-        let Some((wiring, earlier)) = wired else {
+        let Some((wiring, earlier, options)) = wired else {
             return self.pump(input, start, None, out, observed);
         };
 
@@ -60,7 +61,7 @@ impl Drain<'_> {
         let decoder = Decoder {
             sink: self.sink.clone(),
             progress: observed.sink(&self.sink.to_stored()?),
-            options: self.options.clone(),
+            options,
             position: Position::new(start.clone(), delivered),
             reorder,
             first_commands: Vec::new(),
@@ -131,15 +132,18 @@ impl Drain<'_> {
         }
     }
 
-    /// Refuses a descriptor log that does not fit the WAL, and empties a file that is the sink.
+    /// Refuses a descriptor log that does not fit the WAL or the rules, and empties a file that is the
+    /// sink. The options come back with their rules matched.
     fn wire(
         &self,
         path: &Path,
         input: &WalDir,
         observed: &Arc<Observed>,
-    ) -> Result<(Arc<Wiring>, EarlierTransactions)> {
+    ) -> Result<(Arc<Wiring>, EarlierTransactions, Options)> {
         let contents = LogContents::read(path)?;
         let earlier = EarlierTransactions::new(contents.open_at(input.start()));
+        let mut options = self.options.clone();
+        review_log(&mut options.rules, &contents.entries)?;
         let log = DescriptorLog::of(path, contents);
         let (name, start, covered) = (path.display(), input.start(), log.head().covered());
         if log.header.cluster != input.cluster() {
@@ -176,7 +180,7 @@ impl Drain<'_> {
             broadcast: Arc::default(),
             observed: Arc::clone(observed),
         };
-        Ok((Arc::new(wiring), earlier))
+        Ok((Arc::new(wiring), earlier, options))
     }
 }
 

@@ -45,11 +45,12 @@ fn follow_each_set_up(
     observed: &Arc<Observed>,
 ) -> Result<()> {
     let encoders = Encoders::start(run.encoders);
+    let mut is_repeated = false;
     loop {
-        let outcome = set_up(run, state, &delivery)
+        let outcome = set_up(run, state, &mut delivery, is_repeated)
             .and_then(|made| supervise(run, state, made, &mut delivery, &encoders, observed));
         match outcome {
-            Ok(Outcome::SetUpOutdated) => {}
+            Ok(Outcome::SetUpOutdated) => is_repeated = true,
             Ok(Outcome::Arrived) => return Ok(()),
             Err(error) if error.is_stop() => {
                 return run.until.map_or(Ok(()), |_| Err(stopped_early()));

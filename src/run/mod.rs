@@ -8,6 +8,7 @@ mod money;
 mod options;
 pub mod patterns;
 pub mod remove;
+mod rules;
 mod session;
 mod setup;
 mod shadow_keeper;

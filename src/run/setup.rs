@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::databases::Databases;
 use super::options::{Delivery, Run};
+use super::rules::bind_rules;
 use super::statistics::find_empty_files;
 use super::{money, patterns};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
@@ -33,10 +34,13 @@ pub struct Setup {
     pub lc_monetary: String,
 }
 
+/// `is_repeated`: this run has been set up before. A database that has just been created has no
+/// tables yet, so the rules are not held against it.
 pub fn set_up(
     run: &Run<'_>,
     state: &StateDir,
-    delivery: &Delivery,
+    delivery: &mut Delivery,
+    is_repeated: bool,
 ) -> Result<(Setup, Checkpoint, Compactor)> {
     let (known, checkpoint) = (Origin::load(&state.path)?, Checkpoint::load(&state.path)?);
     if known.is_none() && state.path.join(DATA_DIR).exists() {
@@ -53,6 +57,11 @@ pub fn set_up(
         checks::same_cluster(known.cluster.system, facts.cluster.system)?;
     }
     let binaries = Binaries::find(facts.cluster.major, run.pg_bin)?;
+    let is_first_start = checkpoint.is_none();
+    if is_first_start {
+        let named = facts.databases.iter().filter(|(_, name)| run.databases.contains(name));
+        bind_rules(run, delivery, &Vec::from_iter(named.cloned()), None)?;
+    }
     let slot = known.as_ref().map_or_else(Origin::new_slot_name, |known| known.slot.clone());
     let former_sink = known.as_ref().map(|known| known.former_sink.clone()).unwrap_or_default();
     let origin =
@@ -75,6 +84,10 @@ pub fn set_up(
         if !checkpoint.awaited.contains(name) {
             checkpoint.awaited.push(name.clone());
         }
+    }
+    if !is_first_start && !is_repeated {
+        let existing = databases.followed.iter().filter(|it| facts.databases.contains(it));
+        bind_rules(run, delivery, &Vec::from_iter(existing.cloned()), Some(&checkpoint))?;
     }
     let followed = Vec::from_iter(databases.followed.iter().map(|(_, name)| name.clone()));
     // Advice is no reason to fail a start.

@@ -11,6 +11,7 @@ use super::checkpointer::Checkpointer;
 use super::databases::home_database;
 use super::event::Event;
 use super::options::{Delivery, Run};
+use super::rules::bind_rules;
 use super::session::{Session, SessionEnd, Shared};
 use super::setup::Setup;
 use super::shadow_keeper::ShadowKeeper;
@@ -240,7 +241,14 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             }
             // That of a session which the supervisor has ended itself.
             Event::SessionEnded => Ok(()),
-            Event::Reconfigure(delivery) => {
+            Event::Reconfigure(mut delivery) => {
+                let (databases, saved) = (&self.shared.setup.databases, &self.checkpointer.saved);
+                if let Err(error) =
+                    bind_rules(self.run, &mut delivery, &databases.followed, Some(saved))
+                {
+                    tracing::error!("the new configuration is not applied: {error}");
+                    return Ok(());
+                }
                 *self.subscriptions.delivery = delivery;
                 self.reconcile()
             }

@@ -1,6 +1,7 @@
 //! Lists a database's tables, with what would keep each from being followed or loaded.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use super::session;
 use crate::catalog::Hierarchy;
@@ -12,10 +13,13 @@ const TABLES: &str = "
     SELECT c.oid, nspname, relname,
            array_to_string(ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid), ' '),
            is_logged AND method IS NULL,
-           has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),
+           has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT'),
            row_security_active(c.oid),
            relkind = 'f' OR relkind = 'r' AND relpersistence = 'u',
-           relispartition, CASE WHEN is_logged THEN method END
+           relispartition, CASE WHEN is_logged THEN method END,
+           CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN array_to_string(ARRAY(
+               SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
+               AND NOT has_column_privilege(c.oid, attnum, 'SELECT')), ' ') END
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
         SELECT relkind IN ('r', 'm') AND relpersistence = 'p' AS is_logged,
                (SELECT amname FROM pg_am WHERE oid = relam
@@ -30,7 +34,10 @@ pub struct Listed {
     pub is_partition: bool,
     /// WAL logs heap rows under its own name.
     pub has_rows: bool,
+    /// The role may read some of its columns.
     pub may_select: bool,
+    /// The numbers of those that it may not.
+    pub unreadable_columns: Vec<i16>,
     pub has_row_security: bool,
     /// It is unlogged or foreign: it has rows, but WAL does not.
     pub is_unfollowable: bool,
@@ -38,17 +45,23 @@ pub struct Listed {
     pub non_heap_method: Option<String>,
 }
 
+/// A list with spaces between its items. NULL is an empty one.
+fn words<T: FromStr>(row: &Row, column: usize) -> Result<Vec<T>> {
+    let text = row.opt::<String>(column)?.unwrap_or_default();
+    let items = text.split_whitespace().map(str::parse).collect::<Result<_, _>>();
+    items.map_err(|_| session::unexpected_answer())
+}
+
 impl Listed {
     fn read(row: &Row) -> Result<(Oid, Self)> {
-        let parents =
-            row.get::<String>(3)?.split_whitespace().map(str::parse).collect::<Result<_, _>>();
         let table = Self {
             oid: row.get(0)?,
             schema: row.get(1)?,
             name: row.get(2)?,
-            parents: parents.map_err(|_| session::unexpected_answer())?,
+            parents: words(row, 3)?,
             has_rows: row.flag(4)?,
             may_select: row.flag(5)?,
+            unreadable_columns: words(row, 10)?,
             has_row_security: row.flag(6)?,
             is_unfollowable: row.flag(7)?,
             is_partition: row.flag(8)?,
@@ -76,6 +89,26 @@ impl Hierarchy for BTreeMap<Oid, Listed> {
 
 pub fn list(database: &ConnInfo) -> Result<BTreeMap<Oid, Listed>> {
     session::open(database)?.simple(TABLES)?.iter().map(Listed::read).collect()
+}
+
+/// A stored generated column, and one of the columns that it is computed from.
+pub struct Derivation {
+    pub table: Oid,
+    pub generated: i16,
+    pub input: i16,
+}
+
+pub fn derivations(database: &ConnInfo) -> Result<Vec<Derivation>> {
+    const SQL: &str = "
+        SELECT adrelid, adnum, refobjsubid
+        FROM pg_attrdef d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+        JOIN pg_depend ON (classid, objid) = ('pg_attrdef'::regclass, d.oid)
+        WHERE attgenerated = 's' AND (refclassid, refobjid) = ('pg_class'::regclass, adrelid)
+          AND refobjsubid NOT IN (0, adnum)";
+    let read = |row: &Row| {
+        Ok(Derivation { table: row.get(0)?, generated: row.get(1)?, input: row.get(2)? })
+    };
+    session::open(database)?.simple(SQL)?.iter().map(read).collect()
 }
 
 /// Whether the role may read every table, also those that are yet to be made.

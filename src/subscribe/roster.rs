@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::table_state::TableState;
 use crate::catalog::{Catalog, Hierarchy};
 use crate::decode::TableId;
+use crate::rules::Bindings;
 use crate::selection::{PastMatches, Selection};
 use crate::source::reading::Snapshot;
 use crate::stored::since;
@@ -29,6 +30,9 @@ pub struct Roster {
     pub(super) load_snapshots: Arc<BTreeMap<TableId, Arc<Snapshot>>>,
     #[serde(deserialize_with = "since::<2, _, _>")]
     pub(super) past_matches: PastMatches,
+    /// What the sink's rows were withheld by.
+    #[serde(deserialize_with = "since::<3, _, _>")]
+    pub rules: Bindings,
 }
 
 impl Roster {

@@ -4,7 +4,7 @@ use crate::advice::Problem;
 use crate::catalog::{Catalog, Column, ObjectId, TypeForm};
 use crate::decode::{Table, TableColumn};
 use crate::pgwire::quote_ident;
-use crate::source::reading::SourceTable;
+use crate::source::reading::{Select, SourceTable};
 use crate::wal::Oid;
 
 /// Whether `table` is the descriptor of what the source has.
@@ -14,7 +14,7 @@ pub fn is_same(table: &Table, source: &SourceTable) -> bool {
         && types.eq(source.types.iter().copied())
 }
 
-pub fn select_list(catalog: &Catalog, table: &Table) -> Result<String, Problem> {
+pub fn select_list(catalog: &Catalog, table: &Table) -> Result<Select, Problem> {
     let select = |column: &TableColumn| {
         let type_oid = table.relation.columns[column.attnum as usize - 1].type_oid;
         with_oids(catalog, type_oid, format!("c{}", column.attnum)).ok_or_else(|| {
@@ -25,7 +25,10 @@ pub fn select_list(catalog: &Catalog, table: &Table) -> Result<String, Problem> 
             problem.of(&table.database, format_args!("column {} of {table}", column.name), None)
         })
     };
-    Ok(table.columns.iter().map(select).collect::<Result<Vec<_>, _>>()?.join(","))
+    Ok(Select {
+        list: table.columns.iter().map(select).collect::<Result<Vec<_>, _>>()?.join(","),
+        reads_withheld: table.columns.iter().any(|column| column.codec.withholds()),
+    })
 }
 
 /// `regclass` and its kin print as OIDs in the stream, and as names in SQL.

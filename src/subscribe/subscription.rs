@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use super::ddl::{Ddl, enrol_all, note_names};
 use super::load::Loads;
+use super::options::Options;
 use super::output::{Destination, Output, Stream};
 use super::table_state::LoadReason;
 use super::tables::Tables;
 use crate::decode::{Stamp, TableId};
 use crate::error::{Error, Result};
 use crate::resolve::{Descriptors, Event, Subscriber};
-use crate::selection::Selection;
 use crate::sink::Change;
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::Oid;
@@ -37,9 +37,10 @@ impl Subscription {
         at: &Descriptors,
         (mut tables, mut output, loads): (Tables, Output, Option<Loads>),
         databases: Vec<Oid>,
-        selection: Selection,
+        options: &Options,
     ) -> Result<Self> {
-        tables.select(at, selection, &databases);
+        tables.select(at, options.selection.clone(), &databases);
+        tables.adopt_rules(at, options.rules.clone());
         let stream = &mut Stream { at, tables: &mut tables, output: &mut output };
         for &database in &databases {
             note_names(stream, database, BTreeSet::new());

@@ -34,6 +34,7 @@ pub enum LoadReason {
     Sink(String),
     /// With the error.
     Failed(String),
+    OtherRules,
 }
 
 impl TableState {
@@ -78,6 +79,7 @@ impl Display for LoadReason {
             Self::Uncaptured => "it was created while its shape could not be captured",
             Self::Sink(why) => why,
             Self::Failed(_) => "it is suspended",
+            Self::OtherRules => "its rules, or the hash key, are not those of the last run",
         })
     }
 }

@@ -13,6 +13,7 @@ use crate::catalog::Hierarchy;
 use crate::decode::{Table, TableId};
 use crate::error::{Class, Error, Result};
 use crate::resolve::Descriptors;
+use crate::rules::Bindings;
 use crate::selection::Selection;
 use crate::source::reading::Snapshot;
 use crate::telemetry::RowSkip;
@@ -81,7 +82,7 @@ impl Tables {
         if let Some(table) = self.plans.get(&id) {
             return Ok(Arc::clone(table));
         }
-        let table = Arc::new(Table::build(at.catalog(id.database), id.oid)?);
+        let table = Arc::new(self.roster.rules.table(at.catalog(id.database), id.oid)?);
         self.plans.insert(id, Arc::clone(&table));
         Ok(table)
     }
@@ -281,9 +282,24 @@ impl Tables {
         }
     }
 
+    /// Puts these rules in force at a start, and has the tables loaded again whose output they change.
+    pub fn adopt_rules(&mut self, at: &Descriptors, rules: Bindings) {
+        let before = std::mem::replace(&mut self.roster.rules, rules);
+        self.roster.rules.adopt(&before);
+        for (&database, followed) in &at.catalogs.databases {
+            self.roster.rules.update_all(&followed.catalog);
+            for oid in self.roster.rules.changed_since(&before, &followed.catalog) {
+                if self.follows(TableId { database, oid }) {
+                    self.need_copy(TableId { database, oid }, LoadReason::OtherRules);
+                }
+            }
+        }
+    }
+
     /// Takes note of the names that these relations have now, or that they are gone.
     pub fn note_matches(&mut self, at: &Descriptors, database: Oid, oids: &BTreeSet<Oid>) {
         let (roster, catalog) = (&mut self.roster, at.catalog(database));
         oids.iter().for_each(|&oid| roster.past_matches.update(&roster.selection, catalog, oid));
+        roster.rules.update(catalog, oids.iter().copied());
     }
 }

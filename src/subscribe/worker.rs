@@ -80,8 +80,7 @@ impl Worker {
             Output::new(sink, notices, progress, options.emits_commits),
             copier.map(|copier| Loads::new(copier, reorder.spill_dir.clone(), now)),
         );
-        let subscribe =
-            |at: &_| Subscription::open(at, parts, databases.clone(), options.selection.clone());
+        let subscribe = |at: &_| Subscription::open(at, parts, databases.clone(), options);
         Ok(Self {
             resolver: Resolver::new(log, databases.clone(), delivered, with.stop, subscribe)?,
             reorder,

@@ -6,9 +6,10 @@ use super::differences::{Differences, key};
 use super::multimap::{DiskMultimap, MultimapStore};
 use super::subject::{Found, SinkRows, Subject, Values};
 use crate::catalog::Catalog;
-use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Table, Toast, Value};
+use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Toast, Value};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
+use crate::rules::Bindings;
 use crate::source::reading::{Copied, Reading};
 use crate::subscribe::{is_same, select_list};
 use crate::wal::Oid;
@@ -25,7 +26,13 @@ impl Expected {
     }
 
     /// Leaves out the tables that are gone, or no longer what `catalog` says.
-    pub fn read(&mut self, source: &ConnInfo, catalog: &Catalog, mut oids: &[Oid]) -> Result<()> {
+    pub fn read(
+        &mut self,
+        source: &ConnInfo,
+        catalog: &Catalog,
+        rules: &Bindings,
+        mut oids: &[Oid],
+    ) -> Result<()> {
         while !oids.is_empty() {
             let offered = &oids[..oids.len().min(Reading::MOST_TABLES)];
             let mut reading = Reading::open(source, offered)?;
@@ -36,17 +43,22 @@ impl Expected {
             let taken = offered.iter().position(|&oid| Some(oid) == last);
             oids = &oids[taken.map_or(offered.len(), |at| at + 1)..];
             if taken.is_some() {
-                self.read_group(reading, catalog)?;
+                self.read_group(reading, catalog, rules)?;
             }
         }
         Ok(())
     }
 
-    fn read_group(&mut self, mut reading: Reading, catalog: &Catalog) -> Result<()> {
+    fn read_group(
+        &mut self,
+        mut reading: Reading,
+        catalog: &Catalog,
+        rules: &Bindings,
+    ) -> Result<()> {
         let (snapshot, first) = (Arc::new(reading.snapshot()?), self.subjects.len());
         let mut selects = Vec::new();
         for source in std::mem::take(&mut reading.tables) {
-            let table = Arc::new(Table::build(catalog, source.oid)?);
+            let table = Arc::new(rules.table(catalog, source.oid)?);
             if is_same(&table, &source) {
                 selects.push(select_list(catalog, &table)?);
                 reading.tables.push(source);

@@ -188,7 +188,7 @@ impl<'a> Verify<'a> {
         if started == 0 || started < catalogs.databases.len() {
             return Err(not_started());
         }
-        let mut expected = Expected::new()?;
+        let (mut expected, mut rules) = (Expected::new()?, roster.rules.clone().unlocked()?);
         for (&database, followed) in &catalogs.databases {
             let (catalog, mut oids) = (&followed.catalog, Vec::new());
             let known = &catalog.database.name;
@@ -220,7 +220,8 @@ impl<'a> Verify<'a> {
                 let verdict = if is_owed { Verdict::Loading } else { Verdict::Altered };
                 findings.insert(id, Finding { name: format!("{table}{place}"), verdict });
             }
-            expected.read(&source, catalog, &oids)?;
+            rules.update_all(catalog);
+            expected.read(&source, catalog, &rules, &oids)?;
         }
         Ok(expected)
     }

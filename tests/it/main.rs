@@ -18,6 +18,7 @@ mod pump;
 mod recovery;
 mod replay;
 mod rows;
+mod rules;
 mod run;
 mod scalars;
 mod segments;

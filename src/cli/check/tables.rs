@@ -7,6 +7,7 @@ use crate::catalog::{Catalog, ObjectId, TypeForm};
 use crate::decode::{Table, TableColumn};
 use crate::error::Result;
 use crate::pgwire::{ConnInfo, quote_ident};
+use crate::rules::Bindings;
 use crate::selection::Selection;
 use crate::shadow::{Capture, Libraries};
 use crate::sink::RowMatching;
@@ -18,6 +19,7 @@ const UNREADABLE: &str = "the role may not read a table, so it cannot be loaded"
 
 pub struct TableCheck {
     pub selection: Selection,
+    pub rules: Bindings,
     /// Whether a first run loads the tables. Any run may have to load one later.
     pub loads: bool,
     pub row_matching: RowMatching,
@@ -35,10 +37,12 @@ impl TableCheck {
         let is_selected = |it: &&Listed| it.has_rows && self.selection.selects(&all, it.oid);
         let selected: Vec<_> = all.values().filter(is_selected).collect();
         let catalog = Capture::read_source(tables::open_for_descriptors(source)?)?;
+        self.rules.update_all(&catalog);
         // A table may have been dropped since it was listed.
         for listed in selected.iter().filter(|it| catalog.relation(it.oid).is_some()) {
-            self.privileges(source, listed);
-            self.table(&catalog, &Arc::new(Table::build(&catalog, listed.oid)?));
+            let table = &Arc::new(self.rules.table(&catalog, listed.oid)?);
+            self.privileges(source, listed, table);
+            self.table(&catalog, table);
         }
         Ok(selected.len())
     }
@@ -53,16 +57,25 @@ impl TableCheck {
         Ok(())
     }
 
-    fn privileges(&mut self, source: &ConnInfo, table: &Listed) {
-        let mut add = |problem: Problem| {
-            self.load_problems().push(problem.of(source.database(), table, None));
+    fn privileges(&mut self, source: &ConnInfo, listed: &Listed, table: &Table) {
+        let mut add = |problem: Problem, sql| {
+            self.load_problems().push(problem.of(source.database(), listed, sql));
         };
-        if !table.may_select {
-            add(Problem::new(UNREADABLE, grant_read_all(source)));
+        let unreadable =
+            table.columns.iter().filter(|it| listed.unreadable_columns.contains(&it.attnum));
+        let unreadable: Vec<_> = unreadable.map(|column| quote_ident(&column.name)).collect();
+        // A grant on the whole table would cover the columns that rules exclude.
+        if !unreadable.is_empty() && unreadable.len() < listed.unreadable_columns.len() {
+            let [schema, name, role] = [&table.schema, &table.name, source.user()].map(quote_ident);
+            let sql =
+                format!("GRANT SELECT ({}) ON {schema}.{name} TO {role};", unreadable.join(", "));
+            add(Problem::new("the role may not read a column that is sent", "Run:"), Some(sql));
+        } else if !unreadable.is_empty() || !listed.may_select {
+            add(Problem::new(UNREADABLE, grant_read_all(source)), None);
         }
-        if table.has_row_security {
+        if listed.has_row_security {
             let remedy = format!("Run:\n    ALTER ROLE {} BYPASSRLS;", quote_ident(source.user()));
-            add(Problem::new("row security may hide rows from a load", remedy));
+            add(Problem::new("row security may hide rows from a load", remedy), None);
         }
     }
 

@@ -14,8 +14,17 @@ const PIECE_BLOCKS: u32 = 2048;
 const MOST_SESSIONS: usize = 4;
 const LINES_BYTES: usize = 256 << 10;
 
-/// For each table, what to select. Column number `n` is called `cn`.
-pub type Selects = Vec<String>;
+/// What to read of one table.
+#[derive(Clone, Debug, Default)]
+pub struct Select {
+    /// The select list, in which column number `n` is called `cn`.
+    pub list: String,
+    /// It reads values that a rule withholds, which no error may quote.
+    pub reads_withheld: bool,
+}
+
+/// One for each of the reading's tables.
+pub type Selects = Vec<Select>;
 
 /// Some rows of one table.
 pub struct Copied {
@@ -46,13 +55,14 @@ impl Reading {
         let work =
             Work { tables: &self.tables, selects, pieces: SegQueue::new(), keep_going, take };
         for (index, table) in self.tables.iter().enumerate() {
-            for start in (0..table.blocks).step_by(PIECE_BLOCKS as usize) {
-                work.pieces
-                    .push((index, start..start.saturating_add(PIECE_BLOCKS).min(table.blocks)));
+            let piece = if table.may_read_ctid { PIECE_BLOCKS } else { u32::MAX };
+            for start in (0..table.blocks).step_by(piece as usize) {
+                work.pieces.push((index, start..start.saturating_add(piece).min(table.blocks)));
             }
         }
         let blocks: usize = self.tables.iter().map(|table| table.blocks as usize).sum();
-        let sessions = blocks.div_ceil(PIECE_BLOCKS as usize).min(MOST_SESSIONS);
+        let sessions =
+            blocks.div_ceil(PIECE_BLOCKS as usize).min(work.pieces.len()).min(MOST_SESSIONS);
         let share = format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&self.exported));
         let help = || {
             // The leader can do it all if the source has no room for more sessions.
@@ -69,6 +79,24 @@ impl Reading {
         })?;
         // What a helper gave back.
         work.copy_pieces(&mut self.leader, false)
+    }
+}
+
+/// Keeps the server's words only for the classes of error that are not about a value.
+fn without_values(error: PgError) -> PgError {
+    const NOT_ABOUT_VALUES: [&str; 7] = ["08", "25", "40", "42", "53", "55", "57"];
+    match error.sqlstate() {
+        Some(state) if !NOT_ABOUT_VALUES.iter().any(|class| state.starts_with(class)) => {
+            PgError::Server {
+                sqlstate: state.into(),
+                message: "the source's message may quote a value that a rule withholds, so it is \
+                          only in the source's log"
+                    .into(),
+                detail: None,
+                hint: None,
+            }
+        }
+        _ => error,
     }
 }
 
@@ -90,7 +118,13 @@ impl Work<'_> {
                 failed => {
                     while self.pieces.pop().is_some() {}
                     let name = &self.tables[table].name;
-                    return Err(failed.map_or_else(|it| explain(name, it), |_| Error::stopped()));
+                    return Err(match failed {
+                        Ok(_) => Error::stopped(),
+                        Err(error) if self.selects[table].reads_withheld => {
+                            explain(name, without_values(error))
+                        }
+                        Err(error) => explain(name, error),
+                    });
                 }
             }
         }
@@ -105,13 +139,17 @@ impl Work<'_> {
         blocks: &Range<u32>,
         may_give_back: &mut bool,
     ) -> Result<bool, PgError> {
-        let SourceTable { name, types, .. } = &self.tables[table];
+        let SourceTable { name, types, may_read_ctid, .. } = &self.tables[table];
         let live = (1..).zip(types).filter(|(_, type_)| type_.is_some());
         let aliases = live.map(|(number, _)| format!("c{number}")).collect::<Vec<_>>().join(",");
         let aliases = if aliases.is_empty() { aliases } else { format!("({aliases})") };
+        let range = match may_read_ctid {
+            true => format!("WHERE ctid >= '({},0)' AND ctid < '({},0)'", blocks.start, blocks.end),
+            false => String::new(),
+        };
+        let list = &self.selects[table].list;
         session.send(&format!(
-            "COPY (SELECT {} FROM ONLY {name} t {aliases} WHERE ctid >= '({},0)' AND ctid < '({},0)') TO STDOUT",
-            self.selects[table], blocks.start, blocks.end
+            "COPY (SELECT {list} FROM ONLY {name} t {aliases} {range}) TO STDOUT"
         ))?;
         let mut lines = Vec::with_capacity(2 * LINES_BYTES);
         loop {

@@ -6,7 +6,7 @@ mod snapshot;
 
 use std::fmt::Display;
 
-pub use copy::{Copied, Selects};
+pub use copy::{Copied, Select, Selects};
 pub use queue::LockQueue;
 pub use snapshot::Snapshot;
 
@@ -19,8 +19,12 @@ use crate::wal::{Lsn, Oid, Xid};
 const GROUP_BLOCKS: u64 = 32 << 10;
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 
-const LIST: &str = "SELECT oid, oid::regclass, relkind = 'm', greatest(relpages, 0) FROM pg_class \
-    WHERE oid = ANY ($1::oid[]) AND relpersistence = 'p' ORDER BY array_position($1::oid[], oid)";
+const LIST: &str = "
+    SELECT oid, oid::regclass, relkind = 'm', greatest(relpages, 0),
+           (has_any_column_privilege(oid, 'SELECT') AND NOT has_table_privilege(oid, 'SELECT')) IS TRUE,
+           has_column_privilege(oid, -1::int2, 'SELECT') IS TRUE
+    FROM pg_class WHERE oid = ANY ($1::oid[]) AND relpersistence = 'p'
+    ORDER BY array_position($1::oid[], oid)";
 
 /// Those that have written, or may have, to one of the tables. A lock outlasts its commit record.
 const WRITERS: &str = "
@@ -47,6 +51,10 @@ pub struct SourceTable {
     /// Qualified and quoted.
     pub name: String,
     is_view: bool,
+    /// LOCK takes no materialized view, and is not covered by grants on columns.
+    may_lock: bool,
+    /// Otherwise the table cannot be read in ranges of blocks.
+    may_read_ctid: bool,
     /// The rest is known once the snapshot is taken.
     pub file: Oid,
     /// By column number, with [`Oid::NONE`] for a dropped column.
@@ -60,6 +68,8 @@ pub struct Reading {
     leader: Connection,
     pub tables: Vec<SourceTable>,
     exported: String,
+    /// Holds the locks that the leader cannot take until it has its snapshot.
+    lock_holder: Option<Connection>,
 }
 
 fn array<T: Display>(items: impl Iterator<Item = T>) -> String {
@@ -85,9 +95,17 @@ impl Reading {
                 break;
             }
             let (oid, name, is_view) = (row.get(0)?, row.get(1)?, row.flag(2)?);
-            tables.push(SourceTable { oid, name, is_view, ..SourceTable::default() });
+            let (may_lock, may_read_ctid) = (!is_view && !row.flag(4)?, row.flag(5)?);
+            tables.push(SourceTable {
+                oid,
+                name,
+                is_view,
+                may_lock,
+                may_read_ctid,
+                ..SourceTable::default()
+            });
         }
-        Ok(Self { source, leader, tables, exported: String::new() })
+        Ok(Self { source, leader, tables, exported: String::new(), lock_holder: None })
     }
 
     fn oids(&self) -> String {
@@ -119,18 +137,28 @@ impl Reading {
     /// Keeps the tables from being rewritten, which a snapshot alone would not. It never waits for
     /// one lock while it holds another, as a deadlock could cost the application its transaction.
     pub fn lock(&mut self) -> Result<()> {
-        let mut result = self.begin(" NOWAIT");
+        let mut result = self.begin(false);
         if result.as_ref().is_err_and(|error| error.sqlstate() == Some(LOCK_NOT_AVAILABLE)) {
             self.leader.simple("ROLLBACK")?;
             self.tables.truncate(1);
-            result = self.begin("");
+            result = self.begin(true);
         }
         result.map_err(|error| explain(&self.tables[0].name, error))
     }
 
-    fn begin(&mut self, waiting: &str) -> Result<(), PgError> {
-        // LOCK refuses a materialized view.
-        let tables = self.tables.iter().filter(|table| !table.is_view);
+    fn begin(&mut self, may_wait: bool) -> Result<(), PgError> {
+        // A query would fix the leader's snapshot before it had the lock, and a column that was
+        // dropped in between would shift the others. A materialized view cannot lose one.
+        let queried = self.tables.iter().filter(|table| !table.may_lock && !table.is_view);
+        let queries: String = queried.map(|table| table.locking_query() + ";").collect();
+        self.lock_holder = None;
+        if !queries.is_empty() {
+            let timeout = if may_wait { "" } else { "SET lock_timeout = 1;" };
+            let holder = self.lock_holder.insert(open_reader(&self.source)?);
+            holder.simple(&format!("{BEGIN}; {timeout} {queries}"))?;
+        }
+        let waiting = if may_wait { "" } else { " NOWAIT" };
+        let tables = self.tables.iter().filter(|table| table.may_lock);
         let locks =
             tables.map(|table| format!("; LOCK ONLY {} IN ACCESS SHARE MODE{waiting}", table.name));
         self.leader.simple(&format!("{BEGIN}{}", locks.collect::<String>())).map(|_| ())
@@ -140,11 +168,11 @@ impl Reading {
         let snapshot;
         (snapshot, self.exported) =
             Snapshot::read(session::first(&self.leader.simple(snapshot::TAKE)?)?)?;
-        for view in self.tables.iter().filter(|table| table.is_view) {
-            // Planning takes the lock, and does not mind whether the view is populated.
-            let locked = self.leader.simple(&format!("EXPLAIN SELECT FROM ONLY {}", view.name));
-            locked.map_err(|error| explain(&view.name, error))?;
+        for table in self.tables.iter().filter(|table| !table.may_lock) {
+            let locked = self.leader.simple(&table.locking_query());
+            locked.map_err(|error| explain(&table.name, error))?;
         }
+        self.lock_holder = None;
         let rows = self.leader.query(DESCRIBE, &[&self.oids()])?;
         if rows.len() != self.tables.len() {
             return Err(changed());
@@ -162,6 +190,12 @@ impl Reading {
 }
 
 impl SourceTable {
+    /// Planning takes the lock. It needs a grant on any one column, and does not mind whether a
+    /// materialized view is populated.
+    fn locking_query(&self) -> String {
+        format!("EXPLAIN SELECT FROM ONLY {}", self.name)
+    }
+
     fn complete(&mut self, row: &Row) -> Result<()> {
         if row.get::<String>(0)? != self.name || row.bytes(2) != Some(b"t") {
             return Err(changed());
@@ -196,8 +230,8 @@ fn explain(table: &str, error: PgError) -> Error {
     match error.sqlstate() {
         Some(INSUFFICIENT_PRIVILEGE) => Error::permanent(format!(
             "cannot load the rows that are there: {error}. The role needs SELECT on each table \
-             (GRANT pg_read_all_data TO ...), and BYPASSRLS where a table has row security \
-             (ALTER ROLE ... BYPASSRLS). Or leave the table out with --exclude-table"
+             (GRANT pg_read_all_data TO ...) or on each of its columns that no rule excludes, and \
+             BYPASSRLS where a table has row security (ALTER ROLE ... BYPASSRLS). Or leave the table out with --exclude-table"
         )),
         Some(state) if state.starts_with(DATA_EXCEPTIONS) => Error::permanent(format!(
             "cannot load {table}: {error}. Correct the value, or leave the table out with --exclude-table"
