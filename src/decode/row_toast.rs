@@ -11,8 +11,8 @@ impl<'a> Row<'a> {
         self.toasted(table).map(|(pointer, value)| pointer.content_bytes.max(value.len())).sum()
     }
 
-    pub fn copy_toast(&self, _table: &Table, to: &mut Toast) {
-        to.clone_from(self.toast);
+    pub fn copy_toast(&self, table: &Table, to: &mut Toast) {
+        self.toasted(table).for_each(|(pointer, value)| to.insert(pointer.id, value));
     }
 
     /// Ends where the tuple is damaged, which whoever decodes it will report.

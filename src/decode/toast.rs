@@ -66,6 +66,13 @@ impl Toast {
         Ok(())
     }
 
+    /// Adds a whole value.
+    pub(super) fn insert(&mut self, id: Oid, value: &[u8]) {
+        self.values.insert(id, self.bytes.len()..self.bytes.len() + value.len());
+        self.bytes.extend_from_slice(value);
+        self.next_chunk = Some((id, 0));
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.next_chunk.is_none()

@@ -156,11 +156,6 @@ impl Sink for ClickHouse {
 
     fn barrier(&mut self) -> Result<()> {
         self.in_transaction = false;
-        self.unless_failed(Self::empty_lane)?;
-        // Such a block may yet turn into a request for a load, which this checkpoint must have.
-        self.unless_failed(|this| {
-            this.send_where(|leaf| leaf.load.is_none() && !leaf.block.unchanged.is_empty())
-        })?;
         self.flush()?;
         self.sender.barrier(self.state.to_bytes());
         Ok(())

@@ -48,17 +48,19 @@ fn a_wrong_password_leaves_no_slot_and_no_password_is_printed_or_kept() {
 fn a_value_that_could_not_be_printed_is_not_sent_blank() {
     let (source, server) = (source_with_table(), ClickHouse::new());
     source.sql("CREATE EXTENSION hstore; ALTER TABLE t ADD h hstore");
-    let follower = follow(&source, &server);
+    let proxy = Proxy::plain(&server);
+    let follower = Follower::new(&source, &proxy.url("http")).with_load();
     follower.catch_up();
     source.sql("INSERT INTO t VALUES (2, 'b', 'k=>v')");
-    until_current(&follower).arg("--no-module").run().exits_with(3).says("only the shadow");
-    assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "1");
-    follower.catch_up();
+    // In a load it is the source that prints it.
+    server.allow_reloads("public.t", 1);
+    until_current(&follower).arg("--no-module").run().succeeds().says("only the shadow");
+    assert_eq!(proxy.count("INSERT INTO `sink`.`t`"), 0);
     assert_equal(&source, &server);
 }
 
 #[test]
-fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
+fn an_outage_is_waited_out_and_a_load_mends_a_permanent_error() {
     let (source, server) = (source_with_table(), ClickHouse::new());
     let follower = follow(&source, &server);
     follower.catch_up();
@@ -74,11 +76,10 @@ fn an_outage_is_waited_out_and_a_reload_mends_a_permanent_error() {
     assert_equal(&source, &server);
 
     server.sql("ALTER TABLE sink.t ADD CONSTRAINT small CHECK id < 4");
-    source.sql("INSERT INTO t VALUES (4, 'd', 4)");
-    running.wait().exits_with(3).says("VIOLATED_CONSTRAINT");
     server.allow_reloads("public.t", 1);
-    Walpump::new("reload").arg("public.t").option("--state", follower.state()).run().succeeds();
-    follower.catch_up();
+    source.sql("INSERT INTO t VALUES (4, 'd', 4)");
+    running.wait_until("it is loaded", |_| server.sql("SELECT count() FROM sink.t FINAL") == "4");
+    running.terminate().succeeds().says("VIOLATED_CONSTRAINT");
     assert_equal(&source, &server);
 }
 
@@ -114,7 +115,7 @@ fn nothing_is_checkpointed_or_piled_up_while_clickhouse_is_away() {
 }
 
 #[test]
-fn one_bad_table_is_named_once_set_aside_and_loaded_alone() {
+fn a_table_that_was_changed_by_hand_is_named_once_and_loaded_alone() {
     let (source, server) = (source_with_table(), ClickHouse::new());
     source.sql("CREATE TABLE u (id int PRIMARY KEY, n int)");
     let follower = follow(&source, &server);
@@ -123,14 +124,11 @@ fn one_bad_table_is_named_once_set_aside_and_loaded_alone() {
     source.sql("INSERT INTO u VALUES (1, NULL)");
     running.wait_until("a row arrives", |_| server.sql("SELECT count() FROM sink.u") == "1");
     server.sql("ALTER TABLE sink.u MODIFY COLUMN n Nullable(String)");
-    source.sql("INSERT INTO u VALUES (2, 2); INSERT INTO t VALUES (2, 'b')");
-    let stopped = running.wait().exits_with(3).says("rows of public.u up to the commit at 0/");
-    let stopped = stopped.says("TYPE_MISMATCH");
-    assert_eq!(stopped.stderr.matches("walpump: error").count(), 1, "{}", stopped.stderr);
-
-    until_current(&follower).option("--exclude-table", "public.u").run().succeeds();
-    assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "2");
     server.allow_reloads("public.u", 1);
+    source.sql("INSERT INTO u VALUES (2, 2); INSERT INTO t VALUES (2, 'b')");
+    running.wait_until("it is loaded", |_| server.sql("SELECT count() FROM sink.u") == "2");
+    let stopped = running.terminate().succeeds().says("rows of public.u up to the commit at 0/");
+    assert_eq!(stopped.stderr.matches("TYPE_MISMATCH").count(), 1, "{}", stopped.stderr);
     follower.catch_up();
     assert_equal(&source, &server);
     let verify = Walpump::new("verify").option("--state", follower.state());

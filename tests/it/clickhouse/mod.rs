@@ -1,5 +1,6 @@
 //! `SELECT ... FINAL` equals the source, against a real ClickHouse.
 
+mod busy;
 mod cases;
 mod encoders;
 mod faults;
@@ -10,6 +11,7 @@ mod proxy;
 mod renames;
 mod repack;
 mod settings;
+mod suspension;
 mod values;
 
 use crate::support::{ClickHouse, Follower, Source, Walpump};

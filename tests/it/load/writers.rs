@@ -41,10 +41,25 @@ impl Drop for Halt<'_> {
 }
 
 pub fn while_writing<T>(source: &Source, work: impl FnOnce() -> T) -> T {
+    until_halted(source, &["0", "1"].map(|parity| WRITE.replace("PARITY", parity)), work)
+}
+
+/// Commits some PL/pgSQL statements over and over. They may use the integer `k`.
+pub fn while_running<T>(source: &Source, statements: &str, work: impl FnOnce() -> T) -> T {
+    source.sql("CREATE UNLOGGED TABLE halt ()");
+    let script = format!(
+        "DO $$ DECLARE k int; BEGIN
+             PERFORM setseed(0.5);
+             WHILE NOT EXISTS (SELECT FROM halt) LOOP {statements} COMMIT; PERFORM pg_sleep(0.002); END LOOP;
+         END $$"
+    );
+    until_halted(source, &[script], work)
+}
+
+fn until_halted<T>(source: &Source, scripts: &[String], work: impl FnOnce() -> T) -> T {
     let result = thread::scope(|scope| {
-        for parity in ["0", "1"] {
-            let script = format!("SET statement_timeout = 0; {}", WRITE.replace("PARITY", parity));
-            scope.spawn(move || source.sql(&script));
+        for script in scripts {
+            scope.spawn(move || source.sql(&format!("SET statement_timeout = 0; {script}")));
         }
         let _halt = Halt(source);
         work()

@@ -36,6 +36,11 @@ fn with_config(command: Walpump, config: &str) -> Outcome {
 /// Runs the SQL that a message suggests, which is its indented lines.
 #[track_caller]
 fn paste_sql(source: &Source, message: &str) {
+    // The warning that a table is suspended has the same SQL as the error that ends the run.
+    let message = match message.rsplit_once("walpump: error") {
+        Some((before, error)) if before.contains(" is suspended") => error,
+        _ => message,
+    };
     let statements: Vec<_> = message.lines().filter(|line| line.starts_with("    ")).collect();
     assert!(!statements.is_empty(), "no SQL is in:\n{message}");
     source.sql(&statements.join("\n"));
