@@ -154,7 +154,7 @@ impl Bindings {
         bound.map(|(&index, _)| &self.rules[index]).max_by_key(|rule| rule.treatment)
     }
 
-    /// The table's decode plan, under the rules.
+    /// The table's decode plan, under the rules. Stored bindings must be [`Self::unlocked`] first.
     pub fn table(&self, catalog: &Catalog, oid: Oid) -> Result<Table> {
         Table::build_withholding(catalog, oid, &|oid, attnum| {
             let rule = self.rule_for(TableId { database: catalog.database.oid, oid }, attnum)?;

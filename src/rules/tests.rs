@@ -7,7 +7,8 @@ use crate::catalog::{
     Catalog, Charset, Column, Database, Identity, Object, ObjectId, OutputFunction, Relation,
     RelationKind, Storage, Type, TypeForm,
 };
-use crate::decode::{Codec, HashKey};
+use crate::decode::{Codec, ForeignBatch, ForeignPrinter, HashKey};
+use crate::error::{Error, Result};
 use crate::wal::{Major, Oid};
 
 const SCHEMA: Oid = Oid(2200);
@@ -147,4 +148,33 @@ fn only_tables_whose_output_differs_count_as_changed() {
     assert_eq!(changed(&respelled, "another key"), [USERS]);
     assert_eq!(changed(&RULES, "k"), [OTHER]);
     assert_eq!(changed(&[], "k"), [USERS, OTHER]);
+}
+
+/// No extension at hand has an output function that fails on a sound value.
+#[test]
+fn an_output_functions_error_is_shown_only_for_a_column_without_a_rule() {
+    struct Quoting;
+    impl ForeignPrinter for Quoting {
+        fn print(
+            &mut self,
+            _: Oid,
+            values: &[(&OutputFunction, Storage, &[u8])],
+        ) -> Result<Vec<Vec<u8>>> {
+            let quote = |(.., datum): &(_, _, &[u8])| Err(Error::permanent(datum.escape_ascii()));
+            values.iter().map(quote).collect()
+        }
+    }
+    let catalog = &mut catalog();
+    let form = TypeForm::Base(OutputFunction { library: Some("ext".into()), symbol: "out".into() });
+    let foreign = Type { form, ..Type::clone(catalog.type_(TEXT).unwrap()) };
+    catalog.apply((ObjectId::Type(TEXT), Some(Object::Type(foreign.into()))));
+    define(catalog, USERS, "users", "city email", &[]);
+    let bindings = bound(&RULES, "k", &Bindings::default(), catalog);
+    let table = Arc::new(bindings.table(catalog, USERS).unwrap());
+    let is_quoted = [0, 1].map(|column| {
+        let mut batch = ForeignBatch::default();
+        batch.push(&table, column, None, b"s3cret").unwrap();
+        batch.print(&mut Quoting, |_| {}).unwrap_err().to_string().contains("s3cret")
+    });
+    assert_eq!(is_quoted, [true, false]);
 }

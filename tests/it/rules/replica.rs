@@ -1,6 +1,8 @@
 //! Rules in ClickHouse: its tables, their defaults and keys, and the values that it had before.
 
-use super::{KEY, assert_no_secret, catch_up, expected, oracle, sorted, verify};
+use super::{
+    KEY, USERS_RULE, assert_no_secret, catch_up, expected, oracle, sorted, verify, with_rules,
+};
 use crate::support::{ClickHouse, Follower, Source, newest};
 
 #[track_caller]
@@ -66,6 +68,38 @@ fn a_replica_loses_what_new_rules_withhold_and_follows_changes_by_a_hashed_key()
     assert_holds(&server, &source, "users", list);
     assert_lacks_secrets(&server);
     verify(&follower).run().succeeds();
+}
+
+#[test]
+fn a_replica_loses_the_values_of_what_is_renamed_or_attached_into_a_rule() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(&format!(
+        "{} CREATE TABLE users (id int PRIMARY KEY, ssn text, email text) PARTITION BY LIST (id);
+         CREATE TABLE loose (email text, ssn text, id int PRIMARY KEY);
+         INSERT INTO loose VALUES ('s3cret', 's3cret', 1);
+         CREATE TABLE staff (id int PRIMARY KEY, tax text, mail text);
+         INSERT INTO staff VALUES (1, 's3cret', 's3cret')",
+        oracle(KEY)
+    ));
+    let rules = &USERS_RULE.replace("public.users", "public.*s");
+    let follower = Follower::new(&source, &server.url("db")).with_load();
+    catch_up(&follower, rules).run().succeeds();
+    let mut running = with_rules(follower.command(), &follower, rules).spawn().streaming();
+    server.allow_reloads("public.*", 2);
+    source.sql(
+        "ALTER TABLE users ATTACH PARTITION loose DEFAULT;
+         ALTER TABLE staff RENAME tax TO ssn; ALTER TABLE staff RENAME mail TO email;
+         ALTER TABLE staff RENAME TO clerks; UPDATE clerks SET id = 2",
+    );
+    running.wait_until("the replica is equal", |_| verify(&follower).run().status.success());
+    running.terminate().succeeds();
+    assert_holds(&server, &source, "users", "id, hashed(email)");
+    assert_holds(&server, &source, "clerks", "id, hashed(email)");
+    // The attached table's own is set aside, for the operator to drop.
+    for table in server.sql("SHOW TABLES FROM db LIKE 'loose\\_\\_dropped%'").lines() {
+        server.sql(&format!("DROP TABLE db.{table}"));
+    }
+    assert_lacks_secrets(&server);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use super::{
     KEY, KEY_VARIABLE, USERS, USERS_RULE, assert_no_secret, assert_replays_to, catch_up, oracle,
     verify, with_rules,
 };
+use crate::load::wait_for;
 use crate::support::{Changes, Follower, Source, Walpump, newest};
 use crate::verify::shows;
 
@@ -172,4 +173,25 @@ fn other_rules_or_another_key_load_just_the_tables_whose_output_changes() {
 
     assert_eq!(loads("", ""), ["other", "users"]);
     follower.assert_equals_source();
+}
+
+#[test]
+fn a_sink_that_is_added_after_a_rename_and_a_kill_has_the_rules_of_the_others() {
+    let source = Source::new(newest());
+    source
+        .sql(&format!("{} {USERS} INSERT INTO users VALUES (1, 's3cret', 's3cret')", oracle(KEY)));
+    let follower = Follower::to_file(&source).with_load();
+    catch_up(&follower, USERS_RULE).run().succeeds();
+    let mut running = with_rules(follower.command(), &follower, USERS_RULE).spawn().streaming();
+    source.sql(
+        "ALTER TABLE users RENAME ssn TO tax; ALTER TABLE users RENAME email TO mail;
+         ALTER TABLE users RENAME TO people; INSERT INTO people VALUES (2, 's3cret', 's3cret')",
+    );
+    wait_for(&follower, &mut running, r#""op":"insert""#, 1);
+    running.kill();
+    catch_up(&follower, USERS_RULE).run().succeeds();
+    let added = catch_up(&follower, USERS_RULE).option("--sink", "-").run().succeeds().stdout;
+    assert_eq!(Changes::parse(&added).summaries()[0], "schema people id,mail,city");
+    assert_no_secret(&(added + &text_of(&follower)));
+    assert_replays_to(&follower, "people", "id, hashed(mail), city");
 }
