@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
-use super::{Catalogs, Database, Entry, Event};
+use super::{Catalogs, Database, Entry, Event, OriginHistory, OriginReading};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::stored::{self, BadFrame, Format};
@@ -125,6 +125,11 @@ fn for_readers(mut entries: Vec<Entry>) -> (Catalogs, Vec<Entry>) {
     (catalogs, entries)
 }
 
+/// An entry with no position, as one would claim that the boundaries up to there are decided.
+fn unplaced(event: Event) -> Entry {
+    Entry { at: Lsn::NONE, database: Oid::NONE, event }
+}
+
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
@@ -133,6 +138,7 @@ fn cannot_write(path: &Path) -> String {
 pub struct Head {
     /// What all entries so far add up to.
     pub catalogs: Catalogs,
+    pub origins: OriginHistory,
     covered: Lsn,
     synced: Lsn,
     /// What a new reader starts with: the entries since the last compaction.
@@ -233,9 +239,16 @@ impl DescriptorLog {
     /// A log that is only read.
     pub fn of(path: &Path, contents: LogContents) -> Self {
         let (covered, LogContents { header, entries, bytes, .. }) = (contents.covered(), contents);
+        let mut origins = OriginHistory::default();
+        for entry in &entries {
+            if let Event::Origins(reading) = &entry.event {
+                origins.push(reading.clone());
+            }
+        }
         let (catalogs, entries) = for_readers(entries);
         let head = Head {
             catalogs,
+            origins,
             covered,
             synced: covered,
             entries,
@@ -267,6 +280,18 @@ impl DescriptorLog {
     pub fn advance_quietly(&self, lsn: Lsn) {
         let mut head = self.head();
         head.covered = head.covered.max(lsn);
+    }
+
+    /// Logs a reading durably, as the shadow cannot come back to its position.
+    pub fn note_origins(&self, reading: OriginReading) -> Result<()> {
+        let mut head = self.head();
+        head.append(unplaced(Event::Origins(reading.clone())))?;
+        head.sync()?;
+        failpoint::reach("origins logged");
+        head.origins.push(reading);
+        drop(head);
+        self.wake_readers();
+        Ok(())
     }
 
     /// It is given every entry, from the first on.
@@ -302,7 +327,7 @@ impl DescriptorLog {
         let first_segment = self.header.cluster.segment_size.floor(resume);
         for entry in LogContents::read(&head.path)?.entries {
             match entry.event {
-                Event::Covered => {}
+                Event::Covered | Event::Origins(_) => {}
                 Event::OpenAtSegment { start, .. } if start < first_segment => {}
                 Event::OpenAtSegment { .. } => segments.push(entry),
                 _ if entry.at <= resume && later.is_empty() => past.apply(entry),
@@ -310,7 +335,10 @@ impl DescriptorLog {
             }
         }
         let covered = Entry { at: head.covered, database: Oid::NONE, event: Event::Covered };
-        let entries = [past.restate(resume), later, segments, vec![covered]].concat();
+        head.origins.forget_before(resume);
+        let origins = head.origins.readings().iter().cloned().map(Event::Origins).map(unplaced);
+        let entries =
+            [past.restate(resume), later, segments, origins.collect(), vec![covered]].concat();
         head.bytes = write(&head.path, LogHeader { from: resume, ..self.header }, &entries)?;
         (head.compacted_bytes, head.entries) = (head.bytes, for_readers(entries).1);
         head.open_for_append()
@@ -346,13 +374,27 @@ impl LogReader {
         let head = self.log.head();
         if head.covered < lsn && head.file.is_none() {
             return Err(Error::permanent(format!(
-                "a table may have changed at {lsn}, but {} ends at {}. Take the descriptor log of a \
+                "the catalog may have changed at {lsn}, but {} ends at {}. Take the descriptor log of a \
                  run that has passed that position",
                 head.path.display(),
                 head.covered
             )));
         }
         Ok(head.covered >= lsn)
+    }
+
+    /// Like [`Self::covers`], for the names of origins at `lsn`. They last changed at `changed_at`.
+    pub fn covers_origins(&self, changed_at: Lsn, lsn: Lsn) -> Result<bool> {
+        let (is_covered, head) = (self.covers(changed_at)?, self.log.head());
+        // A reading that failed may yet be made good before `lsn`.
+        let is_final = !head.origins.is_outdated() || head.covered >= lsn;
+        // Version 0.1.0 covered boundaries without reading origins. A drain has nothing to wait for.
+        let is_read = head.origins.last_read_at() >= Some(changed_at);
+        Ok(is_read && is_final || is_covered && head.file.is_none())
+    }
+
+    pub fn origins<T>(&self, ask: impl FnOnce(&OriginHistory) -> T) -> T {
+        ask(&self.log.head().origins)
     }
 
     pub fn advances(&self) -> &Receiver<()> {
@@ -366,8 +408,6 @@ impl LogReader {
             return Ok(());
         }
         head.noted_segment = start;
-        // It has no position, which would claim that the boundaries up to there are decided.
-        let event = Event::OpenAtSegment { start, xids };
-        head.append(Entry { at: Lsn::NONE, database: Oid::NONE, event })
+        head.append(unplaced(Event::OpenAtSegment { start, xids }))
     }
 }

@@ -15,9 +15,12 @@ pub struct TableArgs {
     /// Leave these tables out. May be repeated
     #[arg(long, value_name = "PATTERN")]
     exclude_table: Vec<Pattern>,
-    /// Give JSON lines a line for each commit, too
-    #[arg(long, value_name = "commit", ignore_case = true, hide_possible_values = true)]
+    /// Give JSON lines a line for each commit, or for each pg_logical_emit_message. May be repeated
+    #[arg(long, value_name = "commit|message", ignore_case = true, hide_possible_values = true)]
     emit: Vec<Emitted>,
+    /// Leave out the changes that have this replication origin. May be repeated
+    #[arg(long, value_name = "NAME")]
+    skip_origin: Vec<String>,
     #[command(flatten)]
     rules: RuleArgs,
 }
@@ -25,6 +28,7 @@ pub struct TableArgs {
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Emitted {
     Commit,
+    Message,
 }
 
 impl TableArgs {
@@ -33,6 +37,8 @@ impl TableArgs {
             selection: self.selection(),
             rules: self.rules.bindings()?,
             emits_commits: self.emit.contains(&Emitted::Commit),
+            emits_messages: self.emit.contains(&Emitted::Message),
+            skipped_origins: self.skip_origin.clone(),
         })
     }
 

@@ -1,8 +1,9 @@
-//! A row change, still in the form that it arrived in.
+//! A row change or a message, still in the form that it arrived in.
 
 use serde::{Deserialize, Serialize};
 
-use super::Toast;
+use super::{Origin, Toast};
+use crate::catalog::Database;
 pub use crate::wal::heap::OldRow;
 use crate::wal::{Lsn, Xid};
 
@@ -11,6 +12,7 @@ use crate::wal::{Lsn, Xid};
 pub struct Stamp {
     /// The top-level transaction.
     pub xid: Xid,
+    pub origin: Origin,
     pub lsn: Lsn,
     /// The start of the commit record.
     pub commit_lsn: Lsn,
@@ -43,4 +45,21 @@ pub struct Row<'a> {
     pub new: NewRow<'a>,
     pub old: OldRow<'a>,
     pub toast: &'a Toast,
+}
+
+/// What `pg_logical_emit_message` wrote.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    pub database: &'a Database,
+    pub place: MessagePlace,
+    /// Text in the database's encoding.
+    pub prefix: &'a [u8],
+    pub content: &'a [u8],
+}
+
+/// Either position is the end of the record, which is what `pg_logical_emit_message` returns.
+#[derive(Clone, Copy, Debug)]
+pub enum MessagePlace {
+    InTransaction(Stamp),
+    Alone { lsn: Lsn, origin: Origin },
 }

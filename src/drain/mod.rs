@@ -177,6 +177,7 @@ impl Drain<'_> {
             encoders: Encoders::start(self.encoders),
             spill_dir: std::env::temp_dir(),
             live: None,
+            wants_messages: self.options.emits_messages.into(),
             broadcast: Arc::default(),
             observed: Arc::clone(observed),
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Boundary, Head, Mark, Record};
 use crate::runtime::prefetch;
-use crate::wal::{Lsn, Xid};
+use crate::wal::{Lsn, OriginId, Xid};
 
 const PREFETCH_BYTES: usize = 1024;
 const KEPT_ARENA_BYTES: usize = 1 << 20;
@@ -12,9 +12,20 @@ const KEPT_ARENA_BYTES: usize = 1 << 20;
 /// It owns nothing, so a batch is cleared without being read back from another core.
 #[derive(Clone, Copy)]
 enum Entry {
-    Record { head: Head, top: Xid, offset: usize, block_bytes: u32, main_bytes: u32 },
-    Boundary { index: usize },
+    Record {
+        head: Head,
+        top: Xid,
+        origin: OriginId,
+        offset: usize,
+        block_bytes: u32,
+        main_bytes: u32,
+    },
+    Boundary {
+        index: usize,
+    },
 }
+
+const _: () = assert!(size_of::<Entry>() == 64, "an entry fills one cache line");
 
 pub enum Queued<'a> {
     Record(Record<'a>),
@@ -42,9 +53,15 @@ impl Batch {
     #[inline]
     fn resolve<'a>(&'a self, entry: &'a Entry) -> Queued<'a> {
         match *entry {
-            Entry::Record { head, top, offset, block_bytes, main_bytes } => {
+            Entry::Record { head, top, origin, offset, block_bytes, main_bytes } => {
                 let (block, rest) = self.arena[offset..].split_at(block_bytes as usize);
-                Queued::Record(Record { head, top, block, main: &rest[..main_bytes as usize] })
+                Queued::Record(Record {
+                    head,
+                    top,
+                    origin,
+                    block,
+                    main: &rest[..main_bytes as usize],
+                })
             }
             Entry::Boundary { index } => Queued::Boundary(&self.boundaries[index]),
         }
@@ -72,14 +89,14 @@ impl Batch {
 
     #[inline(always)]
     pub(super) fn push_record(&mut self, record: &Record<'_>) {
-        let Record { head, top, block, main } = *record;
+        let Record { head, top, origin, block, main } = *record;
         let offset = self.arena.len();
         prefetch::for_write::<4, _>(self.arena.as_ptr(), offset + PREFETCH_BYTES);
         prefetch::for_write::<2, _>(self.entries.as_ptr_range().end, PREFETCH_BYTES);
         self.arena.extend_from_slice(block);
         self.arena.extend_from_slice(main);
         let (block_bytes, main_bytes) = (block.len() as u32, main.len() as u32);
-        self.entries.push(Entry::Record { head, top, offset, block_bytes, main_bytes });
+        self.entries.push(Entry::Record { head, top, origin, offset, block_bytes, main_bytes });
     }
 
     pub(super) fn push_boundary(&mut self, boundary: &Arc<Boundary>) {

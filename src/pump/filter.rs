@@ -160,6 +160,7 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
         let mut record = Record {
             head,
             top: tracker.top_of(head.xid),
+            origin: layout.origin,
             block: block.map_or(&[], |block| layout.data(bytes, &block)),
             main: layout.main(bytes),
         };
@@ -174,13 +175,17 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
             if Fingerprint::is_dated(head.kind) {
                 *dated = Some(Landmark::new(span, header.crc));
             }
-            let (head, top) = (record.head, record.top);
+            let Record { head, top, origin, .. } = record;
             if matches!(head.kind, Kind::CREATE_TABLESPACE | Kind::LOCKS | Kind::INVALIDATIONS)
                 && amend(&tracker.shadow_relations, head.kind, head.locator, &layout, bytes)
             {
                 self.crc.seal(self.crc.body(bytes), bytes);
             }
-            sink.kept(&Record { head, top, block: &[], main: layout.main(bytes) }, bytes, tracker);
+            sink.kept(
+                &Record { head, top, origin, block: &[], main: layout.main(bytes) },
+                bytes,
+                tracker,
+            );
             tracker.new_empty_indexes.clear();
         }
         Ok(verdict.reason())

@@ -1,7 +1,7 @@
 //! A record as the pump passes it on, with the verdict on where it goes.
 
 use crate::wal::frame::Span;
-use crate::wal::{Kind, Locator, Xid};
+use crate::wal::{Kind, Locator, OriginId, Xid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -61,6 +61,8 @@ pub struct Record<'a> {
     pub head: Head,
     /// The top-level transaction.
     pub top: Xid,
+    /// That of the session which wrote a row, a message or a commit.
+    pub origin: OriginId,
     /// The data of block 0.
     pub block: &'a [u8],
     pub main: &'a [u8],

@@ -1,4 +1,4 @@
-//! Holds the row records of open transactions until they commit. It never looks inside a tuple.
+//! Holds the row records and messages of open transactions until they commit. It never looks inside a tuple.
 //!
 //! A record stays in the batch that brought it, unless its transaction outlasts that batch.
 
@@ -14,19 +14,29 @@ pub use earlier::{EarlierTransactions, Partial};
 pub use transaction::{Committed, RowRecord, Transaction};
 
 use crate::error::{Error, Result};
-use crate::pump::{Batch, Boundary, Head, Queued, Record, RecordSink};
+use crate::pump::{Batch, Boundary, BoundaryKind, Head, Queued, Record, RecordSink};
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::cluster_records::RunningXacts;
 use crate::wal::frame::Span;
 use crate::wal::record::{Fields, Malformed};
 use crate::wal::xact::Outcome;
-use crate::wal::{Kind, Lsn, Major, Oid, Xid, heap, level};
+use crate::wal::{Kind, LogicalMessage, Lsn, Major, Oid, OriginId, Xid, heap, level};
 
 /// Open transactions may hold this much between them. Past it the largest goes to disk.
 const MEMORY_BYTES: usize = 48 << 20;
 /// One that has spilled goes to disk in pieces of this size. If its buffer grew large again and
 /// again, the allocator would hold on to several of them.
 const SPILL_PIECE_BYTES: usize = 1 << 20;
+
+/// A message that is not transactional, and so counts whatever becomes of its transaction.
+pub struct LoneMessage<'a> {
+    pub message: LogicalMessage<'a>,
+    pub span: Span,
+    pub top: Xid,
+    pub origin: OriginId,
+    /// The end of the last commit that created or dropped an origin.
+    pub origins_changed_at: Lsn,
+}
 
 /// What takes the transactions.
 pub trait Committer {
@@ -35,6 +45,9 @@ pub trait Committer {
 
     /// False: the transaction cannot be taken now, and must be offered again.
     fn commit(&mut self, committed: Committed<'_>) -> Result<bool>;
+
+    /// False: as for `commit`.
+    fn message(&mut self, message: &LoneMessage<'_>) -> Result<bool>;
 
     /// A boundary that belongs to no transaction. False: as for `commit`.
     fn pass(&mut self, boundary: &Boundary) -> Result<bool>;
@@ -70,6 +83,9 @@ pub struct Reorder {
     pub skips: RowSkips,
     /// In a drain, until every transaction from before its first segment has ended.
     pub earlier: Option<EarlierTransactions>,
+    pub wants_messages: bool,
+    /// The ends of the commits so far that created or dropped an origin.
+    origin_changes: Vec<Lsn>,
 }
 
 impl RecordSink for Reorder {
@@ -78,6 +94,7 @@ impl RecordSink for Reorder {
         heap::changes_rows(kind)
             || matches!(kind, K::COMMIT | K::COMMIT_PREPARED | K::ABORT | K::ABORT_PREPARED)
             || kind == K::RUNNING_XACTS
+            || kind == K::MESSAGE && self.wants_messages
             || level::is_stated_by(self.major, kind)
     }
 
@@ -102,6 +119,8 @@ impl Reorder {
             time,
             skips,
             earlier: None,
+            wants_messages: false,
+            origin_changes: Vec::new(),
         }
     }
 
@@ -109,6 +128,7 @@ impl Reorder {
     pub fn restart(&mut self, position: Lsn) {
         self.open.clear();
         self.touched.clear();
+        self.origin_changes.retain(|&at| at <= position);
         (self.memory_bytes, self.position, self.received) = (0, position, Lsn::NONE);
     }
 
@@ -138,6 +158,9 @@ impl Reorder {
                 Queued::Record(record) if heap::changes_rows(record.head.kind) => {
                     self.row(&record, index, committer)?;
                     true
+                }
+                Queued::Record(record) if record.head.kind == Kind::MESSAGE => {
+                    !self.wants_messages || self.message(&record, index, committer)?
                 }
                 Queued::Record(record) => self.outcome(&record, batch, committer)?,
                 Queued::Boundary(boundary) => self.boundary(boundary, committer)?,
@@ -192,15 +215,57 @@ impl Reorder {
         if !committer.follows(database) {
             self.skips.count(RowSkip::UnfollowedDatabase);
         } else if heap::is_logical(head.kind, record.main) {
-            let waiting = &mut self.transaction(record.top, head.span.start).waiting;
-            waiting.push(index);
-            if waiting.len() == 1 {
-                self.touched.push(record.top);
-            }
+            self.hold(record, index);
         } else {
             committer.tupleless(head)?;
         }
         Ok(())
+    }
+
+    /// Leaves the record in the batch, to wait for its transaction's end.
+    #[inline(always)]
+    fn hold(&mut self, record: &Record<'_>, index: usize) {
+        let origins_changed_at = self.origins_changed_at();
+        let transaction = self.transaction(record.top, record.head.span.start);
+        if record.origin.is_some() || !transaction.origins.is_empty() {
+            transaction.note_origin(record, origins_changed_at);
+        }
+        transaction.waiting.push(index);
+        if transaction.waiting.len() == 1 {
+            self.touched.push(record.top);
+        }
+    }
+
+    #[inline]
+    fn origins_changed_at(&self) -> Lsn {
+        self.origin_changes.last().copied().unwrap_or_default()
+    }
+
+    #[inline(never)]
+    fn message(
+        &mut self,
+        record: &Record<'_>,
+        index: usize,
+        committer: &mut impl Committer,
+    ) -> Result<bool> {
+        let &Record { head: Head { span, .. }, top, origin, main, .. } = record;
+        let message = LogicalMessage::parse(main).map_err(|why| malformed(span, why))?;
+        if !committer.follows(message.database) {
+            self.skips.count(RowSkip::UnfollowedDatabase);
+        } else if message.is_transactional {
+            self.hold(record, index);
+        } else {
+            self.position = span.start;
+            let origins_changed_at = self.origins_changed_at();
+            return committer.message(&LoneMessage {
+                message,
+                span,
+                top,
+                origin,
+                origins_changed_at,
+            });
+        }
+        Ok(true)
     }
 
     fn boundary(
@@ -208,7 +273,10 @@ impl Reorder {
         boundary: &Arc<Boundary>,
         committer: &mut impl Committer,
     ) -> Result<bool> {
-        if !committer.follows(boundary.database) {
+        if boundary.kind == BoundaryKind::OriginsChanged {
+            self.origin_changes.push(boundary.at);
+            return Ok(true);
+        } else if !committer.follows(boundary.database) {
             return Ok(true);
         } else if boundary.kind.is_about_database() {
             return committer.pass(boundary);
@@ -228,12 +296,7 @@ impl Reorder {
         committer: &mut impl Committer,
     ) -> Result<bool> {
         let head = &record.head;
-        let malformed = |why: Malformed| {
-            Error::permanent(format!(
-                "malformed record at {}: {why}. Run `walpump remove` and start afresh",
-                head.span.start
-            ))
-        };
+        let malformed = |why| malformed(head.span, why);
         self.position = head.span.start;
         self.cross_segments(self.position, committer)?;
         if head.kind == Kind::RUNNING_XACTS {
@@ -248,13 +311,12 @@ impl Reorder {
         self.time = outcome.time;
         let is_commit = matches!(head.kind, Kind::COMMIT | Kind::COMMIT_PREPARED);
         let partial = match self.earlier.is_some() && is_commit {
-            true => self.judge_partial(&outcome, head.span, batch)?,
+            true => self.judge_partial(&outcome, record, batch)?,
             false => None,
         };
-        let Some(transaction) = self.open.get_mut(&record.top) else { return Ok(true) };
+        let Some(transaction) = self.open.get(&record.top) else { return Ok(true) };
         if is_commit {
-            let committed = Committed { outcome, span: head.span, transaction, partial, batch };
-            if !committer.commit(committed)? {
+            if !committer.commit(self.committed(outcome, record, transaction, partial, batch))? {
                 return Ok(false);
             }
         } else if outcome.xid != record.top {
@@ -268,6 +330,19 @@ impl Reorder {
         Ok(true)
     }
 
+    #[inline]
+    fn committed<'a>(
+        &self,
+        outcome: Outcome<'a>,
+        &Record { head: Head { span, .. }, origin, .. }: &Record<'_>,
+        transaction: &'a Transaction,
+        partial: Option<Partial>,
+        batch: &'a Batch,
+    ) -> Committed<'a> {
+        let origins_changed_at = self.origins_changed_at();
+        Committed { outcome, span, origin, origins_changed_at, transaction, partial, batch }
+    }
+
     /// Ends the transactions that a crash of the source left with neither commit nor abort.
     fn expire(&mut self, running: &RunningXacts) {
         let lost = self.open.keys().copied().filter(|top| top.precedes(running.oldest));
@@ -279,7 +354,7 @@ impl Reorder {
     fn judge_partial(
         &mut self,
         outcome: &Outcome<'_>,
-        span: Span,
+        commit: &Record<'_>,
         batch: &Batch,
     ) -> Result<Option<Partial>> {
         let mut partial = self.earlier.as_ref().and_then(|earlier| earlier.judge(outcome.xid));
@@ -287,13 +362,13 @@ impl Reorder {
         for subxid in outcome.subxids() {
             let Some(transaction) = self.open.get(&subxid) else { continue };
             partial = Some(Partial::Certain);
-            Committed { outcome: *outcome, span, transaction, partial, batch }.for_each(|_| {
+            self.committed(*outcome, commit, transaction, partial, batch).for_each(|_| {
                 self.skips.count(RowSkip::BeforeFirstSegment);
                 Ok(())
             })?;
             self.end(subxid);
             // So that the commit is reported.
-            self.transaction(outcome.xid, span.start);
+            self.transaction(outcome.xid, commit.head.span.start);
         }
         Ok(partial)
     }
@@ -326,4 +401,12 @@ impl Reorder {
         }
         Ok(())
     }
+}
+
+#[cold]
+fn malformed(span: Span, why: Malformed) -> Error {
+    Error::permanent(format!(
+        "malformed record at {}: {why}. Run `walpump remove` and start afresh",
+        span.start
+    ))
 }

@@ -15,15 +15,17 @@ use crate::pump::{Batch, Boundary, BoundaryKind, Record};
 use crate::savepoint;
 use crate::wal::frame::Span;
 use crate::wal::xact::Outcome;
-use crate::wal::{Kind, Locator, Lsn, Oid, Xid};
+use crate::wal::{Kind, Locator, Lsn, Oid, OriginId, Xid};
 
 /// A recycled transaction keeps no more buffer than this.
 const KEPT_BYTES: usize = 32 << 10;
 const READ_BYTES: usize = 256 << 10;
 
+/// It changes rows, or is a transactional message.
 #[derive(Clone, Copy)]
 pub struct RowRecord<'a> {
     pub lsn: Lsn,
+    pub end: Lsn,
     pub kind: Kind,
     pub locator: Locator,
     pub block: &'a [u8],
@@ -34,6 +36,7 @@ pub struct RowRecord<'a> {
 #[repr(C, packed)]
 struct Stored {
     lsn: Lsn,
+    wal_bytes: u32,
     locator: Locator,
     block_bytes: u32,
     main_bytes: u32,
@@ -47,7 +50,8 @@ impl Stored {
 
     fn with<'a>(&self, payload: &'a [u8]) -> RowRecord<'a> {
         let (block, main) = payload.split_at(self.block_bytes as usize);
-        RowRecord { lsn: self.lsn, kind: self.kind, locator: self.locator, block, main }
+        let (lsn, end) = (self.lsn, self.lsn + self.wal_bytes as usize);
+        RowRecord { lsn, end, kind: self.kind, locator: self.locator, block, main }
     }
 }
 
@@ -66,6 +70,8 @@ pub struct Transaction {
     pub boundaries: Vec<Arc<Boundary>>,
     /// New files that were filled with page images.
     pub copied_files: BTreeSet<Oid>,
+    /// Each origin that its records have, with the first of them. Empty if all are local.
+    pub origins: Vec<(Lsn, OriginId)>,
 }
 
 impl Transaction {
@@ -74,11 +80,12 @@ impl Transaction {
     }
 
     pub(super) fn recycle(self) -> Self {
-        let Self { mut memory, mut waiting, .. } = self;
+        let Self { mut memory, mut waiting, mut origins, .. } = self;
         memory.clear();
         memory.shrink_to(KEPT_BYTES);
         waiting.clear();
-        Self { memory, waiting, ..Self::default() }
+        origins.clear();
+        Self { memory, waiting, origins, ..Self::default() }
     }
 
     pub fn is_spilled(&self) -> bool {
@@ -99,6 +106,7 @@ impl Transaction {
         }
         let stored = Stored {
             lsn: head.span.start,
+            wal_bytes: (head.span.end - head.span.start) as u32,
             locator: head.locator,
             block_bytes: record.block.len() as u32,
             main_bytes: record.main.len() as u32,
@@ -108,6 +116,14 @@ impl Transaction {
             self.memory.extend_from_slice(part);
         }
         self.memory.len() - before
+    }
+
+    /// An id that was noted before `origins_changed_at` may be another origin's by now.
+    pub(super) fn note_origin(&mut self, record: &Record<'_>, origins_changed_at: Lsn) {
+        let is_same = |&(from, id): &(Lsn, _)| id == record.origin && from >= origins_changed_at;
+        if !self.origins.last().is_some_and(is_same) {
+            self.origins.push((record.head.span.start, record.origin));
+        }
     }
 
     pub(super) fn note(&mut self, boundary: &Arc<Boundary>) {
@@ -161,6 +177,9 @@ pub struct Committed<'a> {
     pub outcome: Outcome<'a>,
     /// The commit record.
     pub span: Span,
+    pub origin: OriginId,
+    /// The end of the last commit, up to this one, that created or dropped an origin.
+    pub origins_changed_at: Lsn,
     pub transaction: &'a Transaction,
     /// It may have records before the first that was read.
     pub partial: Option<Partial>,
@@ -185,6 +204,7 @@ impl Committed<'_> {
             let Record { head, block, main, .. } = self.batch.record(index);
             visit(RowRecord {
                 lsn: head.span.start,
+                end: head.span.end,
                 kind: head.kind,
                 locator: head.locator,
                 block,

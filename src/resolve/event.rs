@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 
 use super::descriptors::Descriptors;
-use crate::decode::{Row, Stamp, TableId};
+use crate::decode::{Message, Row, Stamp, TableId};
 use crate::error::{Error, Result};
 use crate::telemetry::RowSkip;
 use crate::wal::{Locator, Lsn, Oid};
@@ -31,6 +31,10 @@ pub enum Event<'a, Route> {
         id: TableId,
         stamp: Stamp,
     },
+    /// A row or a truncate of the table is left out, because of its origin.
+    SkippedOrigin(TableId),
+    /// One that is alone comes between transactions.
+    Message(Message<'a>),
     /// The descriptors are still as they were. `Altered` follows at once.
     WillAlter(&'a Alteration<'a>),
     Altered(&'a Alteration<'a>),

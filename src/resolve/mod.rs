@@ -6,6 +6,7 @@ mod descriptors;
 mod event;
 mod fence;
 mod gaps;
+mod origins;
 mod resolver;
 mod rows;
 mod steps;

@@ -10,18 +10,19 @@ use super::descriptors::Descriptors;
 use super::event::{Alteration, Cause, Event, Subscriber};
 use super::fence::{Fence, check_blind_span, may_have_changed};
 use super::gaps::Gaps;
+use super::origins::{Origins, Provenance, Provenances};
 use super::rows::RowAssembler;
 use super::steps::{CatalogStep, CatalogSteps};
 use super::walk::{Target, Walk, stamp};
 use crate::catalog::{Change, Entry, Event as Logged, FileRole, Followed, LogReader, Need};
-use crate::decode::TableId;
+use crate::decode::{Message, MessagePlace, TableId};
 use crate::error::{Error, Result};
 use crate::pump::{Boundary, Head};
-use crate::reorder::{Committed, Committer};
+use crate::reorder::{Committed, Committer, LoneMessage};
 use crate::runtime::Stop;
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::frame::Span;
-use crate::wal::{Locator, Lsn, Oid, Xid};
+use crate::wal::{Locator, LogicalMessage, Lsn, Oid, Xid};
 
 /// It never waits. A commit that it cannot take yet is refused, and must be offered again.
 pub struct Resolver<S: Subscriber> {
@@ -44,6 +45,7 @@ pub struct Resolver<S: Subscriber> {
     targets: HashMap<Locator, Target<S::Route>>,
     rows: RowAssembler,
     gaps: Gaps,
+    origins: Origins,
     /// The next segment whose open transactions go in the log. Earlier ones are there already, and
     /// WAL that is read again can start inside a transaction.
     next_segment: Lsn,
@@ -54,6 +56,7 @@ impl<S: Subscriber> Resolver<S> {
     pub fn new(
         log: LogReader,
         databases: Vec<Oid>,
+        skipped_origins: Vec<String>,
         delivered: Lsn,
         stop: Stop,
         subscribe: impl FnOnce(&Descriptors) -> Result<S>,
@@ -80,6 +83,7 @@ impl<S: Subscriber> Resolver<S> {
             targets: HashMap::default(),
             rows: RowAssembler::default(),
             gaps: Gaps::new(is_drain),
+            origins: Origins::new(skipped_origins),
             next_segment: if is_drain { Lsn::MAX } else { segment_size.ceil(delivered + 1) },
         })
     }
@@ -146,6 +150,20 @@ impl<S: Subscriber> Resolver<S> {
         Ok(!self.awaits_log)
     }
 
+    /// Whether the record comes after the start of its database's stream.
+    #[inline]
+    fn is_emitted(&self, database: Oid, span: Span) -> bool {
+        self.descriptors.start_of(database).is_some_and(|start| span.end > start)
+    }
+
+    /// Until the start is known the log is asked at every record, so that none slips past it. And a
+    /// drain that starts inside a commit record never meets that commit's boundary.
+    #[inline]
+    fn catch_up_if_due(&mut self, database: Oid, span: Span) -> Result<()> {
+        let is_due = self.ahead.front().is_some_and(|entry| entry.at <= span.start);
+        if is_due || !self.is_emitted(database, span) { self.catch_up(span.start) } else { Ok(()) }
+    }
+
     /// Whether the log may have something to say about this transaction.
     fn needs_log(&self, committed: &Committed<'_>, is_emitted: bool) -> bool {
         let catalogs = &self.descriptors.catalogs;
@@ -197,10 +215,11 @@ impl<S: Subscriber> Resolver<S> {
         committed: Committed<'_>,
         mut steps: CatalogSteps,
         fence: Option<Fence<'_>>,
+        provenances: Provenances,
     ) -> Result<()> {
         let Self { descriptors, subscriber, targets, rows, skips, .. } = self;
-        let (database, stamp) =
-            (committed.outcome.database, stamp(&committed, committed.span.start));
+        let (database, provenance) = (committed.outcome.database, provenances.of_commit);
+        let stamp = stamp(&committed, provenance.origin, committed.span.start);
         let (at, blindness) = (&*descriptors, descriptors.blindness(database));
         let differs = |(id, new): &&Change| at.catalog(database).get(*id) != new.as_ref();
         let altered = LazyCell::new(|| at.affected_by(database, steps.changes().filter(differs)));
@@ -230,6 +249,8 @@ impl<S: Subscriber> Resolver<S> {
             steps,
             rewritten,
             has_unlogged_file,
+            provenances,
+            provenance,
         }
         .run(&self.stop)?;
         self.is_in_transaction = false;
@@ -263,22 +284,26 @@ impl<S: Subscriber> Committer for Resolver<S> {
                 span.start
             )));
         }
-        let is_emitted =
-            |this: &Self| this.descriptors.start_of(database).is_some_and(|start| span.end > start);
-        let (mut steps, mut fence) = (CatalogSteps::default(), None);
-        // Until the start is known the log is asked at every commit, so that none slips past it.
-        // And a drain that starts inside a commit record never meets that commit's boundary.
-        if !is_emitted(self) || self.ahead.front().is_some_and(|entry| entry.at <= span.start) {
-            self.catch_up(span.start)?;
-        }
-        if self.needs_log(&committed, is_emitted(self)) {
+        let is_emitted = |this: &Self| this.is_emitted(database, span);
+        let (mut steps, mut fence, mut provenances) = Default::default();
+        self.catch_up_if_due(database, span)?;
+        let needs_log = self.needs_log(&committed, is_emitted(self));
+        if needs_log {
             if !self.is_covered(span.end)? {
                 return Ok(false);
             }
             self.catch_up(span.start + 1)?;
-            if is_emitted(self) && committed.partial.is_none() {
-                (steps, fence) = self.steps(committed)?;
-            }
+        }
+        let is_whole = is_emitted(self) && committed.partial.is_none();
+        if is_whole && (committed.origin.is_some() || !committed.transaction.origins.is_empty()) {
+            let Some(known) = self.origins.of_transaction(&self.log, &committed)? else {
+                self.awaits_log = true;
+                return Ok(false);
+            };
+            provenances = known;
+        }
+        if is_whole && needs_log {
+            (steps, fence) = self.steps(committed)?;
         }
         if !is_emitted(self) {
             self.skip(committed, RowSkip::BeforeStart)?;
@@ -288,7 +313,38 @@ impl<S: Subscriber> Committer for Resolver<S> {
             self.skip(committed, RowSkip::BeforeFirstSegment)?;
             self.catch_up(span.end)?;
         } else {
-            self.emit(committed, steps, fence)?;
+            self.emit(committed, steps, fence, provenances)?;
+        }
+        self.delivered = span.end;
+        Ok(true)
+    }
+
+    fn message(&mut self, lone: &LoneMessage<'_>) -> Result<bool> {
+        let (span, LogicalMessage { database, prefix, content, .. }) = (lone.span, lone.message);
+        if span.end <= self.delivered {
+            self.skips.count(RowSkip::AlreadyDelivered);
+            return Ok(true);
+        } else if self.stop.requested() || span.start >= self.until {
+            return Ok(false);
+        }
+        self.catch_up_if_due(database, span)?;
+        if !self.is_emitted(database, span) {
+            self.skips.count(RowSkip::BeforeStart);
+            return Ok(true);
+        }
+        match self.origins.of_message(&self.log, lone)? {
+            None => {
+                self.awaits_log = true;
+                return Ok(false);
+            }
+            Some(Provenance { is_skipped: true, .. }) => self.skips.count(RowSkip::SkippedOrigin),
+            Some(Provenance { origin, .. }) => {
+                let (at, place) =
+                    (&self.descriptors, MessagePlace::Alone { lsn: span.end, origin });
+                let message =
+                    Message { database: &at.catalog(database).database, place, prefix, content };
+                self.subscriber.take(at, Event::Message(message))?;
+            }
         }
         self.delivered = span.end;
         Ok(true)

@@ -1,4 +1,4 @@
-//! Walks one committed transaction: its rows and its catalog changes, in the order of WAL.
+//! Walks one committed transaction: its rows, messages and catalog changes, in the order of WAL.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
@@ -7,17 +7,18 @@ use foldhash::HashMap;
 
 use super::descriptors::Descriptors;
 use super::event::{Alteration, Cause, Event, NewFiles, Subscriber};
+use super::origins::{Provenance, Provenances};
 use super::rows::{RowAssembler, damaged};
 use super::steps::CatalogSteps;
 use crate::catalog::{Change, FileRole};
-use crate::decode::{Op, Row, Stamp, TableId};
+use crate::decode::{Message, MessagePlace, Op, Origin, Row, Stamp, TableId};
 use crate::error::{Error, Result};
 use crate::reorder::{Committed, RowRecord};
 use crate::runtime::Stop;
 use crate::telemetry::{RowSkip, RowSkips};
 use crate::wal::heap::{self, RowChange};
 use crate::wal::record::items;
-use crate::wal::{Locator, Lsn, Oid};
+use crate::wal::{Kind, Locator, LogicalMessage, Lsn, Oid};
 
 /// What becomes of the rows in a file.
 pub(super) enum Target<Route> {
@@ -31,8 +32,12 @@ pub(super) enum Target<Route> {
 }
 
 #[inline]
-pub(super) fn stamp(Committed { outcome, span, .. }: &Committed<'_>, lsn: Lsn) -> Stamp {
-    Stamp { xid: outcome.xid, lsn, commit_lsn: span.start, commit_time: outcome.time }
+pub(super) fn stamp(
+    Committed { outcome, span, .. }: &Committed<'_>,
+    origin: Origin,
+    lsn: Lsn,
+) -> Stamp {
+    Stamp { xid: outcome.xid, origin, lsn, commit_lsn: span.start, commit_time: outcome.time }
 }
 
 pub(super) struct Walk<'a, S: Subscriber> {
@@ -46,6 +51,9 @@ pub(super) struct Walk<'a, S: Subscriber> {
     /// The files whose rows were emitted as a rewrite's.
     pub rewritten: BTreeSet<Oid>,
     pub has_unlogged_file: bool,
+    pub provenances: Provenances,
+    /// That of the record in hand.
+    pub provenance: Provenance,
 }
 
 impl<S: Subscriber> Walk<'_, S> {
@@ -58,6 +66,7 @@ impl<S: Subscriber> Walk<'_, S> {
             false => self.record(&record),
         })?;
         let end = committed.span.start;
+        self.provenance = self.provenances.of_commit;
         // Behind the fence, some belong to the commit's own boundary, which is past its start.
         while let Some(step) = self.steps.queue.pop_front() {
             self.alter(step.changes, end)?;
@@ -72,16 +81,26 @@ impl<S: Subscriber> Walk<'_, S> {
 
     #[inline]
     fn record(&mut self, record: &RowRecord<'_>) -> Result<()> {
-        let &RowRecord { lsn, kind, locator, block, main } = record;
+        let &RowRecord { lsn, kind, locator, block, main, .. } = record;
+        while let Some((_, own)) = self.provenances.switches.pop_front_if(|(at, _)| *at <= lsn) {
+            self.provenance = own;
+        }
         while let Some(step) = self.steps.queue.pop_front_if(|step| step.is_before(lsn)) {
             self.alter(step.changes, lsn)?;
         }
+        if kind == Kind::MESSAGE {
+            return self.message(record);
+        }
         let change = heap::parse(kind, block, main).map_err(|why| damaged(lsn, why))?;
-        let (stamp, at) = (stamp(&self.committed, lsn), &*self.descriptors);
+        let Provenance { origin, is_skipped } = self.provenance;
+        let (stamp, at) = (stamp(&self.committed, origin, lsn), &*self.descriptors);
         if let RowChange::Truncate(oids) = change {
             let database = self.committed.outcome.database;
             let mut ids = items(oids).map(|oid| TableId { database, oid });
-            return ids.try_for_each(|id| self.subscriber.take(at, Event::Truncate { id, stamp }));
+            return ids.try_for_each(|id| match is_skipped {
+                true => self.subscriber.take(at, Event::SkippedOrigin(id)),
+                false => self.subscriber.take(at, Event::Truncate { id, stamp }),
+            });
         }
         let target = match self.targets.entry(locator) {
             Entry::Occupied(known) => known.into_mut(),
@@ -95,7 +114,13 @@ impl<S: Subscriber> Walk<'_, S> {
                 self.rows.toast.clear();
                 return Ok(());
             }
+            (&Target::Rows(id, _), change) if is_skipped && !is_rewritten() => {
+                return skip_rows(self.rows, change, stamp, || {
+                    self.subscriber.take(at, Event::SkippedOrigin(id))
+                });
+            }
             (Target::Rows(_, route), change) if !is_rewritten() => (route, Op::Insert, change),
+            // A rewrite is never skipped: its rows replace all that the sink has of the table.
             (&Target::Rows(id, ref route) | &Target::Rewrite(id, ref route), change) => {
                 if self.rewritten.insert(locator.file) {
                     self.subscriber.take(at, Event::Rewrite { id, stamp })?;
@@ -127,6 +152,21 @@ impl<S: Subscriber> Walk<'_, S> {
         self.rows.assemble(change, insert, stamp, emit)
     }
 
+    #[inline(never)]
+    fn message(&mut self, record: &RowRecord<'_>) -> Result<()> {
+        if self.provenance.is_skipped {
+            self.skips.count(RowSkip::SkippedOrigin);
+            return Ok(());
+        }
+        let LogicalMessage { prefix, content, .. } =
+            LogicalMessage::parse(record.main).map_err(|why| damaged(record.lsn, why))?;
+        let stamp = stamp(&self.committed, self.provenance.origin, record.end);
+        let database = &self.descriptors.catalog(self.committed.outcome.database).database;
+        let message =
+            Message { database, place: MessagePlace::InTransaction(stamp), prefix, content };
+        self.subscriber.take(self.descriptors, Event::Message(message))
+    }
+
     #[cold]
     fn alter(&mut self, changes: Vec<Change>, lsn: Lsn) -> Result<()> {
         let (database, transaction) = (self.committed.outcome.database, self.committed.transaction);
@@ -137,16 +177,28 @@ impl<S: Subscriber> Walk<'_, S> {
             rewritten_behind_fence: &self.steps.rewritten_until,
         };
         let dropped_roots = self.descriptors.roots_dropped_by(database, &changes);
+        let stamp = stamp(&self.committed, self.provenance.origin, lsn);
         let alteration = &Alteration {
             database,
             affected: self.descriptors.affected_by(database, &changes),
-            cause: Cause::Command { stamp: stamp(&self.committed, lsn), dropped_roots, files },
+            cause: Cause::Command { stamp, dropped_roots, files },
         };
         self.subscriber.take(self.descriptors, Event::WillAlter(alteration))?;
         self.descriptors.catalogs.commit(database, changes);
         self.targets.clear();
         self.subscriber.take(self.descriptors, Event::Altered(alteration))
     }
+}
+
+/// Calls `skip` for each row that the record completes.
+#[inline(never)]
+fn skip_rows(
+    rows: &mut RowAssembler,
+    change: RowChange<'_>,
+    stamp: Stamp,
+    mut skip: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    rows.assemble(change, Op::Insert, stamp, |_| skip())
 }
 
 #[cold]

@@ -156,6 +156,7 @@ fn wire(
             loads_at_first,
             shadow: Arc::clone(access),
         }),
+        wants_messages: false.into(),
         broadcast: Arc::default(),
         observed: Arc::clone(observed),
     }

@@ -8,8 +8,10 @@ use crossbeam::channel::Receiver;
 
 use super::reader::{Reader, Unread};
 use super::wal::{Marker, ShadowWal};
-use super::{Access, Notice};
-use crate::catalog::{Blindness, DescriptorLog, Entry, Event, Followed, Need, Wanted};
+use super::{Access, Capture, Notice};
+use crate::catalog::{
+    Blindness, DescriptorLog, Entry, Event, Followed, Need, OriginReading, Wanted,
+};
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pgwire::PgError;
@@ -17,6 +19,9 @@ use crate::pump::{Boundary, BoundaryKind, Changes};
 use crate::runtime::{Stop, blocked};
 use crate::telemetry::Durations;
 use crate::wal::{Limits, Lsn, Oid, Xid};
+
+/// The database of a shared catalog.
+const SHARED: Oid = Oid::NONE;
 
 /// What the holds need of the run.
 pub struct Holds<'a> {
@@ -37,6 +42,7 @@ struct Holder<'a> {
     holds: &'a Holds<'a>,
     reader: Reader<'a>,
     /// Databases that could not be read, and that nothing since can have made readable.
+    /// [`SHARED`] stands for the origins.
     unreadable: BTreeSet<Oid>,
     told_of_wait: bool,
 }
@@ -56,6 +62,7 @@ impl Holds<'_> {
         let reader = Reader { access, wal, stop, sessions: Default::default() };
         let mut holder =
             Holder { holds: self, reader, unreadable: BTreeSet::new(), told_of_wait: false };
+        holder.learn_origins_after_upgrade()?;
         while let Ok(notice) = blocked(|| notices.recv()) {
             match notice {
                 Notice::Limits(limits) if self.limits.max(limits) != self.limits => {
@@ -83,6 +90,12 @@ impl Holder<'_> {
     /// They share one place. The log gets the entries of all of them or of none.
     fn boundaries(&mut self, boundaries: &[Arc<Boundary>], marker: Option<Marker>) -> Result<()> {
         let (log, at, started) = (self.holds.log, boundaries[0].order(), Instant::now());
+        // Until the first reading the shadow may not be consistent, and nothing is emitted.
+        if boundaries.iter().any(|it| it.kind == BoundaryKind::OriginsChanged)
+            && log.head().origins.last_read_at().is_some()
+        {
+            self.read_origins(at, marker)?;
+        }
         if at <= log.head().covered() {
             return Ok(());
         }
@@ -228,6 +241,10 @@ impl Holder<'_> {
             return Ok(());
         }
         let arrears = self.arrears(may_attach);
+        let lacks_origins = !arrears.is_empty() || log.head().origins.is_outdated();
+        if lacks_origins && !self.unreadable.contains(&SHARED) {
+            self.read_origins(at, Some(marker))?;
+        }
         for &(database, is_attached) in &arrears {
             let read = self.reader.read_at(Some(marker), database, |capture| {
                 Ok((capture.database()?, capture.next_xid()?, capture.read_all()?))
@@ -266,6 +283,39 @@ impl Holder<'_> {
             self.told_of_wait = false;
         }
         Ok(())
+    }
+
+    /// Version 0.1.0 logged no origins. They are read where it left the shadow, before that moves.
+    fn learn_origins_after_upgrade(&mut self) -> Result<()> {
+        let (marker, head) = (self.holds.wal.adopted_at, self.holds.log.head());
+        if head.origins.last_read_at().is_some() || head.catalogs.databases.is_empty() {
+            return Ok(());
+        }
+        let at = marker.map_or(head.covered(), |marker| marker.source);
+        drop(head);
+        self.read_origins(at, marker)?;
+        // The statistics are emptied next, with no invalidation, so no session may have them cached.
+        self.reader.sessions = Default::default();
+        Ok(())
+    }
+
+    /// Logs the replication origins, or that no followed database let them be read.
+    fn read_origins(&mut self, at: Lsn, marker: Option<Marker>) -> Result<()> {
+        if self.holds.log.head().origins.last_read_at() >= Some(at) {
+            return Ok(());
+        }
+        let mut origins = None;
+        for &database in self.holds.databases {
+            match self.reader.read_at(marker, database, Capture::origins) {
+                Ok(read) => origins = Some(read),
+                Err(Unread::Refused(_)) => continue,
+                Err(Unread::Unanswerable(_)) => {}
+                Err(Unread::Failed(error) | Unread::Ended(error)) => return Err(error),
+            }
+            break;
+        }
+        self.unreadable.extend(origins.is_none().then_some(SHARED));
+        self.holds.log.note_origins(OriginReading { at, origins })
     }
 
     fn tell_of_wait(&mut self, cause: &str) {

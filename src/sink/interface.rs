@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::identity::RowMatching;
 use crate::catalog::Catalog;
-use crate::decode::{Row, Stamp, Table, TableId};
+use crate::decode::{Message, Row, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::wal::Oid;
 
@@ -31,6 +31,8 @@ pub enum Change<'a> {
     DropRoot { root: TableId, stamp: Option<Stamp> },
     /// The table was attached or detached as a partition.
     ChangeRoot { old: &'a Arc<Table>, new: &'a Arc<Table>, stamp: Option<Stamp> },
+    /// A replica ignores it. One that is alone is followed by a commit with no line.
+    Message(&'a Message<'a>),
     /// Ends a transaction or a piece of a load. `Some` asks a stream for a `commit` line.
     Commit(Option<Commit<'a>>),
 }

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Select, Sender, bounded, unbounded};
@@ -71,6 +72,7 @@ impl Decoder {
     ) -> Sender<Command> {
         let ((commands, inbox), wiring) = (unbounded(), Arc::clone(wiring));
         self.first_commands.drain(..).for_each(|command| _ = commands.send(command));
+        wiring.wants_messages.fetch_or(self.options.emits_messages, Ordering::Relaxed);
         let (batches, _) = wiring.broadcast.join();
         let report = std::mem::replace(&mut self.report, Box::new(drop));
         cores.spawn_detached("decoder", slot, move || {

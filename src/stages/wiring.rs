@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossbeam::channel::unbounded;
 
@@ -41,6 +42,8 @@ pub struct Wiring {
     /// Where what does not fit in memory goes.
     pub spill_dir: PathBuf,
     pub live: Option<Live>,
+    /// Some decoder has asked for messages, so every pump that starts from now on copies them.
+    pub wants_messages: AtomicBool,
     pub broadcast: Arc<Broadcast>,
     pub observed: Arc<Observed>,
 }
@@ -52,7 +55,9 @@ impl Wiring {
 
     /// The sink of a pump that starts at `start`, and whose batches go to `broadcast`.
     pub fn queue(&self, start: &Mark, broadcast: &Arc<Broadcast>, stop: &Stop) -> Queue {
-        Queue::new(&self.reorder(start), start.position(), Arc::clone(broadcast), stop.clone())
+        let mut reorder = self.reorder(start);
+        reorder.wants_messages = self.wants_messages.load(Ordering::Relaxed);
+        Queue::new(&reorder, start.position(), Arc::clone(broadcast), stop.clone())
     }
 
     /// Opens the sink, which may take as long as it is down. `state` is that of its last barrier.

@@ -85,7 +85,10 @@ impl Output {
         self.is_in_transaction = true;
         self.changes += u64::from(matches!(
             change,
-            Change::Truncate { .. } | Change::BeginLoad { .. } | Change::Drop { .. }
+            Change::Truncate { .. }
+                | Change::BeginLoad { .. }
+                | Change::Drop { .. }
+                | Change::Message(_)
         ));
         if let Change::Drop { table, .. } = change {
             self.destinations.remove(&table.id);

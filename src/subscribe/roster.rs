@@ -30,6 +30,9 @@ pub struct Roster {
     pub(super) load_snapshots: Arc<BTreeMap<TableId, Arc<Snapshot>>>,
     #[serde(deserialize_with = "since::<2, _, _>")]
     pub(super) past_matches: PastMatches,
+    /// The tables that `--skip-origin` has left out changes of, and that so may differ from the source.
+    #[serde(deserialize_with = "since::<3, _, _>")]
+    pub with_skipped_origin: Arc<BTreeSet<TableId>>,
     /// What the sink's rows were withheld by.
     #[serde(deserialize_with = "since::<3, _, _>")]
     pub rules: Bindings,
@@ -45,6 +48,7 @@ impl Roster {
         if state.is_none() {
             Arc::make_mut(&mut self.tables).remove(&id);
             Arc::make_mut(&mut self.loaded_at).remove(&id);
+            Arc::make_mut(&mut self.with_skipped_origin).remove(&id);
         } else if !self.tables.contains(&id) {
             Arc::make_mut(&mut self.tables).insert(id);
         }
@@ -55,6 +59,12 @@ impl Roster {
                 unsynced.remove(&id);
                 Arc::make_mut(&mut self.load_snapshots).remove(&id);
             }
+        }
+    }
+
+    pub(super) fn note_skipped_origin(&mut self, id: TableId) {
+        if !self.with_skipped_origin.contains(&id) && self.tables.contains(&id) {
+            Arc::make_mut(&mut self.with_skipped_origin).insert(id);
         }
     }
 

@@ -104,6 +104,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::decode::Origin;
     use crate::wal::{Lsn, Xid};
 
     proptest! {
@@ -114,7 +115,8 @@ mod tests {
             steps in prop::collection::vec(prop::option::weighted(0.6, 0..700_000usize), 0..24),
         ) {
             let (mut spool, mut model) = (Spool::new(std::env::temp_dir()), VecDeque::new());
-            let stamp = Stamp { xid: Xid(7), lsn: Lsn(1), commit_lsn: Lsn(2), commit_time: 3 };
+            let origin = Origin::NAMELESS;
+            let stamp = Stamp { xid: Xid(7), origin, lsn: Lsn(1), commit_lsn: Lsn(2), commit_time: 3 };
             for (number, step) in steps.into_iter().chain([None; 25]).enumerate() {
                 if let Some(length) = step {
                     model.push_back(vec![number as u8; length]);

@@ -8,7 +8,7 @@ use super::options::Options;
 use super::output::{Destination, Output, Stream};
 use super::table_state::LoadReason;
 use super::tables::Tables;
-use crate::decode::{Stamp, TableId};
+use crate::decode::{MessagePlace, Stamp, TableId};
 use crate::error::{Error, Result};
 use crate::resolve::{Descriptors, Event, Subscriber};
 use crate::sink::Change;
@@ -97,6 +97,19 @@ impl Subscription {
                     Ok(())
                 }
             },
+            Event::SkippedOrigin(id) => {
+                self.skips.count(stream.tables.why_skipped(id).unwrap_or(RowSkip::SkippedOrigin));
+                stream.tables.roster.note_skipped_origin(id);
+                Ok(())
+            }
+            Event::Message(message) => {
+                stream.output.write(Change::Message(&message))?;
+                stream.output.has_streamed = true;
+                match message.place {
+                    MessagePlace::InTransaction(_) => Ok(()),
+                    MessagePlace::Alone { .. } => stream.commit(),
+                }
+            }
             Event::WillAlter(alteration) => self.ddl.will_alter(stream, alteration),
             Event::Altered(alteration) => self.ddl.altered(stream, alteration, &self.databases),
             Event::Commit => {

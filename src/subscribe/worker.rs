@@ -68,7 +68,8 @@ impl Worker {
         position: Position,
         now: Instant,
     ) -> Result<Self> {
-        let Surroundings { log, reorder, sink, notices, copier, databases, progress, .. } = with;
+        let Surroundings { log, mut reorder, sink, notices, copier, databases, progress, .. } =
+            with;
         let Position { mark, resume: Resume { delivered, roster }, .. } = position;
         let repair = match (&copier, sink.row_matching()) {
             (None, _) => Repair::Nothing,
@@ -81,8 +82,17 @@ impl Worker {
             copier.map(|copier| Loads::new(copier, reorder.spill_dir.clone(), now)),
         );
         let subscribe = |at: &_| Subscription::open(at, parts, databases.clone(), options);
+        let skipped = options.skipped_origins.clone();
+        reorder.wants_messages = options.emits_messages;
         Ok(Self {
-            resolver: Resolver::new(log, databases.clone(), delivered, with.stop, subscribe)?,
+            resolver: Resolver::new(
+                log,
+                databases.clone(),
+                skipped,
+                delivered,
+                with.stop,
+                subscribe,
+            )?,
             reorder,
             batch: None,
             marks: [mark].into(),

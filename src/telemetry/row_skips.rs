@@ -4,6 +4,8 @@
 pub enum RowSkip {
     UnfollowedDatabase,
     UnselectedTable,
+    /// `--skip-origin` names its replication origin.
+    SkippedOrigin,
     /// The load that the table waits for will have the change.
     AwaitingLoad,
     /// The table's load had the change.
@@ -24,6 +26,7 @@ pub enum RowSkip {
 const NAMES: [&str; RowSkip::NoTable as usize + 1] = [
     "unfollowed_database",
     "unselected_table",
+    "skipped_origin",
     "awaiting_load",
     "already_loaded",
     "before_start",

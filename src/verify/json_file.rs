@@ -14,6 +14,8 @@ use crate::error::{Context, Error, Result};
 use crate::sink::JsonLines;
 use crate::wal::Oid;
 
+const LINES_OF_NO_TABLE: [&str; 2] = [r#"{"op":"commit","#, r#"{"op":"message","#];
+
 pub struct JsonFile(pub PathBuf);
 
 type Named = HashMap<String, Option<String>>;
@@ -99,6 +101,9 @@ impl JsonFile {
             reader.read_until(b'\n', &mut bytes)?;
             if !bytes.ends_with(b"\n") {
                 break;
+            }
+            if LINES_OF_NO_TABLE.iter().any(|start| bytes.starts_with(start.as_bytes())) {
+                continue;
             }
             quote_scalars(&bytes, &mut quoted);
             let mut apply = || {

@@ -35,6 +35,8 @@ use subject::SinkRows;
 const ROUNDS: usize = 5;
 const POLL: Duration = Duration::from_millis(50);
 const QUIET_WAIT: Duration = Duration::from_secs(5);
+const SKIPPED_ORIGIN: &str = "--skip-origin has left out changes to it, so rows that came with such \
+    an origin are expected to differ. A reload would bring them into the sink";
 
 pub enum Verdict {
     Compared(Differences),
@@ -165,8 +167,11 @@ impl<'a> Verify<'a> {
         let is_behind = !has_passed
             && !compared.iter().all(Differences::are_none)
             && recent::has_commit_after(&self.source, self.origin.cluster, delivered)?;
-        for (subject, differences) in expected.subjects.iter().zip(compared) {
+        for (subject, mut differences) in expected.subjects.iter().zip(compared) {
             let id = subject.table.id;
+            if roster.with_skipped_origin.contains(&id) {
+                differences.explanation = Some(SKIPPED_ORIGIN.into());
+            }
             let was_loaded = roster.loaded_at.get(&id) != before.loaded_at.get(&id);
             let verdict = match differences.are_none() {
                 _ if was_loaded || roster.unsynced.contains_key(&id) => Verdict::Loading,

@@ -53,7 +53,7 @@ impl ClickHouse {
     #[inline]
     fn apply(&mut self, change: Change<'_>) -> Result<()> {
         self.in_transaction = !matches!(change, Change::Commit(_));
-        if !matches!(change, Change::Row { .. } | Change::Commit(_)) {
+        if !matches!(change, Change::Row { .. } | Change::Message(_) | Change::Commit(_)) {
             self.empty_lane()?;
         }
         let (id, result) = match change {
@@ -75,6 +75,7 @@ impl ClickHouse {
                 self.ask_for_load(new.id, "it was attached or detached as a partition");
                 return Ok(());
             }
+            Change::Message(_) => return Ok(()),
             Change::Commit(_) => {
                 return self.finish_rewrites().and_then(|()| self.report_trouble());
             }

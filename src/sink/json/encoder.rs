@@ -3,10 +3,13 @@
 use serde_json::json;
 
 use super::block::{Block, Marks};
-use super::layout::{Layout, StampText};
+use super::layout::{Layout, StampText, put_origin};
 use super::value::{self, Way};
 use crate::decode::escape::push_string;
-use crate::decode::{BadValue, NewRow, OldRow, Op, Pen, Row, RowReader, Stamp, Value};
+use crate::decode::scalar::put_lsn;
+use crate::decode::{
+    BadValue, Message, MessagePlace, NewRow, OldRow, Op, Pen, Row, RowReader, Stamp, Value,
+};
 use crate::error::Result;
 use crate::sink::interface::Commit;
 
@@ -70,6 +73,43 @@ impl Encoder {
         pen.put(br#","changes":"#);
         pen.put_slice(itoa::Buffer::new().format(changes).as_bytes());
         pen.put(b"}\n");
+    }
+
+    pub fn message(&mut self, message: &Message<'_>, block: &mut Block) {
+        let &Message { database, place, prefix, content } = message;
+        let mut pen = Pen::new(&mut block.bytes);
+        pen.put(br#"{"op":"message","db":"#);
+        pen.lend(|out| push_string(database.name.as_bytes(), out));
+        match place {
+            MessagePlace::InTransaction(stamp) => {
+                self.stamp.put(stamp, &mut pen);
+                pen.put(br#","transactional":true"#);
+            }
+            MessagePlace::Alone { lsn, origin } => {
+                pen.put(br#","lsn":""#);
+                put_lsn(lsn, &mut pen);
+                pen.put(b"\"");
+                put_origin(origin, &mut pen);
+                pen.put(br#","transactional":false"#);
+            }
+        }
+        drop(pen);
+        let (out, text) = (&mut block.bytes, &mut self.scratch);
+        out.extend_from_slice(br#","prefix":"#);
+        text.clear();
+        if database.charset.append_utf8(prefix, text).is_ok() {
+            push_string(text, out);
+        } else {
+            push_string(database.charset.to_utf8_lossy(prefix).as_bytes(), out);
+            push_hex(br#","prefix_hex":"#, prefix, out);
+        }
+        if simdutf8::basic::from_utf8(content).is_ok() {
+            out.extend_from_slice(br#","content":"#);
+            push_string(content, out);
+        } else {
+            push_hex(br#","content_hex":"#, content, out);
+        }
+        out.extend_from_slice(b"}\n");
     }
 
     #[inline]
@@ -223,6 +263,14 @@ impl<'a> Values<'a> {
             }
         }
     }
+}
+
+fn push_hex(key: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
+    out.extend(key.iter().chain(b"\""));
+    let start = out.len();
+    out.resize(start + 2 * bytes.len(), 0);
+    hex::encode_to_slice(bytes, &mut out[start..]).expect("there are two digits for each byte");
+    out.push(b'"');
 }
 
 /// Starts an object or a list, whose members each begin with a comma.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::value::Way;
+use crate::decode::escape::push_string;
 use crate::decode::scalar::{print_timestamptz, put_integer, put_lsn};
-use crate::decode::{Pen, Stamp, Table};
+use crate::decode::{Origin, Pen, Stamp, Table};
 use crate::wal::Lsn;
 
 /// Text that is written often. Most is short enough for a copy of fixed size, which needs no call.
@@ -72,7 +73,7 @@ impl ColumnLayout {
 /// Writes a line's stamp, and keeps the part that a whole transaction shares.
 #[derive(Default)]
 pub(super) struct StampText {
-    of: Option<(Lsn, i64)>,
+    of: Option<(Lsn, i64, Origin)>,
     /// From the quote that closes `lsn`.
     commit: Vec<u8>,
 }
@@ -95,7 +96,7 @@ impl StampText {
     /// Also brings `commit` up to date.
     #[inline(always)]
     fn put_xid(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
-        if self.of != Some((stamp.commit_lsn, stamp.commit_time)) {
+        if self.of != Some((stamp.commit_lsn, stamp.commit_time, stamp.origin)) {
             self.print(stamp);
         }
         pen.put(br#","xid":"#);
@@ -103,8 +104,8 @@ impl StampText {
     }
 
     #[inline(never)]
-    fn print(&mut self, Stamp { commit_lsn, commit_time, .. }: Stamp) {
-        self.of = Some((commit_lsn, commit_time));
+    fn print(&mut self, Stamp { commit_lsn, commit_time, origin, .. }: Stamp) {
+        self.of = Some((commit_lsn, commit_time, origin));
         self.commit.clear();
         let pen = &mut Pen::new(&mut self.commit);
         pen.put(br#"","commit_lsn":""#);
@@ -112,5 +113,17 @@ impl StampText {
         pen.put(br#"","commit_time":""#);
         pen.lend(|out| print_timestamptz(commit_time, out));
         pen.put(b"\"");
+        put_origin(origin, pen);
+    }
+}
+
+/// Writes nothing for a local change.
+pub(super) fn put_origin(origin: Origin, pen: &mut Pen<'_>) {
+    if origin != Origin::LOCAL {
+        pen.put(br#","origin":"#);
+        match origin.name() {
+            Some(name) => pen.lend(|out| push_string(name.as_bytes(), out)),
+            None => pen.put(b"null"),
+        }
     }
 }

@@ -31,7 +31,7 @@ use super::identity::RowMatching;
 use super::interface::{Change, Commit, Notices, Sink};
 use super::opening::read_state;
 use super::pool::{Encoders, Job, Lane};
-use crate::decode::{ForeignPrinter, Row, Shape, Stamp, Table, TableId};
+use crate::decode::{ForeignPrinter, Message, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::stored::{self, Format};
 use crate::telemetry::Waits;
@@ -205,6 +205,13 @@ impl JsonLines {
         })
     }
 
+    fn message(&mut self, message: &Message<'_>) -> Result<()> {
+        self.empty_lane()?;
+        self.encoder.message(message, &mut self.block);
+        self.has_lines = true;
+        self.write_if_full()
+    }
+
     fn drop_table(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         self.empty_lane()?;
         self.encoder.event("drop", &Layout::new(table), stamp, &mut self.block)?;
@@ -241,6 +248,7 @@ impl Sink for JsonLines {
                 self.truncate(table, stamp)
             }
             Change::Drop { table, stamp, .. } => self.drop_table(table, stamp),
+            Change::Message(message) => self.message(message),
             Change::Commit(line) => self.commit(line),
             // Lines name partitions, never their roots, and a load's last row is its end.
             Change::EndLoad { .. } | Change::DropRoot { .. } | Change::ChangeRoot { .. } => Ok(()),

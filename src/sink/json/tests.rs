@@ -22,6 +22,7 @@ use crate::wal::{Lsn, Oid, Xid};
 
 const INT: Storage = Storage { length: 4, align: 4, by_value: true };
 const STAMP: Option<Stamp> = Some(Stamp {
+    origin: crate::decode::Origin::LOCAL,
     xid: Xid(7),
     lsn: Lsn(0x16B_3748),
     commit_lsn: Lsn(0xA_0000_0000),

@@ -2,7 +2,10 @@
 
 mod gaps;
 mod identity;
+mod messages;
 mod offline;
+mod oracle;
+mod origins;
 pub mod reuse;
 mod transactions;
 pub mod types;

@@ -39,6 +39,11 @@ impl Line {
         self.text(key).parse().unwrap()
     }
 
+    /// A `commit` or `message` line has none.
+    pub fn has_table(&self) -> bool {
+        !matches!(self.op(), "commit" | "message")
+    }
+
     /// The database and the table's OID.
     pub fn table_id(&self) -> (String, u64) {
         (self.text("db").to_owned(), self["oid"].as_u64().unwrap())
@@ -64,6 +69,15 @@ impl Line {
 
     /// Such as `schema t id,v`, `insert t 1,a`, `update t 2,<unchanged> old 1` or `drop s.t`.
     fn summary(&self, schema: Option<&Line>) -> String {
+        let origin = self.0.get("origin").map(|name| format!(" from {name}")).unwrap_or_default();
+        match self.op() {
+            "message" => {
+                let content = self["content"].as_str().unwrap_or("<hex>");
+                return format!("message {} {content:.60}{origin}", self.text("prefix"));
+            }
+            "commit" => return format!("commit {}{origin}", self["changes"]),
+            _ => {}
+        }
         let columns = schema.map(Line::column_names).unwrap_or_default();
         let values = |row: &Map<String, Value>, absent: Option<&str>| {
             let shown = columns.iter().filter_map(|&name| match row.get(name) {
@@ -80,7 +94,7 @@ impl Line {
         words.extend((self.op() == "schema").then(|| columns.join(",")));
         words.extend(self["new"].as_object().map(|new| values(new, Some("<unchanged>"))));
         words.extend(self["old"].as_object().map(|old| format!("old {}", values(old, None))));
-        words.join(" ")
+        words.join(" ") + &origin
     }
 
     fn check_keys(&self) {
@@ -90,12 +104,21 @@ impl Line {
             "update" => (&["new"], &["old", "unchanged"]),
             "delete" => (&[], &["old"]),
             "truncate" | "drop" => (&[], &[]),
+            "commit" => (&["xid", "commit_lsn", "commit_time", "changes"], &[]),
+            "message" => {
+                (&["lsn", "prefix", "transactional"], &["content", "content_hex", "prefix_hex"])
+            }
             _ => panic!("unknown op in {}", self.0),
         };
-        let is_streamed =
-            !self["xid"].is_null() || matches!(self.op(), "insert" | "update" | "delete");
+        let is_streamed = match self.op() {
+            "commit" => false,
+            "message" => self["transactional"] == true,
+            op => !self["xid"].is_null() || matches!(op, "insert" | "update" | "delete"),
+        };
         let stamp: &[&str] = if is_streamed { &STAMP } else { &[] };
-        let required = [required, &NAMES, stamp].concat();
+        let names = if self.has_table() { &NAMES } else { &NAMES[..2] };
+        let (required, optional) =
+            ([required, names, stamp].concat(), [optional, &["origin"]].concat());
         let object = self.0.as_object().unwrap();
         assert!(required.iter().all(|&key| !self[key].is_null()), "a key is missing: {}", self.0);
         let is_known = |key: &String| required.contains(&&**key) || optional.contains(&&**key);
@@ -147,6 +170,13 @@ impl Changes {
         let (mut last_of_table, mut loaded) = (HashMap::new(), std::collections::HashSet::new());
         for line in &lines {
             line.check_keys();
+            if !line.has_table() {
+                if line["transactional"] == true {
+                    line.check_follows(last_streamed.replace(line).unwrap_or(line));
+                }
+                summaries.push(line.summary(None));
+                continue;
+            }
             match line.op() {
                 "schema" => _ = schemas.insert(line.table_id(), line),
                 "drop" => _ = schemas.remove(&line.table_id()),
@@ -186,9 +216,9 @@ impl Changes {
 
     /// The lines of every table that has had this [`Line::name`].
     pub fn of(&self, name: &str) -> Self {
-        let named = self.lines.iter().filter(|line| line.name() == name).map(Line::table_id);
-        let ids: std::collections::HashSet<_> = named.collect();
-        self.only(|line| ids.contains(&line.table_id()))
+        let named = self.lines.iter().filter(|line| line.has_table() && line.name() == name);
+        let ids: std::collections::HashSet<_> = named.map(Line::table_id).collect();
+        self.only(|line| line.has_table() && ids.contains(&line.table_id()))
     }
 
     /// The lines of the tables in a schema.
@@ -198,7 +228,7 @@ impl Changes {
 
     pub fn replay(&self) -> Replica {
         let mut replica = Replica::default();
-        self.lines.iter().for_each(|line| replica.apply(line));
+        self.lines.iter().filter(|line| line.has_table()).for_each(|line| replica.apply(line));
         replica
     }
 }
