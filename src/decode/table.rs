@@ -11,7 +11,7 @@ use super::type_name::type_name;
 use super::withheld::{Withheld, Withholding};
 use super::{Codec, Stamp};
 use crate::advice::TableName;
-use crate::catalog::{Catalog, Charset, Missing, MoneyDecimals, Relation, Storage};
+use crate::catalog::{Catalog, Charset, Missing, Relation, Storage};
 use crate::error::{Error, Result};
 use crate::wal::Oid;
 
@@ -26,7 +26,6 @@ pub struct Table {
     pub id: TableId,
     pub database: String,
     pub charset: Arc<Charset>,
-    pub money_decimals: MoneyDecimals,
     pub schema: String,
     pub name: String,
     /// A partition's topmost ancestor.
@@ -102,7 +101,6 @@ impl Table {
             id: TableId { database: catalog.database.oid, oid },
             database: catalog.database.name.clone(),
             charset: catalog.database.charset.clone(),
-            money_decimals: catalog.database.money_decimals,
             schema: catalog.schema(relation.schema)?.into(),
             name: relation.name.clone(),
             root: if relation.parent.is_some() {

@@ -91,7 +91,6 @@ fn table(oid: u32, codec: Codec) -> Arc<Table> {
     Arc::new(Table {
         id: TableId { database: Oid(5), oid: Oid(oid) },
         database: "app".into(),
-        money_decimals: Default::default(),
         charset: Arc::new(Charset::Utf8),
         schema: "public".into(),
         name: "t".into(),
