@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{KEY, assert_no_secret, assert_replays_to, catch_up, oracle, verify};
+use super::{KEY, USERS_RULE, assert_no_secret, assert_replays_to, catch_up, oracle, verify};
 use crate::support::values::{GENERATORS, OUTPUT_SETTINGS, scalar_values};
 use crate::support::{Follower, Source, newest};
 
@@ -95,12 +95,27 @@ fn a_row_type_inside_another_table_is_withheld_as_its_own_table_is() {
     let run = |rules| catch_up(&follower, rules).args(["--table", "public.audit"]).run().succeeds();
     run("");
     let before = fs::read_to_string(follower.sink_file()).unwrap().len();
-    run(super::USERS_RULE);
+    run(USERS_RULE);
     source.sql(&insert(2));
-    run(super::USERS_RULE);
+    run(USERS_RULE);
     let list = "n, sent(one), ARRAY(SELECT sent(many[i]) FROM generate_subscripts(many, 1) i),
                 CASE WHEN num_nulls(deep) = 0 THEN ROW(sent((deep).inside)) END";
     assert_replays_to(&follower, "audit", list);
     assert_no_secret(&fs::read_to_string(follower.sink_file()).unwrap()[before..]);
     verify(&follower).run().succeeds();
+}
+
+#[test]
+fn a_rule_may_name_a_composite_type() {
+    let source = Source::new(newest());
+    source.sql(&format!(
+        "{} CREATE TYPE users AS (ssn text, email text); CREATE TABLE t (u users);
+         INSERT INTO t VALUES (ROW('s3cret', 's3cret'))",
+        oracle(KEY)
+    ));
+    let follower = Follower::to_file(&source).with_load();
+    catch_up(&follower, USERS_RULE).run().succeeds();
+    source.sql("ALTER TYPE users RENAME ATTRIBUTE ssn TO tax; INSERT INTO t SELECT * FROM t");
+    catch_up(&follower, USERS_RULE).run().succeeds();
+    assert_replays_to(&follower, "t", "ROW(NULL, hashed((u).email))");
 }
