@@ -94,10 +94,8 @@ impl<'a> Checkpointer<'a> {
     }
 
     fn usable_marks(&self, checkpoint: &Checkpoint) -> usize {
-        let sinks = checkpoint.foremost().map_or(Lsn::NONE, |it| it.mark.position());
-        let latest =
-            sinks.min(self.shared.setup.log.head().covered()).min(self.shared.wal.resumes_from());
-        self.marks.partition_point(|mark| mark.position() <= latest)
+        let covered = self.shared.setup.log.head().covered();
+        checkpoint.usable_marks(&self.marks, covered.min(self.shared.wal.resumes_from()))
     }
 
     /// Writes nothing if neither `change` nor a new mark makes a difference.

@@ -1,6 +1,6 @@
 //! The one durable record of where a run is. Restart, the slot and every clean-up follow it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -107,6 +107,13 @@ impl Checkpoint {
         self.subscriptions.values().max_by_key(|it| (it.mark.position(), it.resume.delivered))
     }
 
+    /// How many of the pump's later `marks` it could start from. The shadow and the descriptor log
+    /// need WAL from `captured` on.
+    pub fn usable_marks(&self, marks: &VecDeque<Mark>, captured: Lsn) -> usize {
+        let latest = self.foremost().map_or(Lsn::NONE, |it| it.mark.position()).min(captured);
+        marks.partition_point(|mark| mark.position() <= latest)
+    }
+
     /// The sink that `names` put another in the place of. The only sink passes its position on to an
     /// only sink, so that a file or a server can move.
     pub fn replaced_sink(&self, names: &[String]) -> Option<&String> {
@@ -121,7 +128,7 @@ impl Checkpoint {
             self.subscriptions.insert(names[0].clone(), position);
         }
         let fresh = match self.foremost() {
-            Some(it) => Position::new(it.mark.clone(), it.resume.delivered),
+            Some(it) => it.for_new_sink(),
             None => Position::new(self.mark.clone(), self.mark.position()),
         };
         for name in names {

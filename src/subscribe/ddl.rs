@@ -155,6 +155,11 @@ impl Ddl {
         if old.root.as_ref().map(|root| root.id) != new.root.as_ref().map(|root| root.id) {
             stream.output.write(Change::ChangeRoot { old, new, stamp })?;
         }
+        let prints_alike = new.prints_old_rows_like(old);
+        // A change to the columns locks the table, and a load waits for that. One to a type does not.
+        if !prints_alike && old.relation.columns == new.relation.columns {
+            stream.tables.note_staling_commit();
+        }
         if !stream.tables.streams(id) {
             // A load has its rows, but may have been given the table's old name.
             self.altered.insert(id);
@@ -168,7 +173,6 @@ impl Ddl {
         if is_copied && self.altered.contains(&id) {
             stream.output.write(Change::Describe { table: old, stamp })?;
         }
-        let prints_alike = new.prints_old_rows_like(old);
         if old.shape() != new.shape() {
             self.altered.insert(id);
             // An inheritance child gets its type before its parent's rewrite, and its file after.
@@ -177,9 +181,6 @@ impl Ddl {
         // This schedules a reload. A later rewrite in the transaction cancels it.
         if !prints_alike || is_copied && new.relation.columns.len() > old.relation.columns.len() {
             stream.tables.make_stale(id);
-            let (commits, current) =
-                (&mut stream.tables.roster.staling_commits, stream.tables.current);
-            commits.extend((commits.last() != Some(&current)).then_some(current));
         }
         match (&old.schema, &old.name) == (&new.schema, &new.name) {
             true => Ok(()),

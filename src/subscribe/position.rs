@@ -29,6 +29,13 @@ impl Position {
     pub fn new(mark: Mark, delivered: Lsn) -> Self {
         Self { mark, resume: Resume { delivered, roster: Roster::default() }, sink: None }
     }
+
+    /// Of a sink that has had nothing, and starts where this one is.
+    pub fn for_new_sink(&self) -> Self {
+        let mut new = Self::new(self.mark.clone(), self.resume.delivered);
+        new.resume.roster.staling_commits.clone_from(&self.resume.roster.staling_commits);
+        new
+    }
 }
 
 /// A position that the sink has made durable, so that it may be saved.

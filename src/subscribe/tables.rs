@@ -19,6 +19,10 @@ use crate::source::reading::Snapshot;
 use crate::telemetry::RowSkip;
 use crate::wal::{Lsn, Oid, Xid};
 
+/// A commit this far back is taken to be visible. Much later its xid could wrap, and look like one
+/// that no snapshot sees.
+const SURELY_VISIBLE_BYTES: usize = 4 << 30;
+
 /// What a subscription can do about a table that its sink lacks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Repair {
@@ -159,6 +163,12 @@ impl Tables {
         }
     }
 
+    /// No load will do whose snapshot lacks the current transaction.
+    pub fn note_staling_commit(&mut self) {
+        let commits = &mut self.roster.staling_commits;
+        commits.extend((commits.last() != Some(&self.current)).then_some(self.current));
+    }
+
     /// Moves a table that is being loaded to the next state, which keeps the load's reason.
     pub fn advance_load(&mut self, id: TableId, next: fn(LoadReason) -> TableState) {
         let reason = self.roster.state(id).and_then(TableState::load_reason);
@@ -180,10 +190,8 @@ impl Tables {
         }
         self.schedule.forgive(id);
         self.set_state(id, Some(TableState::Streaming));
-        if self.wanting_load(at).next().is_none() {
-            self.roster.staling_commits.clear();
-        }
         if let Some(snapshot) = snapshot {
+            self.roster.staling_commits.retain(|&(xid, commit)| !snapshot.sees(xid, commit));
             Arc::make_mut(&mut self.roster.loaded_at).insert(id, snapshot.end);
             Arc::make_mut(&mut self.roster.load_snapshots).insert(id, Arc::clone(snapshot));
         }
@@ -231,6 +239,7 @@ impl Tables {
     }
 
     pub fn forget_snapshots_before(&mut self, lsn: Lsn) {
+        self.roster.staling_commits.retain(|&(_, commit)| commit + SURELY_VISIBLE_BYTES > lsn);
         if self.roster.load_snapshots.values().any(|snapshot| snapshot.end <= lsn) {
             Arc::make_mut(&mut self.roster.load_snapshots).retain(|_, it| it.end > lsn);
             self.is_rerouted = true;
