@@ -21,9 +21,9 @@ pub struct FollowArgs {
     /// ClickHouse as http(s)://user:password@host:port/database. May be repeated
     #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
     sink: Vec<String>,
-    /// Read options from this TOML file. Flags win over it
+    /// Read options from this TOML file. Flags win over it. SIGHUP makes a run read it again
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// The configuration file's `[clickhouse]` section, as JSON
     #[arg(long, hide = true, value_parser = |text: &str| serde_json::from_str::<Settings>(text))]
     clickhouse: Option<Settings>,

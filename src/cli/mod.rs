@@ -5,6 +5,7 @@ mod config;
 mod destination;
 mod drain;
 mod follow;
+mod hangup;
 mod log;
 mod manual;
 mod percentiles;
@@ -72,7 +73,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => args.run(),
         Command::Remove(args) => args.run(),
         Command::Drain(args) => args.run(),
-        Command::Run(args) => args.run(),
+        Command::Run(args) => args.run(reread_run),
         Command::Timeline(args) => args.run(),
         Command::Reload(args) => args.run(),
         Command::Verify(args) => args.run(),
@@ -103,6 +104,12 @@ fn parse() -> (Result<Command>, Option<LogArgs>) {
     };
     let cli = matches.map(|it| Cli::from_arg_matches(&it).unwrap_or_else(|error| error.exit()));
     (cli.map(|cli| cli.command), log)
+}
+
+fn reread_run() -> Result<ArgMatches> {
+    let words: Vec<_> = std::env::args_os().collect();
+    let given = match_words(&words)?;
+    Ok(with_config(words, &given)?.remove_subcommand().expect("the command is `run`").1)
 }
 
 fn with_config(mut words: Vec<OsString>, given: &ArgMatches) -> Result<ArgMatches> {

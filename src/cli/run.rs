@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::destination::require_writable;
 use super::follow::{FollowArgs, missing};
+use super::hangup::{Hangups, Reread};
 use super::report::ReportArgs;
 use crate::error::Result;
 use crate::monitor::metrics;
@@ -50,7 +51,7 @@ fn parse_until(text: &str) -> Result<Until, String> {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, reread: Reread) -> Result<()> {
         let started = Instant::now();
         self.report.around(self.state.as_deref(), |observed| {
             let (source, delivery) = (&self.follow.source()?, self.follow.delivery()?);
@@ -64,13 +65,21 @@ impl Args {
             if let Some(address) = self.metrics {
                 metrics::serve(address, state, observed)?;
             }
+            let (reconfigure, deliveries) = crossbeam::channel::unbounded();
+            if self.follow.config.is_some() {
+                let command = <Self as clap::Args>::augment_args(clap::Command::new("run"));
+                let options = command.get_arguments().map(|it| it.get_id().to_string()).collect();
+                let hangups =
+                    Hangups { first: reread()?, reread, options, state_dir: state.clone() };
+                hangups.listen(reconfigure.clone())?;
+            }
             let run = Run {
                 source,
                 databases: &self.follow.databases(source),
                 shadow_rels: &self.follow.shadow_rel,
                 initial_load: self.follow.loads(),
                 state,
-                deliveries: &crossbeam::channel::never(),
+                deliveries: &deliveries,
                 encoders: self.report.encoders,
                 use_module: !self.follow.no_module,
                 pg_bin: self.follow.pg_bin.as_deref(),

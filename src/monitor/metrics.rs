@@ -79,10 +79,8 @@ fn render(observed: &Observed, is_shadow_open: bool) -> String {
     text
 }
 
-/// The library writes a label's value as it is, and a table's name may hold anything.
 fn label(name: &'static str, value: impl ToString) -> Labels {
-    let escaped = value.to_string().replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    vec![(name, escaped)]
+    vec![(name, value.to_string())]
 }
 
 fn bytes_between(from: Lsn, to: Lsn) -> f64 {

@@ -6,7 +6,7 @@ use crate::stages::Report;
 
 pub enum Event {
     /// From the decoder of the sink with this name.
-    Decoder(String, Report),
+    Decoder(String, Box<Report>),
     /// The shared pump has come to a place where another could start.
     Mark(Mark),
     /// The last stage of a session has ended.

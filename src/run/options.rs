@@ -40,6 +40,11 @@ impl Delivery {
         Ok(Self { sinks: named, options })
     }
 
+    /// Says that one which was to replace the present one does not.
+    pub fn refuse(error: &Error) {
+        tracing::error!("the configuration is refused, and nothing has changed: {error}");
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.sinks.iter().map(|(name, _)| name.clone()).collect()
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use crossbeam::channel::Sender;
-use tracing::{Span, info_span, warn};
+use tracing::{Span, info, info_span, warn};
 
 use super::checkpointer::Checkpointer;
 use super::event::Event;
@@ -37,7 +37,9 @@ struct Request {
 pub struct Subscriptions<'a> {
     state_dir: &'a Path,
     shared: Shared<'a>,
-    pub delivery: &'a mut Delivery,
+    delivery: &'a mut Delivery,
+    /// The delivery has been replaced, and some decoder has yet to take it up.
+    is_changing: bool,
     running: BTreeMap<String, Running>,
     arrived: BTreeSet<String>,
     requests: BTreeMap<PathBuf, Request>,
@@ -47,7 +49,12 @@ pub struct Subscriptions<'a> {
 impl<'a> Subscriptions<'a> {
     pub fn new(state_dir: &'a Path, shared: Shared<'a>, delivery: &'a mut Delivery) -> Self {
         let (running, arrived, requests, until) = Default::default();
-        Self { state_dir, shared, delivery, running, arrived, requests, until }
+        Self { state_dir, shared, delivery, is_changing: false, running, arrived, requests, until }
+    }
+
+    /// [`Subscriptions::reconcile`] puts it into effect.
+    pub fn set_delivery(&mut self, delivery: Delivery) {
+        (*self.delivery, self.is_changing) = (delivery, true);
     }
 
     /// Finishes the decoders whose options are outdated, and starts those that are lacking. Returns
@@ -78,6 +85,10 @@ impl<'a> Subscriptions<'a> {
                 has_started = true;
             }
         }
+        if self.is_changing && self.running.values().all(|it| it.is_forgotten || !it.is_finishing) {
+            self.is_changing = false;
+            info!("the configuration is in force");
+        }
         Ok(has_started)
     }
 
@@ -102,7 +113,9 @@ impl<'a> Subscriptions<'a> {
             reorder: wiring.reorder(&position.mark),
             first_commands: reloads.chain(self.until.map(Command::Until)).collect(),
             stop: stop.clone(),
-            report: Box::new(move |report| _ = events.send(Event::Decoder(sender.clone(), report))),
+            report: Box::new(move |report| {
+                _ = events.send(Event::Decoder(sender.clone(), report.into()))
+            }),
         };
         let span =
             if self.delivery.sinks.len() > 1 { info_span!("sink", name) } else { Span::none() };

@@ -229,8 +229,8 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
     fn handle(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Decoder(name, report) => {
-                let has_ended = matches!(report, Report::Ended(_));
-                self.subscriptions.hear(&name, report, &mut self.checkpointer)?;
+                let has_ended = matches!(*report, Report::Ended(_));
+                self.subscriptions.hear(&name, *report, &mut self.checkpointer)?;
                 if has_ended { self.reconcile() } else { Ok(()) }
             }
             Event::Mark(mark) => {
@@ -247,10 +247,10 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                 if let Err(error) =
                     bind_rules(self.run, &mut delivery, &databases.followed, Some(saved))
                 {
-                    tracing::error!("the new configuration is not applied: {error}");
+                    Delivery::refuse(&error);
                     return Ok(());
                 }
-                *self.subscriptions.delivery = delivery;
+                self.subscriptions.set_delivery(delivery);
                 self.reconcile()
             }
             Event::Stop => Err(Error::stopped()),

@@ -67,6 +67,14 @@ impl SinkName {
         }
     }
 
+    /// Like [`SinkName::check`], for a sink that is to be opened at once.
+    pub fn check_is_free(&self) -> Result<()> {
+        match self {
+            Self::File(path) => Target::File(path.clone()).check_is_free(),
+            other => other.check(),
+        }
+    }
+
     pub fn open(&self, opening: Opening<'_>) -> Result<Box<dyn Sink>> {
         let target = match self {
             Self::Stdout => Target::Stdout,

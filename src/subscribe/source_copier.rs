@@ -1,16 +1,16 @@
 //! Reads a group of tables from the source, on a thread of its own, without harming its application.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded, select};
-use tracing::{info, warn};
+use tracing::{Span, debug, info, warn};
 
 use super::copier::{Copier, CopyJob, CopyNews, CopyRequest};
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::runtime::{Cores, Stop};
-use crate::source::reading::{LockQueue, Reading, Selects};
+use crate::source::reading::{Backends, LockQueue, Reading, Selects};
 use crate::telemetry::SinkProgress;
 use crate::wal::Oid;
 
@@ -42,7 +42,6 @@ impl Copier for SourceCopier {
             go: hear,
             stop: stop.clone(),
             progress: Arc::clone(&self.progress),
-            objection: OnceLock::new(),
         };
         Cores::allowed().spawn_unpinned("loader", move || {
             _ = copy.news.send(CopyNews::Ended(copy.run()));
@@ -58,8 +57,6 @@ struct TableCopy {
     go: Receiver<Selects>,
     stop: Stop,
     progress: Arc<SinkProgress>,
-    /// Why the tables were let go.
-    objection: OnceLock<String>,
 }
 
 impl TableCopy {
@@ -69,13 +66,23 @@ impl TableCopy {
             return Ok(());
         }
         self.wait_out_writers(&mut reading)?;
-        let (queue, span) = (reading.lock_queue(), tracing::Span::current());
-        let read = std::thread::scope(|scope| {
-            let (_reading, done) = bounded::<()>(0);
-            scope.spawn(move || span.in_scope(|| self.watch(queue, &done)));
-            self.read(reading)
+        let (backends, queue, span) =
+            (reading.backends.clone(), reading.lock_queue(), Span::current());
+        let (read, objection) = std::thread::scope(|scope| {
+            let (is_reading, done) = bounded::<()>(0);
+            let backends = &backends;
+            let watcher = scope.spawn(move || {
+                let _span = span.enter();
+                self.watch(queue, &done).inspect(|why| self.let_go(why, backends))
+            });
+            let read = self.read(reading);
+            drop(is_reading);
+            (read, watcher.join().expect("the watcher does not panic"))
         });
-        read.map_err(|error| self.objection.get().map_or(error, Error::retry))
+        if objection.is_none() && read.as_ref().is_err_and(|error| error.class() == Class::Retry) {
+            terminate(&backends);
+        }
+        read.map_err(|error| objection.map_or(error, Error::retry))
     }
 
     fn wait_out_writers(&self, reading: &mut Reading) -> Result<()> {
@@ -120,11 +127,12 @@ impl TableCopy {
     }
 
     /// A lock keeps DDL waiting, and all queries behind that. A snapshot holds back vacuum.
-    fn watch(&self, mut queue: LockQueue, done: &Receiver<()>) {
+    /// Returns why the tables must be let go, if that comes before the reading is `done`.
+    fn watch(&self, mut queue: LockQueue, done: &Receiver<()>) -> Option<String> {
         let (sink, mut earlier, mut has_warned) = (&self.progress.waits, None, false);
         while done.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
             if sink.failure().is_some() || sink.longest() > SINK_PATIENCE {
-                return self.object("the load let go of its tables, as the sink is down".into());
+                return Some("the load let go of its tables, as the sink is down".into());
             }
             // The source may have no room for the session now, and have it the next time.
             let queued = queue.first().unwrap_or_else(|error| {
@@ -136,16 +144,23 @@ impl TableCopy {
                 None
             });
             if let Some((pid, table)) = queued.as_ref().filter(|_| queued == earlier) {
-                return self.object(format!("the load gave way to process {pid} on {table}"));
+                return Some(format!("the load gave way to process {pid} on {table}"));
             }
             earlier = queued;
         }
+        None
     }
 
-    fn object(&self, why: String) {
+    fn let_go(&self, why: &str, backends: &Backends) {
         // The subscription may be blocked on its sink, and hear of it much later.
-        self.progress.load.start_again(why.clone());
-        _ = self.objection.set(why);
+        self.progress.load.start_again(why.into());
         self.stop.request();
+        terminate(backends);
+    }
+}
+
+fn terminate(backends: &Backends) {
+    if let Err(error) = backends.terminate() {
+        debug!("cannot make sure that the load's sessions have ended: {error}");
     }
 }

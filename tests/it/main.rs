@@ -6,6 +6,7 @@ mod capture;
 mod clickhouse;
 mod connect;
 mod ddl;
+mod delivery;
 mod first_start;
 mod fixtures;
 mod generator;

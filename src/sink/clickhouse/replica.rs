@@ -104,7 +104,9 @@ impl ClickHouse {
 
     pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
         let Opening { identity, state, printer, encoders, notices, stop, waits } = opening;
-        let client = Client::new(url, identity.name, stop).watched_by(waits);
+        // Two sinks of one run may be databases of one server.
+        let query_id = format!("{}-{}", identity.name, url.database);
+        let client = Client::new(url, query_id, stop).watched_by(waits);
         let ddl = Ddl::open(client, identity.system, settings.views.clone())?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
         let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });

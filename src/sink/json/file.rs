@@ -235,6 +235,14 @@ fn open_locked(path: &Path) -> Result<File> {
     Ok(file)
 }
 
+/// Fails where opening the file would, but leaves it as it is.
+pub(super) fn check_is_free(path: &Path) -> Result<()> {
+    match path.is_file() {
+        true => whole_lines_length(&open_locked(path)?).map(drop),
+        false => Ok(()),
+    }
+}
+
 fn whole_lines_length(file: &File) -> Result<u64> {
     let length = file.metadata()?.len();
     let mut last = *b"\n";

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::file::{OutputFile, Position};
+use super::file::{OutputFile, Position, check_is_free};
 use super::pipe::Pipe;
 use super::syncer::SyncLines;
 use crate::error::{Context, Error, Result};
@@ -26,6 +26,18 @@ pub enum Target {
     File(PathBuf),
     /// Lines are encoded, then discarded.
     Null,
+}
+
+impl Target {
+    /// Fails if another process writes the file, or has left a line unfinished.
+    pub fn check_is_free(&self) -> Result<()> {
+        match self {
+            Self::File(path) if !is_stream(path) => {
+                check_is_free(path).context(|| format!("cannot open {}", path.display()))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 pub(super) struct Output {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crossbeam::queue::SegQueue;
 
-use super::{BEGIN, LOCK_NOT_AVAILABLE, Reading, SourceTable, explain, open_reader};
+use super::{BEGIN, LOCK_NOT_AVAILABLE, Reading, SourceTable, explain};
 use crate::error::{Error, Result};
 use crate::pgwire::{Connection, PgError, Reply, quote_literal};
 use crate::source::session;
@@ -66,7 +66,7 @@ impl Reading {
         let share = format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&self.exported));
         let help = || {
             // The leader can do it all if the source has no room for more sessions.
-            let Ok(mut session) = open_reader(&self.source) else { return Ok(()) };
+            let Ok(mut session) = self.backends.open_reader() else { return Ok(()) };
             session.simple(&share)?;
             work.copy_pieces(&mut session, true)
         };

@@ -1,11 +1,13 @@
 //! Reads tables of the source through one SQL snapshot.
 
+mod backends;
 mod copy;
 mod queue;
 mod snapshot;
 
 use std::fmt::Display;
 
+pub use backends::Backends;
 pub use copy::{Copied, Select, Selects};
 pub use queue::LockQueue;
 pub use snapshot::Snapshot;
@@ -64,7 +66,7 @@ pub struct SourceTable {
 }
 
 pub struct Reading {
-    source: ConnInfo,
+    pub backends: Backends,
     leader: Connection,
     pub tables: Vec<SourceTable>,
     exported: String,
@@ -86,8 +88,8 @@ impl Reading {
 
     /// Takes as many of `oids`, from the front, as make a group. Tables that are gone are left out.
     pub fn open(source: &ConnInfo, oids: &[Oid]) -> Result<Self> {
-        let source = session::printing(source);
-        let mut leader = open_reader(&source)?;
+        let backends = Backends::new(source);
+        let mut leader = backends.open_reader()?;
         let (mut tables, mut blocks) = (Vec::new(), 0);
         for row in leader.query(LIST, &[&array(oids.iter())])? {
             blocks += row.get::<u64>(3)?;
@@ -105,7 +107,11 @@ impl Reading {
                 ..SourceTable::default()
             });
         }
-        Ok(Self { source, leader, tables, exported: String::new(), lock_holder: None })
+        Ok(Self { backends, leader, tables, exported: String::new(), lock_holder: None })
+    }
+
+    pub fn lock_queue(&self) -> LockQueue {
+        LockQueue::new(self.backends.clone(), self.oids())
     }
 
     fn oids(&self) -> String {
@@ -154,7 +160,7 @@ impl Reading {
         self.lock_holder = None;
         if !queries.is_empty() {
             let timeout = if may_wait { "" } else { "SET lock_timeout = 1;" };
-            let holder = self.lock_holder.insert(open_reader(&self.source)?);
+            let holder = self.lock_holder.insert(self.backends.open_reader()?);
             holder.simple(&format!("{BEGIN}; {timeout} {queries}"))?;
         }
         let waiting = if may_wait { "" } else { " NOWAIT" };
@@ -210,19 +216,6 @@ impl SourceTable {
 }
 
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
-
-fn open_reader(source: &ConnInfo) -> Result<Connection, PgError> {
-    // With row security off, a policy that would hide rows is an error. The planner must read a
-    // range of blocks as one, whatever its statistics say.
-    const SETTINGS: &str = "SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES \
-        ('row_security', 'off'), ('lock_timeout', '500'), ('transaction_timeout', '0'), \
-        ('idle_in_transaction_session_timeout', '0'), ('enable_seqscan', 'off'), ('jit', 'off'), \
-        ('enable_tidscan', 'on'), ('max_parallel_workers_per_gather', '0')) v (name, value) USING (name)";
-    let mut connection = session::open(source)?;
-    connection.give_up_after(session::GIVE_UP_AFTER);
-    connection.simple(SETTINGS)?;
-    Ok(connection)
-}
 
 fn explain(table: &str, error: PgError) -> Error {
     const INSUFFICIENT_PRIVILEGE: &str = "42501";

@@ -1,8 +1,8 @@
 //! Notices when the source's application waits for a reading's locks.
 
-use super::{Reading, session};
+use super::backends::Backends;
 use crate::error::Result;
-use crate::pgwire::{ConnInfo, Connection};
+use crate::pgwire::Connection;
 
 /// Only this mode conflicts with a reader's, and all later queries on the table wait behind it.
 const QUEUED: &str = "
@@ -12,22 +12,20 @@ const QUEUED: &str = "
 
 /// It asks in a session of its own, since the reading's are busy.
 pub struct LockQueue {
-    source: ConnInfo,
+    backends: Backends,
     oids: String,
     session: Option<Connection>,
 }
 
-impl Reading {
-    pub fn lock_queue(&self) -> LockQueue {
-        LockQueue { source: self.source.clone(), oids: self.oids(), session: None }
-    }
-}
-
 impl LockQueue {
+    /// `oids` is an array of the tables.
+    pub(super) fn new(backends: Backends, oids: String) -> Self {
+        Self { backends, oids, session: None }
+    }
+
     /// A process that waits, and its table.
     pub fn first(&mut self) -> Result<Option<(u32, String)>> {
-        let mut session = self.session.take().map_or_else(|| session::open(&self.source), Ok)?;
-        session.give_up_after(session::GIVE_UP_AFTER);
+        let mut session = self.session.take().map_or_else(|| self.backends.open_watcher(), Ok)?;
         let rows = session.query(QUEUED, &[&self.oids])?;
         self.session = Some(session);
         rows.first().map(|row| Ok((row.get(0)?, row.get(1)?))).transpose()

@@ -103,8 +103,8 @@ fn queries() -> Result<()> {
 
 fn stream() -> Result<()> {
     let positions = StreamPositions::default();
-    let mut stream = Stream::open(&SERVER, cluster(), "slot", &positions, Lsn(0x10))?;
-    stream.keep_wal()?;
+    let mut stream = Stream::open(&SERVER, cluster(), Some("slot"), &positions, Lsn(0x10))?;
+    stream.keep_wal(Lsn(0x10))?;
     // With no consumer, the stream ends once these are full.
     let (chunks, _) = ring((0..3).map(|_| Chunk::default()));
     stream.run(chunks, &Stop::default())
