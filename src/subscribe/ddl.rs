@@ -33,6 +33,8 @@ pub(super) struct Ddl {
     had_identity: BTreeSet<TableId>,
     /// The tables that have a column of a new type, and have yet to be rewritten for it.
     retyped: BTreeSet<TableId>,
+    /// The coming transaction could not be captured, so it may have changed a type.
+    is_uncaptured: bool,
 }
 
 impl Ddl {
@@ -79,6 +81,7 @@ impl Ddl {
                 Ok(())
             }
             &Cause::Capture { ends_blindness } => {
+                self.is_uncaptured = stream.at.blindness(database).is_some();
                 captured(stream, alteration, before, ends_blindness, databases.contains(&database))
             }
             Cause::Detachment => {
@@ -229,6 +232,9 @@ impl Ddl {
                 let table = stream.plan(id)?;
                 stream.output.warn_of_identity(&table);
             }
+        }
+        if std::mem::take(&mut self.is_uncaptured) {
+            stream.tables.note_staling_commit();
         }
         self.retyped.clear();
         Ok(())
