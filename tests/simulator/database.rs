@@ -8,7 +8,7 @@ use walpump::catalog::{
     RelationKind, Storage, Type, TypeForm,
 };
 use walpump::decode::TableId;
-use walpump::wal::{Locator, Major, Oid, Xid};
+use walpump::wal::{Locator, Lsn, Major, Oid, Xid};
 
 pub const DATABASE: Oid = Oid(5);
 pub const TABLESPACE: Oid = Oid(1663);
@@ -41,9 +41,15 @@ pub struct Database {
 
 #[derive(Clone, Debug)]
 pub enum Edit {
-    Row { table: Oid, key: u32, value: Option<u32> },
+    Row {
+        table: Oid,
+        key: u32,
+        value: Option<u32>,
+    },
     Table(Oid, Option<Table>),
     Label(u32),
+    /// By where its record ends.
+    Message(Lsn),
 }
 
 pub fn id(oid: Oid) -> TableId {
@@ -64,6 +70,11 @@ impl Table {
     pub fn new(oid: Oid) -> Self {
         let types = vec![INT4, if oid.0.is_multiple_of(2) { ENUM } else { INT4 }, INT4];
         Self { name: format!("t{oid}"), file: oid, types, rewrite_of: Oid::NONE, rows: Rows::new() }
+    }
+
+    /// Whether its name keeps it from every sink.
+    pub fn is_excluded(&self) -> bool {
+        self.name.starts_with('x')
     }
 
     pub fn add_column(&mut self) {
@@ -108,7 +119,7 @@ impl Edit {
     /// What it changes in the catalog.
     pub fn object(&self) -> Option<ObjectId> {
         match *self {
-            Self::Row { .. } => None,
+            Self::Row { .. } | Self::Message(_) => None,
             Self::Table(oid, _) => Some(ObjectId::Relation(oid)),
             Self::Label(_) => Some(ObjectId::Type(ENUM)),
         }
@@ -125,7 +136,12 @@ impl Database {
             Edit::Table(oid, Some(table)) => _ = self.tables.insert(*oid, table.clone()),
             Edit::Table(oid, None) => _ = self.tables.remove(oid),
             Edit::Label(label) => self.label = *label,
+            Edit::Message(_) => {}
         }
+    }
+
+    pub fn followed(&self) -> impl Iterator<Item = (Oid, &Table)> {
+        self.tables.iter().filter(|(_, it)| !it.is_excluded()).map(|(&oid, it)| (oid, it))
     }
 
     /// The label that the table's rows print with, or 0 if it has no use for one.

@@ -8,6 +8,7 @@ use walpump::catalog::DescriptorLog;
 use walpump::pump::Mark;
 use walpump::reorder::Reorder;
 use walpump::runtime::Stop;
+use walpump::selection::Selection;
 use walpump::subscribe::{Options, Position, Surroundings, TableState, Worker};
 use walpump::telemetry::SinkProgress;
 use walpump::wal::{Lsn, Major};
@@ -54,7 +55,15 @@ impl Decoder {
             progress: Arc::clone(&progress),
             stop: Stop::default(),
         };
-        let options = Options { emits_commits: true, ..Options::default() };
+        let options = Options {
+            selection: Selection {
+                include: Vec::new(),
+                exclude: vec!["public.x*".parse().unwrap()],
+            },
+            emits_commits: true,
+            emits_messages: !sink.store().is_replica,
+            ..Options::default()
+        };
         let mut worker = Worker::new(with, &options, position.clone(), now).unwrap();
         worker.barrier(now).unwrap();
         sink.store().answer_barrier();
@@ -113,7 +122,10 @@ impl Decoder {
         if std::mem::take(&mut store.has_loaded_calm) {
             self.calm_from = Some(source.wal.end());
         }
-        if self.worker.wants_batch() && self.calm_from.is_some_and(|from| from <= walked) {
+        if self.worker.wants_batch()
+            && !source.fails_captures
+            && self.calm_from.is_some_and(|from| from <= walked)
+        {
             let rows =
                 store.contents.tables[&CALM].rows.iter().map(|(key, (value, _))| (key, value));
             assert!(rows.eq(source.calm_rows_at(walked)), "the calm table is not as at {walked}");

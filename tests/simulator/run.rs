@@ -71,10 +71,11 @@ impl Run {
     }
 
     pub fn add_sink(&mut self, dice: &mut Dice, source: &Source) {
-        let (is_replica, number) = (dice.below(2) == 0, self.sinks.len());
+        let (is_replica, number) = (dice.below(2) == 0 || source.fails_captures, self.sinks.len());
         let name = format!("{}{number}", if is_replica { "replica" } else { "stream" });
-        self.sinks.insert(name, FakeSink::new(is_replica));
+        self.sinks.insert(name.clone(), FakeSink::new(is_replica));
         self.checkpoint.set_sinks(&Vec::from_iter(self.sinks.keys().cloned()));
+        self.sinks[&name].store().added_at = self.checkpoint.subscriptions[&name].resume.delivered;
         self.save(source);
         self.start_decoders(dice, source);
     }
@@ -202,8 +203,8 @@ impl Run {
     /// Whether the checkpoint owes nothing, and holds no more WAL than it must.
     pub fn is_at_rest(&self, source: &Source) -> bool {
         let is_done = |position: &Position| {
-            let tables = source.visible.tables.keys();
-            let mut states = tables.map(|&oid| position.resume.roster.state(id(oid)));
+            let tables = source.visible.followed();
+            let mut states = tables.map(|(oid, _)| position.resume.roster.state(id(oid)));
             position.resume.delivered == source.wal.end()
                 && states.all(|it| it == Some(&TableState::Streaming))
         };

@@ -35,6 +35,8 @@ pub enum Step {
     Create,
     Alter,
     RenameLabel,
+    Message,
+    OpenOrCloseShadow,
     /// Some kind of step no longer happens, for one sink or for all, until the next of these.
     Stall,
     FailCopy,
@@ -49,7 +51,7 @@ pub enum Step {
 }
 
 /// Each schedule scales these, and leaves out some of the rare ones altogether.
-const WEIGHTS: [(Step, u64); 25] = [
+const WEIGHTS: [(Step, u64); 27] = [
     (Step::Write, 30),
     (Step::Commit, 16),
     (Step::Reveal, 12),
@@ -65,6 +67,8 @@ const WEIGHTS: [(Step, u64); 25] = [
     (Step::Create, 1),
     (Step::Alter, 6),
     (Step::RenameLabel, 2),
+    (Step::Message, 2),
+    (Step::OpenOrCloseShadow, 3),
     (Step::Stall, 3),
     (Step::FailCopy, 2),
     (Step::LoseRows, 2),
@@ -87,7 +91,8 @@ pub struct Schedule {
 impl Schedule {
     /// `log` has an empty descriptor log.
     pub fn new(seed: u64, log: &Path) -> Self {
-        let (mut dice, source) = (Dice(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15)), Source::new());
+        let mut dice = Dice(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+        let source = Source::new(seed.is_multiple_of(4));
         let mut run = Run::new(log, &source);
         run.add_sink(&mut dice, &source);
         Self { source, run, dice, stalled: None }
@@ -132,7 +137,9 @@ impl Schedule {
         };
         let copy = &mut run.decoders.get_mut(sink).unwrap().copy;
         match step {
-            S::Write | S::Savepoint | S::Create | S::Alter | S::RenameLabel => self.statement(step),
+            S::Write | S::Savepoint | S::Create | S::Alter | S::RenameLabel | S::Message => {
+                self.statement(step)
+            }
             S::Commit => pick(dice, source.open()).into_iter().for_each(|it| source.commit(it)),
             S::Abort => pick(dice, source.open()).into_iter().for_each(|it| source.abort(it)),
             S::Reveal => {
@@ -142,6 +149,8 @@ impl Schedule {
                     source.reveal(who, dice.below(2) == 0);
                 }
             }
+            S::OpenOrCloseShadow if source.is_shadow_closed => source.open_shadow(),
+            S::OpenOrCloseShadow => source.is_shadow_closed = source.fails_captures,
             S::Flush => source.flushed = source.wal.end(),
             S::Capture => run.capture(1 + dice.below(16), source),
             S::Decode => run.step(sink, dice, source),
@@ -188,6 +197,7 @@ impl Schedule {
             |oid| run.decoders.values().any(|it| it.copy.as_ref().is_some_and(|it| it.reads(oid)));
         match step {
             Step::Savepoint => source.savepoint(dice, who),
+            Step::Message => source.message(who, dice.below(2) == 0),
             Step::Create => source.create(who),
             Step::Alter => source.alter(dice, who, is_read),
             Step::RenameLabel => source.rename_label(who),
@@ -222,6 +232,7 @@ impl Schedule {
 
     /// At every moment, each table has a commit that is in WAL and not yet visible.
     fn with_writes_alone(&mut self) {
+        self.source.open_shadow();
         self.source.open().into_iter().for_each(|who| self.source.commit(who));
         self.run.sinks.values().for_each(|sink| sink.store().broken = None);
         for number in 0..MOST_TURNS {
@@ -249,7 +260,7 @@ impl Schedule {
         assert!(is_at_rest, "it does not come to rest: {:#?}", self.run.checkpoint.subscriptions);
         for (name, sink) in &self.run.sinks {
             note!("comparing {name}");
-            sink.store().assert_equals(&self.source.visible);
+            sink.store().assert_equals(&self.source);
         }
     }
 }

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use walpump::decode::{Codec, NewRow, OldRow, Op, Row, Stamp, Table};
+use walpump::decode::{Codec, MessagePlace, NewRow, OldRow, Op, Row, Stamp, Table};
 use walpump::error::{Error, Result};
 use walpump::sink::{Change, Commit, Notice, Notices, RowMatching, Sink};
 use walpump::wal::{Lsn, Oid};
 
-use crate::database::{CALM, Database, id};
+use crate::database::{CALM, id};
 use crate::note;
+use crate::source::Source;
 use crate::wal::read_tuple;
 
 /// Each key's value, and the label that it was printed with.
@@ -31,12 +32,15 @@ pub struct Contents {
     /// How many changes a stream has of each transaction that lacks its `commit` line.
     uncommitted: BTreeMap<Lsn, u64>,
     committed: BTreeSet<Lsn>,
+    messages: Vec<Lsn>,
 }
 
 /// All of a sink, whether or not walpump has it open.
 #[derive(Default)]
 pub struct Store {
     pub is_replica: bool,
+    /// It was added when the others were here.
+    pub added_at: Lsn,
     pub contents: Contents,
     /// As of each barrier.
     saved: Vec<Contents>,
@@ -223,6 +227,14 @@ impl Store {
                 self.forget_load(table.id.oid);
                 self.contents.tables.remove(&table.id.oid);
             }
+            Change::Message(message) => {
+                let (lsn, stamp) = match message.place {
+                    MessagePlace::InTransaction(stamp) => (stamp.lsn, Some(stamp)),
+                    MessagePlace::Alone { lsn, .. } => (lsn, None),
+                };
+                self.count(stamp);
+                self.contents.messages.push(lsn);
+            }
             Change::Commit(line) => {
                 line.into_iter().for_each(|line| self.commit(line));
                 self.report();
@@ -237,8 +249,8 @@ impl Store {
         self.unreported.remove(&oid);
     }
 
-    pub fn assert_equals(&self, source: &Database) {
-        let copies = source.tables.iter().map(|(&oid, table)| {
+    pub fn assert_equals(&self, Source { visible: source, messages, .. }: &Source) {
+        let copies = source.followed().map(|(oid, table)| {
             let rows = table.rows.iter().map(|(&key, &value)| (key, (value, source.label_of(oid))));
             (
                 oid,
@@ -251,6 +263,8 @@ impl Store {
         });
         assert_eq!(self.contents.tables, copies.collect(), "the sink differs from the source");
         assert_eq!(self.contents.uncommitted, BTreeMap::new(), "commit lines are missing");
+        let messages = messages.iter().filter(|it| !self.is_replica && it.1 > self.added_at);
+        assert_eq!(self.contents.messages, Vec::from_iter(messages.map(|it| it.0)), "messages");
     }
 }
 

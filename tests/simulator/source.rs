@@ -1,8 +1,8 @@
 //! A source: transactions with locks and savepoints, whose commits become visible in their own time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use walpump::catalog::{Change, Event, ObjectId};
+use walpump::catalog::{Blindness, Change, Event, Object, ObjectId};
 use walpump::pump::{Boundary, BoundaryKind};
 use walpump::source::reading::Snapshot;
 use walpump::wal::{Kind, Lsn, Oid, Xid};
@@ -23,6 +23,8 @@ pub struct Transaction {
     /// The objects that have changed since its last boundary.
     unnamed: BTreeSet<ObjectId>,
     has_timeline: bool,
+    /// The member of the tree at whose row its timeline has failed.
+    fenced_in: Option<Xid>,
     /// By table and key. `None` locks the whole table, or the enum.
     locks: BTreeSet<(Oid, Option<u32>)>,
     pub first_row: Option<Lsn>,
@@ -38,6 +40,14 @@ pub struct Source {
     pub running: Vec<Transaction>,
     /// The first row and the end of each commit.
     pub commits: Vec<(Lsn, Lsn)>,
+    /// Where each message ends, and where it counts from: there, or at its commit.
+    pub messages: Vec<(Lsn, Lsn)>,
+    /// Its shadow may be closed. A stream stops at a row that this leaves unknown, so it has none.
+    pub fails_captures: bool,
+    /// Boundaries cannot be captured now.
+    pub is_shadow_closed: bool,
+    /// In a blind span: each object that has changed, as the log has it and as it is.
+    uncaptured: Option<BTreeMap<ObjectId, [Option<Object>; 2]>>,
     /// The calm table's rows from each position on, in the order of WAL.
     calm: Vec<(Lsn, Rows)>,
     latest_ended: Xid,
@@ -58,6 +68,10 @@ impl Transaction {
         note!("  {} in {}: {edit:?}", self.xid(), self.top);
         self.unnamed.extend(edit.object());
         self.edits.push(edit);
+    }
+
+    fn objects(&self) -> impl Iterator<Item = ObjectId> {
+        self.edits.iter().filter_map(Edit::object)
     }
 
     fn view(&self, visible: &Database) -> Database {
@@ -88,7 +102,7 @@ impl Transaction {
 }
 
 impl Source {
-    pub fn new() -> Self {
+    pub fn new(fails_captures: bool) -> Self {
         let rows = Rows::from([(1, 1), (2, 2), (3, 3)]);
         let table = |oid| (Oid(oid), Table { rows: rows.clone(), ..Table::new(Oid(oid)) });
         let tables = (CALM.0..CALM.0 + 4).map(table).collect();
@@ -98,6 +112,10 @@ impl Source {
             visible: Database { tables, label: 1 },
             running: Vec::new(),
             commits: Vec::new(),
+            messages: Vec::new(),
+            fails_captures,
+            is_shadow_closed: false,
+            uncaptured: None,
             calm: vec![(START, rows)],
             latest_ended: Xid(100),
             counter: 30_000,
@@ -152,9 +170,16 @@ impl Source {
             let kind = BoundaryKind::Command { xid, writers: Vec::new(), rewrote_catalog: false };
             let (boundary, own) = transaction.boundary(kind, at, &self.visible);
             transaction.has_timeline = true;
+            if self.is_shadow_closed || transaction.fenced_in.is_some() {
+                transaction.fenced_in.get_or_insert(xid);
+                return (boundary, Event::Fenced { top, xid, cause: "it is closed".into() });
+            }
             (boundary, Event::Command { top, xid, own, reached: Vec::new() })
         });
-        transaction.first_row.get_or_insert(at);
+        // Not every sink takes messages.
+        if body.kind != Kind::MESSAGE {
+            transaction.first_row.get_or_insert(at);
+        }
         self.wal.push(top, xid, body, boundary);
     }
 
@@ -169,6 +194,17 @@ impl Source {
             let value = (old.is_none() || dice.below(3) > 0).then(|| self.number());
             self.log_row(who, Body::row(*file, key, old, value));
             self.running[who].edit(Edit::Row { table, key, value });
+        }
+    }
+
+    pub fn message(&mut self, who: usize, is_transactional: bool) {
+        let (body, end) = (Body::message(is_transactional), after(self.wal.end(), 1));
+        if is_transactional {
+            self.log_row(who, body);
+            self.running[who].edit(Edit::Message(end));
+        } else {
+            self.wal.push(Xid::NONE, Xid::NONE, body, None);
+            self.messages.push((end, end));
         }
     }
 
@@ -194,11 +230,12 @@ impl Source {
         let free = view.tables.keys().copied().filter(|&oid| oid != CALM && !is_read(oid));
         let Some(oid) = pick(dice, free).filter(|&oid| self.lock(who, oid, None)) else { return };
         let (mut table, number) = (view.tables.remove(&oid).unwrap(), self.number());
-        match dice.below(9) {
+        match dice.below(10) {
             0 => return self.running[who].edit(Edit::Table(oid, None)),
             1 | 2 => table.add_column(),
             3 | 4 => table.name = format!("t{number}"),
-            5 | 6 => {
+            5 => table.name = format!("x{number}"),
+            6 | 7 => {
                 let emptied = Table { file: Oid(number), rows: Rows::new(), ..table };
                 self.running[who].edit(Edit::Table(oid, Some(emptied)));
                 return self.log_row(who, Body::truncate(oid));
@@ -235,8 +272,9 @@ impl Source {
         transaction.savepoints.truncate(depth);
         if dice.below(3) > 0 {
             transaction.edits.truncate(edits);
+            transaction.fenced_in.take_if(|fenced| !fenced.precedes(xid));
             // The boundary that named these may be among what is taken back.
-            transaction.unnamed = transaction.edits.iter().filter_map(Edit::object).collect();
+            transaction.unnamed = transaction.objects().collect();
             self.log_abort(who, xid);
         }
     }
@@ -255,17 +293,50 @@ impl Source {
         self.running.remove(who);
     }
 
+    /// Ends a blind span, with a capture of everything.
+    pub fn open_shadow(&mut self) {
+        self.is_shadow_closed = false;
+        if let Some(uncaptured) = self.uncaptured.take() {
+            let changed = uncaptured.into_iter().filter(|(_, [old, new])| old != new);
+            let changes = changed.map(|(id, [_, new])| (id, new)).collect();
+            self.wal.push_entry(Event::Commit { top: Xid::NONE, first_touch: Lsn::NONE, changes });
+            note!("  the blind span ends at {}", self.wal.end());
+        }
+    }
+
+    fn commit_boundary(&mut self, who: usize, end: Lsn) -> Option<(Boundary, Event)> {
+        let transaction = &mut self.running[who];
+        let (top, objects) = (transaction.top, BTreeSet::from_iter(transaction.objects()));
+        objects.first()?;
+        let kind = BoundaryKind::Commit { earlier: Default::default() };
+        let (boundary, mut changes) = transaction.boundary(kind, end, &self.visible);
+        let view = transaction.view(&self.visible);
+        if self.is_shadow_closed {
+            note!("  it is not captured");
+            for &id in &objects {
+                let logged = self.uncaptured.get_or_insert_default().entry(id);
+                logged.or_insert([self.visible.object(id), None])[1] = view.object(id);
+            }
+            let relations = objects.iter().map(|id| id.relation()).collect();
+            let blindness = Blindness { cause: "it is closed".into(), relations };
+            return Some((boundary, Event::Blind { top, blindness }));
+        } else if transaction.fenced_in.is_some() {
+            changes = objects.into_iter().map(|id| (id, view.object(id))).collect();
+        }
+        Some((boundary, Event::Commit { top, first_touch: Lsn::NONE, changes }))
+    }
+
     pub fn commit(&mut self, who: usize) {
-        let (transaction, end) = (&mut self.running[who], after(self.wal.end(), 1));
-        let top = transaction.top;
+        let (top, end) = (self.running[who].top, after(self.wal.end(), 1));
         note!("  {top} commits from {} to {end}", self.wal.end());
-        let boundary = transaction.edits.iter().any(|it| it.object().is_some()).then(|| {
-            let kind = BoundaryKind::Commit { earlier: Default::default() };
-            let (boundary, changes) = transaction.boundary(kind, end, &self.visible);
-            (boundary, Event::Commit { top, first_touch: Lsn::NONE, changes })
-        });
+        let boundary = self.commit_boundary(who, end);
         self.wal.push(top, top, Body::outcome(Kind::COMMIT), boundary);
+        let transaction = &mut self.running[who];
         transaction.commit_end = Some(end);
+        self.messages.extend(transaction.edits.iter().filter_map(|edit| match *edit {
+            Edit::Message(lsn) => Some((lsn, end)),
+            _ => None,
+        }));
         self.commits.extend(transaction.first_row.map(|first| (first, end)));
         let (view, mut calm) =
             (transaction.view(&self.visible), self.calm.last().unwrap().1.clone());

@@ -20,7 +20,7 @@ const RECORDS_PER_MARK: usize = 4;
 
 /// A record's payload.
 pub struct Body {
-    kind: Kind,
+    pub kind: Kind,
     locator: Locator,
     block: Vec<u8>,
     main: Vec<u8>,
@@ -30,8 +30,9 @@ struct Logged {
     top: Xid,
     xid: Xid,
     body: Body,
-    /// With the entry that capture will make of it.
-    boundary: Option<(Arc<Boundary>, Entry)>,
+    boundary: Option<Arc<Boundary>>,
+    /// What capture will log when it comes to this record.
+    entry: Option<Entry>,
 }
 
 /// All records have one length, so a position tells which record is there.
@@ -61,6 +62,10 @@ impl Body {
 
     pub fn truncate(table: Oid) -> Self {
         Self::of_words(Kind::TRUNCATE, &[DATABASE.0, 1, 0, table.0])
+    }
+
+    pub fn message(is_transactional: bool) -> Self {
+        Self::of_words(Kind::MESSAGE, &[DATABASE.0, is_transactional.into(), 1, 0, 0, 0, 0])
     }
 
     /// A commit or an abort.
@@ -99,15 +104,23 @@ impl Wal {
     }
 
     pub fn push(&mut self, top: Xid, xid: Xid, body: Body, boundary: Option<(Boundary, Event)>) {
-        let boundary = boundary.map(|(boundary, event)| {
+        let with_entry = |(boundary, event): (Boundary, _)| {
             let entry = Entry { at: boundary.order(), database: DATABASE, event };
             (Arc::new(boundary), entry)
-        });
-        self.0.push(Logged { top, xid, body, boundary });
+        };
+        let (boundary, entry) = boundary.map(with_entry).unzip();
+        self.0.push(Logged { top, xid, body, boundary, entry });
+    }
+
+    /// An entry that no boundary calls for, at a record that means nothing.
+    pub fn push_entry(&mut self, event: Event) {
+        let entry = Some(Entry { at: after(self.end(), 1), database: DATABASE, event });
+        let (xid, body) = (Xid(3), Body::outcome(Kind::ABORT));
+        self.0.push(Logged { top: xid, xid, body, boundary: None, entry });
     }
 
     pub fn entries_between(&self, from: Lsn, to: Lsn) -> impl Iterator<Item = &Entry> {
-        self.0[index(from)..index(to)].iter().filter_map(|it| Some(&it.boundary.as_ref()?.1))
+        self.0[index(from)..index(to)].iter().filter_map(|it| it.entry.as_ref())
     }
 }
 
@@ -128,8 +141,8 @@ impl Pump {
 
     pub fn batch_to(&mut self, wal: &Wal, end: Lsn) -> Arc<Batch> {
         let marks = &Vec::from_iter(marks_between(self.walked, end));
-        for Logged { top, xid, body, boundary } in &wal.0[index(self.walked)..index(end)] {
-            boundary.iter().for_each(|(boundary, _)| self.queue.boundary(boundary));
+        for Logged { top, xid, body, boundary, .. } in &wal.0[index(self.walked)..index(end)] {
+            boundary.iter().for_each(|boundary| self.queue.boundary(boundary));
             let head = Head {
                 span: Span { start: self.walked, end: after(self.walked, 1) },
                 length: RECORD_BYTES as u32,
