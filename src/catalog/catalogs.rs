@@ -92,9 +92,9 @@ impl Catalogs {
             Event::Covered | Event::OpenAtSegment { .. } | Event::Origins(_) => {}
             Event::Attach { objects, .. } => self.commit(database, objects),
             Event::Start { from } => followed.start = Some(from),
-            Event::Command { top, xid, own, reached } => {
-                self.commit(database, reached);
-                let event = Event::Command { top, xid, own, reached: Vec::new() };
+            Event::Command { top, xid, own, discovered } => {
+                self.commit(database, discovered);
+                let event = Event::Command { top, xid, own, discovered: Vec::new() };
                 self.timelines.entry(top).or_default().push(Entry { event, ..entry });
             }
             Event::Fenced { top, .. } => self.timelines.entry(top).or_default().push(entry),
@@ -246,14 +246,14 @@ impl Catalogs {
     ) -> Event {
         let view = self.view(boundary).expect("only followed databases are read");
         let is_news = |(id, object): &Change| view.followed.catalog.get(*id) != object.as_ref();
-        let reached: BTreeMap<_, _> = committed.into_iter().filter(is_news).collect();
-        own.retain(|change @ (id, object)| match view.own(*id).or(reached.get(id)) {
+        let discovered: BTreeMap<_, _> = committed.into_iter().filter(is_news).collect();
+        own.retain(|change @ (id, object)| match view.own(*id).or(discovered.get(id)) {
             // Keep named objects even if unchanged, so that the commit need not read them again.
             _ if is_named(&boundary.changes, *id) => true,
             Some(before) => before != object,
             None => view.differs(change),
         });
-        Event::Command { top: boundary.top, xid, own, reached: reached.into_iter().collect() }
+        Event::Command { top: boundary.top, xid, own, discovered: discovered.into_iter().collect() }
     }
 
     /// The entry for what was read at a commit. With `is_everything`, the rest is gone.

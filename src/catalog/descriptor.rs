@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Column, Identity, Object, ObjectId, Relation, TypeForm};
+use super::{Column, Object, ObjectId, Relation, ReplicaIdentity, TypeForm};
 use crate::wal::Oid;
 
 pub(super) struct Descriptor {
@@ -138,9 +138,9 @@ impl fmt::Display for Descriptor {
 
 fn identity(table: &Relation) -> &'static str {
     match table.identity {
-        Identity::Nothing => "nothing",
-        Identity::Key => "key",
-        Identity::Full => "full",
+        ReplicaIdentity::Nothing => "nothing",
+        ReplicaIdentity::Key => "key",
+        ReplicaIdentity::Full => "full",
     }
 }
 

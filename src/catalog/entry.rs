@@ -35,7 +35,7 @@ pub enum Event {
         xid: Xid,
         own: Vec<Change>,
         /// Committed objects that the entry refers to, and that the log lacked.
-        reached: Vec<Change>,
+        discovered: Vec<Change>,
     },
     /// The timeline has no answer from here on, so the fence decides.
     Fenced {

@@ -21,7 +21,7 @@ pub use entry::{Blindness, Entry, Event};
 pub use hierarchy::Hierarchy;
 pub use log::{DescriptorLog, Head, LOG_FILE, LogContents, LogHeader, LogReader};
 pub use objects::{
-    Change, Column, Identity, Missing, Object, ObjectId, OutputFunction, Relation, RelationKind,
-    Storage, Type, TypeForm,
+    Change, Column, Missing, Object, ObjectId, OutputFunction, Relation, RelationKind,
+    ReplicaIdentity, Storage, Type, TypeForm,
 };
 pub use origins::{OriginHistory, OriginName, OriginReading, ReplicationOrigin};

@@ -36,7 +36,7 @@ pub enum RelationKind {
 
 /// What WAL has of the old row in an update or a delete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Identity {
+pub enum ReplicaIdentity {
     Nothing,
     Key,
     Full,
@@ -50,7 +50,7 @@ pub struct Relation {
     /// `None` unless it has heap rows of its own that WAL logs.
     pub file: Option<Locator>,
     pub toast_file: Option<Locator>,
-    pub identity: Identity,
+    pub identity: ReplicaIdentity,
     /// The columns of the replica identity index, or else of an immediate primary key, in index order.
     pub key: Vec<i16>,
     /// The index of `key`, or of a deferrable primary key, which leaves `key` empty.

@@ -5,7 +5,7 @@
 use std::fmt::Display;
 
 use super::{OldRow, Op, Stamp, Table, is_null};
-use crate::catalog::Identity;
+use crate::catalog::ReplicaIdentity;
 use crate::error::{Error, Result};
 
 impl Table {
@@ -15,15 +15,17 @@ impl Table {
     pub fn check_old_row(&self, op: Op, old: OldRow<'_>, stamp: Stamp) -> Result<()> {
         let stop = |cause: &dyn Display| Err(self.contradicted(Some(stamp), cause));
         match (op, self.relation.identity, old) {
-            (Op::Insert | Op::Load, ..) | (_, Identity::Nothing, _) | (.., OldRow::Full(_)) => {
-                Ok(())
+            (Op::Insert | Op::Load, ..)
+            | (_, ReplicaIdentity::Nothing, _)
+            | (.., OldRow::Full(_)) => Ok(()),
+            (_, ReplicaIdentity::Full, _) => {
+                stop(&"WAL lacks its old row, under REPLICA IDENTITY FULL")
             }
-            (_, Identity::Full, _) => stop(&"WAL lacks its old row, under REPLICA IDENTITY FULL"),
-            (_, Identity::Key, _) if self.is_key_excluded() => Err(self.lacks_key(stamp)),
+            (_, ReplicaIdentity::Key, _) if self.is_key_excluded() => Err(self.lacks_key(stamp)),
             // An update logs the old key only if it changes it.
-            (Op::Update, Identity::Key, OldRow::None) => Ok(()),
-            (Op::Delete, Identity::Key, OldRow::None) => stop(&"WAL lacks its old key"),
-            (_, Identity::Key, OldRow::Key(tuple)) => {
+            (Op::Update, ReplicaIdentity::Key, OldRow::None) => Ok(()),
+            (Op::Delete, ReplicaIdentity::Key, OldRow::None) => stop(&"WAL lacks its old key"),
+            (_, ReplicaIdentity::Key, OldRow::Key(tuple)) => {
                 let mut key = self.key.iter().map(|&index| &self.columns[index]);
                 match key.find(|column| is_null(tuple, column.attnum)) {
                     Some(column) => stop(&format_args!("its old key lacks column {}", column.name)),

@@ -1,6 +1,6 @@
 //! Escapes text for the inside of a JSON string, spelled as PostgreSQL's `escape_json` spells it.
 
-use super::Pen;
+use super::OutputCursor;
 
 const BLOCK: usize = 16;
 
@@ -27,28 +27,28 @@ static ESCAPES: [[u8; 8]; 128] = {
 
 /// Appends `text` if it is ASCII that needs no escape, as most is. Returns whether it did.
 #[inline(always)]
-pub fn put_if_plain(text: &[u8], pen: &mut Pen<'_>) -> bool {
+pub fn put_if_plain(text: &[u8], cursor: &mut OutputCursor<'_>) -> bool {
     match text.len() {
         0 => true,
-        1 => put_ends_if_plain::<1>(text, pen),
-        2..4 => put_ends_if_plain::<2>(text, pen),
-        4..8 => put_ends_if_plain::<4>(text, pen),
-        8..16 => put_ends_if_plain::<8>(text, pen),
-        16..=32 => put_ends_if_plain::<16>(text, pen),
-        _ => pen.lend(|out| push_long_if_plain(text, out)),
+        1 => put_ends_if_plain::<1>(text, cursor),
+        2..4 => put_ends_if_plain::<2>(text, cursor),
+        4..8 => put_ends_if_plain::<4>(text, cursor),
+        8..16 => put_ends_if_plain::<8>(text, cursor),
+        16..=32 => put_ends_if_plain::<16>(text, cursor),
+        _ => cursor.lend(|out| push_long_if_plain(text, out)),
     }
 }
 
 /// Covers a text of `N` to `2 * N` bytes with its two overlapping ends.
 #[inline(always)]
-fn put_ends_if_plain<const N: usize>(text: &[u8], pen: &mut Pen<'_>) -> bool {
+fn put_ends_if_plain<const N: usize>(text: &[u8], cursor: &mut OutputCursor<'_>) -> bool {
     let Some((&first, &last)) = text.first_chunk::<N>().zip(text.last_chunk::<N>()) else {
         return false;
     };
     let is_plain = is_plain(&first) & is_plain(&last);
     if is_plain {
-        pen.put_prefix(&first, text.len() - N);
-        pen.put(&last);
+        cursor.put_prefix(&first, text.len() - N);
+        cursor.put(&last);
     }
     is_plain
 }
@@ -86,32 +86,32 @@ pub fn json_string_content(text: &[u8], out: &mut Vec<u8>) {
 }
 
 fn escape_rest(mut rest: &[u8], out: &mut Vec<u8>) {
-    let pen = &mut Pen::new(out);
+    let cursor = &mut OutputCursor::new(out);
     while let Some(window) = rest.first_chunk() {
-        escape_block(window, BLOCK, pen);
+        escape_block(window, BLOCK, cursor);
         rest = &rest[BLOCK..];
     }
     let mut padded = [b' '; 3 * BLOCK];
     padded[..rest.len()].copy_from_slice(rest);
     for (window, block) in padded.array_windows().step_by(BLOCK).zip(rest.chunks(BLOCK)) {
-        escape_block(window, block.len(), pen);
+        escape_block(window, block.len(), cursor);
     }
 }
 
 /// Escapes the first `count` bytes of a block, whose others are plain. The window goes on past it,
 /// as a whole block is sooner copied and cut back than a few bytes are copied.
 #[inline(always)]
-fn escape_block(window: &[u8; 2 * BLOCK], count: usize, pen: &mut Pen<'_>) {
+fn escape_block(window: &[u8; 2 * BLOCK], count: usize, cursor: &mut OutputCursor<'_>) {
     let block_at = |at: usize| window[at..].first_chunk::<BLOCK>().expect("the window is longer");
     let (mut found, mut from) = (specials(block_at(0)), 0);
     while found != 0 {
         let at = first_of(found) % BLOCK;
         let escape = &ESCAPES[usize::from(window[at] & 0x7f)];
-        pen.put_prefix(block_at(from), at - from);
-        pen.put_prefix(escape, escape[7].into());
+        cursor.put_prefix(block_at(from), at - from);
+        cursor.put_prefix(escape, escape[7].into());
         (found, from) = (found & (found - 1), at + 1);
     }
-    pen.put_prefix(block_at(from), count - from);
+    cursor.put_prefix(block_at(from), count - from);
 }
 
 #[inline(always)]
@@ -235,7 +235,7 @@ mod tests {
             for change in odd.map(Some).chain([None]) {
                 let (mut text, mut out) = (plain.clone(), Vec::new());
                 change.iter().for_each(|&(at, byte)| text[at] = byte);
-                assert_eq!(put_if_plain(&text, &mut Pen::new(&mut out)), change.is_none());
+                assert_eq!(put_if_plain(&text, &mut OutputCursor::new(&mut out)), change.is_none());
                 assert_eq!(out, if change.is_none() { text } else { Vec::new() });
             }
         }

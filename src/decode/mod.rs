@@ -3,11 +3,11 @@
 mod codec;
 mod contradiction;
 mod copy_text;
+mod cursor;
 pub mod escape;
 mod foreign;
 mod limits;
 mod origin;
-mod pen;
 mod print;
 mod quote;
 mod reader;
@@ -23,9 +23,9 @@ mod value;
 mod withheld;
 
 pub use codec::{Codec, Element, Field};
+pub use cursor::OutputCursor;
 pub use foreign::{ForeignBatch, ForeignPrinter};
 pub use origin::Origin;
-pub use pen::Pen;
 pub(crate) use quote::{Within, quote};
 pub use reader::RowReader;
 pub use row::{Message, MessagePlace, NewRow, OldRow, Op, Row, Stamp};

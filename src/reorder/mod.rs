@@ -50,7 +50,7 @@ pub trait Committer {
     fn message(&mut self, message: &LoneMessage<'_>) -> Result<bool>;
 
     /// A boundary that belongs to no transaction. False: as for `commit`.
-    fn pass(&mut self, boundary: &Boundary) -> Result<bool>;
+    fn database_boundary(&mut self, boundary: &Boundary) -> Result<bool>;
 
     /// An insert or update that carries no tuple, and so is not held.
     fn tupleless(&mut self, head: &Head) -> Result<()>;
@@ -279,7 +279,7 @@ impl Reorder {
         } else if !committer.follows(boundary.database) {
             return Ok(true);
         } else if boundary.kind.is_about_database() {
-            return committer.pass(boundary);
+            return committer.database_boundary(boundary);
         }
         // Its `first` may be set before a segment's start, though it has nothing there.
         self.cross_segments(boundary.at, committer)?;

@@ -14,7 +14,7 @@ use super::event::Subscriber;
 use super::steps::{CatalogStep, CatalogSteps};
 use crate::advice::TableName;
 use crate::catalog::{
-    Blindness, Catalog, Change, FileRole, Hierarchy, Identity, Object, ObjectId, Relation,
+    Blindness, Catalog, Change, FileRole, Hierarchy, Object, ObjectId, Relation, ReplicaIdentity,
 };
 use crate::decode::{self, Table, TableId};
 use crate::error::{Error, Result};
@@ -46,10 +46,12 @@ fn keyed_from(
     let named = |oid| last_named.get(&oid).copied().unwrap_or(Lsn::NONE);
     match (before.map(|table| &table.relation), after) {
         (Some(old), Some(new)) if (&old.key, old.identity) == (&new.key, new.identity) => Lsn::NONE,
-        (None, Some(new)) if new.identity == Identity::Nothing && new.has_deferrable_key() => {
+        (None, Some(new))
+            if new.identity == ReplicaIdentity::Nothing && new.has_deferrable_key() =>
+        {
             Lsn::NONE
         }
-        (None, Some(new)) if new.identity != Identity::Full => named(new.key_index),
+        (None, Some(new)) if new.identity != ReplicaIdentity::Full => named(new.key_index),
         _ => named(oid),
     }
 }

@@ -124,7 +124,9 @@ impl<S: Subscriber> Resolver<S> {
     fn apply(&mut self, entry: Entry) -> Result<()> {
         let (database, at) = (entry.database, &mut self.descriptors);
         let (changes, cause): (&[Change], _) = match &entry.event {
-            Logged::Command { reached, .. } if !reached.is_empty() => (reached, Cause::Discovery),
+            Logged::Command { discovered, .. } if !discovered.is_empty() => {
+                (discovered, Cause::Discovery)
+            }
             Logged::Command { .. } | Logged::Fenced { .. } | Logged::Abort { .. } => {
                 at.catalogs.apply(entry);
                 return Ok(());
@@ -350,7 +352,7 @@ impl<S: Subscriber> Committer for Resolver<S> {
         Ok(true)
     }
 
-    fn pass(&mut self, boundary: &Boundary) -> Result<bool> {
+    fn database_boundary(&mut self, boundary: &Boundary) -> Result<bool> {
         if boundary.at <= self.delivered {
             return Ok(true);
         } else if boundary.at > self.until {

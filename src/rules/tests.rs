@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Bindings, Rule, Treatment};
 use crate::catalog::{
-    Catalog, Charset, Column, Database, Identity, Object, ObjectId, OutputFunction, Relation,
-    RelationKind, Storage, Type, TypeForm,
+    Catalog, Charset, Column, Database, Object, ObjectId, OutputFunction, Relation, RelationKind,
+    ReplicaIdentity, Storage, Type, TypeForm,
 };
 use crate::decode::{Codec, ForeignBatch, ForeignPrinter, HashKey};
 use crate::error::{Error, Result};
@@ -53,7 +53,7 @@ fn define(catalog: &mut Catalog, oid: Oid, name: &str, columns: &str, inherits: 
         kind: RelationKind::Table,
         file: None,
         toast_file: None,
-        identity: Identity::Full,
+        identity: ReplicaIdentity::Full,
         key: Vec::new(),
         key_index: Oid::NONE,
         parent: Oid::NONE,

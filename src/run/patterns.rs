@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::selection::{Pattern, Selection};
 use crate::sink::SinkName;
-use crate::source::chosen::{self, Choice};
+use crate::source::shadow_relations::{self, ShadowRelationFilter};
 use crate::source::tables::{self, Listed};
 use crate::wal::Oid;
 
@@ -23,7 +23,11 @@ pub fn check_shadow_rels(
         unmatched.borrow_mut().retain(|pattern| !pattern.matches(schema, table));
         patterns.iter().any(|pattern| pattern.matches(schema, table))
     };
-    chosen::check(source, &Choice { databases, chooses: &chooses }, keep_going)?;
+    shadow_relations::check(
+        source,
+        &ShadowRelationFilter { databases, chooses: &chooses },
+        keep_going,
+    )?;
     unmatched.take().first().map_or(Ok(()), |pattern| {
         Err(Error::usage(format!(
             "--shadow-rel {pattern} matches no table or materialized view in a followed database. \

@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Result};
 use crate::monitor::status;
 use crate::pgwire::{ConnInfo, quote_literal};
 use crate::shadow::{self, DATA_DIR, PORT, SUPPORT_DIRS, WALSENDER_PORT, socket_path};
-use crate::source::standing;
+use crate::source::slot_status;
 use crate::state::{
     CHECKPOINT, LAST_ERROR, ORIGIN, Origin, REACHED, STATUS_SOCKET, has_begun, reload_requests,
     require_state,
@@ -92,7 +92,7 @@ impl<'a> Removal<'a> {
         let slot = self.slot.clone().ok_or_else(damaged)?;
         let stored = || ConnInfo::parse(&self.origin.as_ref().ok_or_else(damaged)?.source);
         let system = self.origin.as_ref().map(|origin| origin.cluster.system);
-        standing::drop_slot(source.map_or_else(stored, Ok)?, system, slot.clone())
+        slot_status::drop_slot(source.map_or_else(stored, Ok)?, system, slot.clone())
             .context(|| format!("cannot drop slot {slot}"))?;
         tracing::info!("dropped slot {slot}");
         Ok(())

@@ -17,7 +17,7 @@ use crate::shadow::wal::{self, Compactor};
 use crate::shadow::{Access, Binaries, DATA_DIR, Module, datadir};
 use crate::sink::SinkName;
 use crate::source::checks::SourceFacts;
-use crate::source::chosen::Choice;
+use crate::source::shadow_relations::ShadowRelationFilter;
 use crate::source::{self, checks, slot};
 use crate::state::{Checkpoint, Origin, StateDir};
 use crate::wal::frame::Cursor;
@@ -199,7 +199,7 @@ fn first_start(
     databases.retain(|_| !run.shadow_rels.is_empty());
     let chooses =
         |schema: &str, table: &str| run.shadow_rels.iter().any(|it| it.matches(schema, table));
-    let choice = Choice { databases: &databases, chooses: &chooses };
+    let choice = ShadowRelationFilter { databases: &databases, chooses: &chooses };
     patterns::check_shadow_rels(source, &databases, run.shadow_rels, &|| !run.stop.requested())?;
     tracing::info!("first start: making slot {} and copying the catalogs", origin.slot);
     slot::create(&mut Connection::open_replication(source)?, &origin.slot)?;
@@ -217,7 +217,7 @@ fn copy_catalogs(
     run: &Run<'_>,
     state: &StateDir,
     origin: &Origin,
-    choice: &Choice<'_>,
+    choice: &ShadowRelationFilter<'_>,
 ) -> Result<Checkpoint> {
     let (source, keep_going) = (run.source, || !run.stop.requested());
     let backup =
@@ -225,13 +225,14 @@ fn copy_catalogs(
             // Half a copy is of no use, and may have filled the disk.
             .inspect_err(|_| _ = std::fs::remove_dir_all(state.path.join(DATA_DIR)))?;
     let catalogs = backup.seed.files.iter().copied();
-    let chosen = backup.seed.chosen.files.iter().map(|&file| (file, Keep::ShadowRelation));
+    let chosen =
+        backup.seed.shadow_relations.files.iter().map(|&file| (file, Keep::ShadowRelation));
     let tracker = Tracker::new(catalogs.chain(chosen));
     let checkpoint = Checkpoint {
         mark: Mark {
             cursor: Some(Cursor { next: backup.start, previous: Lsn::NONE }),
             first_page: origin.cluster.segment_size.floor(backup.start),
-            tracker: tracker.with_shadow_relations(backup.seed.chosen.relations),
+            tracker: tracker.with_shadow_relations(backup.seed.shadow_relations.relations),
         },
         reached: (backup.timeline, backup.start),
         whole_from: backup.end.max(backup.seed.as_of),

@@ -12,8 +12,8 @@ use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::backup::{Archive, BaseBackup};
 use crate::source::checks;
-use crate::source::chosen::Choice;
 use crate::source::seed::{self, Seed};
+use crate::source::shadow_relations::ShadowRelationFilter;
 use crate::telemetry::log;
 use crate::wal::{Locator, Lsn, Oid, Timeline};
 
@@ -54,7 +54,7 @@ pub fn create(
     dir: &Path,
     owner: &Owner,
     source: &ConnInfo,
-    choice: &Choice<'_>,
+    choice: &ShadowRelationFilter<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<Backup> {
     if dir.exists() {
@@ -68,7 +68,7 @@ pub fn create(
     let (start, timeline) = (backup.start, backup.timeline);
     let seed = seed::read(source, choice, keep_going).context(doing)?;
     let catalogs = seed.files.iter().filter(|(_, keep)| keep.has_pages()).map(|(file, _)| file);
-    let kept = catalogs.chain(&seed.chosen.files).copied().collect();
+    let kept = catalogs.chain(&seed.shadow_relations.files).copied().collect();
     let landing = Landing { dir, owner, kept };
     let progress = progress_bar(backup.estimated_bytes);
     while let Some(archive) = backup.next_archive().context(doing)? {

@@ -1,7 +1,7 @@
 //! Says why a sink cannot tell which row an update or a delete is about, and what mends that.
 
 use crate::advice::Problem;
-use crate::catalog::{Identity, RelationKind};
+use crate::catalog::{RelationKind, ReplicaIdentity};
 use crate::decode::Table;
 
 /// How a sink finds the row that a change is about.
@@ -27,7 +27,7 @@ fn unlogged_identity(table: &Table) -> Option<Problem> {
     const FAULT: &str =
         "with no replica identity, updates and deletes do not say which row they change";
     let (remedy, identity) = match &table.relation {
-        relation if relation.identity != Identity::Nothing => return None,
+        relation if relation.identity != ReplicaIdentity::Nothing => return None,
         _ if !table.key.is_empty() => ("To have the primary key logged, run:", "DEFAULT"),
         relation if relation.kind == RelationKind::MaterializedView => {
             ("In a materialized view they come from REFRESH CONCURRENTLY. For that, run:", "FULL")
@@ -77,9 +77,9 @@ fn unlogged_key(table: &Table) -> Option<Problem> {
         |name: &String| table.key.iter().any(|&place| table.columns[place].name == *name);
     let has_owners_key = owner.key.iter().map(|&place| &owner.columns[place].name).all(is_in_key);
     let identity = match (table.relation.identity, has_owners_key) {
-        (Identity::Full, _) | (Identity::Key, true) => return None,
-        (Identity::Nothing, true) => "DEFAULT",
-        (Identity::Key | Identity::Nothing, false) => "FULL",
+        (ReplicaIdentity::Full, _) | (ReplicaIdentity::Key, true) => return None,
+        (ReplicaIdentity::Nothing, true) => "DEFAULT",
+        (ReplicaIdentity::Key | ReplicaIdentity::Nothing, false) => "FULL",
     };
     Some(with_identity(Problem::new(FAULT, "Run:"), table, identity))
 }

@@ -14,7 +14,7 @@ use crate::telemetry::Waits;
 use crate::wal::{Oid, SystemId};
 
 pub struct Opening<'a> {
-    pub identity: Identity,
+    pub ownership: Ownership,
     /// That of the last barrier that was saved.
     pub state: Option<&'a [u8]>,
     pub printer: Box<dyn ForeignPrinter>,
@@ -25,7 +25,7 @@ pub struct Opening<'a> {
 }
 
 /// Whose tables they are.
-pub struct Identity {
+pub struct Ownership {
     pub system: SystemId,
     /// Tables of this database get no prefix.
     pub home_database: Oid,

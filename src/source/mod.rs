@@ -2,15 +2,15 @@
 
 pub mod backup;
 pub mod checks;
-pub mod chosen;
 pub mod money;
 pub mod reading;
 pub mod recent;
 pub mod seed;
 pub mod segments;
 mod session;
+pub mod shadow_relations;
 pub mod slot;
-pub mod standing;
+pub mod slot_status;
 pub mod stream;
 pub mod tables;
 pub mod wal_level;

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use super::chosen::{self, Choice, ShadowRelations};
 use super::session::{self, ask, wait_for_transactions};
+use super::shadow_relations::{self, ShadowRelationFilter, ShadowRelations};
 use crate::error::{Context, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError};
 use crate::pump::Keep;
@@ -35,13 +35,17 @@ const REWRITTEN: &str = "
 pub struct Seed {
     /// The catalog files that cannot be told from a user's by their number.
     pub files: Vec<(Locator, Keep)>,
-    pub chosen: ShadowRelations,
+    pub shadow_relations: ShadowRelations,
     /// The source's flush position once they were all read.
     pub as_of: Lsn,
 }
 
 /// Call it once the backup's start is known: rewrites that begin later show in the WAL.
-pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> bool) -> Result<Seed> {
+pub fn read(
+    source: &ConnInfo,
+    choice: &ShadowRelationFilter<'_>,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<Seed> {
     let mut home = session::open(source)?;
     // Their new files may predate the backup's start, and no query sees those until they commit.
     wait_for_transactions(&mut home, WRITERS, "have locked a catalog", keep_going)?;
@@ -69,11 +73,11 @@ pub fn read(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> boo
             unread.join(", ")
         );
     }
-    let chosen = chosen::read_after_writers(source, choice, keep_going)?;
+    let shadow_relations = shadow_relations::read_after_writers(source, choice, keep_going)?;
     let flushed = ask(&mut home, "SELECT pg_current_wal_flush_lsn()", keep_going)?;
     Ok(Seed {
         files: files.into_iter().collect(),
-        chosen,
+        shadow_relations,
         as_of: session::first(&flushed)?.get(0)?,
     })
 }

@@ -15,7 +15,7 @@ use crate::pump::{Broadcast, Mark, Queue};
 use crate::reorder::Reorder;
 use crate::runtime::Stop;
 use crate::shadow::Access;
-use crate::sink::clickhouse::Identity;
+use crate::sink::clickhouse::Ownership;
 use crate::sink::{Encoders, Opening, SinkName};
 use crate::subscribe::{Copier, SourceCopier, Surroundings};
 use crate::telemetry::SinkProgress;
@@ -71,7 +71,7 @@ impl Wiring {
         let (system, home_database) = (self.log.header.cluster.system, self.home_database);
         let (live, (notices, inbox)) = (self.live.as_ref(), unbounded());
         let sink = sink.open(Opening {
-            identity: Identity { system, home_database, name: self.name.clone() },
+            ownership: Ownership { system, home_database, name: self.name.clone() },
             state,
             printer: Box::new(ShadowPrinter::new(live.map(|it| Arc::clone(&it.shadow)), stop)),
             encoders: &self.encoders,

@@ -121,9 +121,12 @@ impl Group {
         true
     }
 
-    pub fn spool(&mut self, table: TableId, row: &Row<'_>) -> Result<()> {
+    pub fn spool(&mut self, table: &Table, row: &Row<'_>) -> Result<()> {
         self.has_spooled = true;
-        self.spool.push(&Spooled::row(table.oid, row))
+        // The rows of a COPY share their large values, and each needs only its own.
+        let mut toast = Toast::default();
+        row.copy_toast(table, &mut toast);
+        self.spool.push(&Spooled::row(table.id.oid, &Row { toast: &toast, ..*row }))
     }
 
     /// Returns whether the transaction has rows in the spool, which its commit must follow.

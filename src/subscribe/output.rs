@@ -10,7 +10,7 @@ use tracing::warn;
 use super::position::Durable;
 use super::table_state::{LoadReason, TableState};
 use super::tables::{Repair, Tables};
-use crate::catalog::Identity;
+use crate::catalog::ReplicaIdentity;
 use crate::decode::{Op, Row, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::resolve::Descriptors;
@@ -104,7 +104,8 @@ impl Output {
         Destination { table, counts }: &Destination,
         row: &Row<'_>,
     ) -> Result<()> {
-        if table.relation.identity == Identity::Nothing && matches!(row.op, Op::Update | Op::Delete)
+        if table.relation.identity == ReplicaIdentity::Nothing
+            && matches!(row.op, Op::Update | Op::Delete)
         {
             self.warn_of_nameless_change(table);
         }

@@ -1,6 +1,7 @@
 //! Takes the resolver's events, and sends each to the sink, to a load's spool or nowhere.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::ddl::{Ddl, enrol_all, note_names};
 use super::load::Loads;
@@ -8,7 +9,7 @@ use super::options::Options;
 use super::output::{Destination, Output, Stream};
 use super::table_state::LoadReason;
 use super::tables::Tables;
-use crate::decode::{MessagePlace, Stamp, TableId};
+use crate::decode::{MessagePlace, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::resolve::{Descriptors, Event, Subscriber};
 use crate::sink::Change;
@@ -17,7 +18,7 @@ use crate::wal::Oid;
 
 pub enum Route {
     Sink(Destination),
-    Spool(TableId),
+    Spool(Arc<Table>),
 }
 
 pub(super) struct Subscription {
@@ -77,8 +78,8 @@ impl Subscription {
                 self.loads.as_mut().map_or(Ok(()), |loads| loads.begin(stream, database, alters))
             }
             Event::Row { route: Route::Sink(_), .. } => unreachable!("`take` writes these itself"),
-            Event::Row { route: &Route::Spool(id), row } => {
-                group.expect("a route lasts no longer than its load").spool(id, row)
+            Event::Row { route: Route::Spool(table), row } => {
+                group.expect("a route lasts no longer than its load").spool(table, row)
             }
             // Its load's snapshot has to see this transaction.
             Event::Rewrite { id, .. }
@@ -132,7 +133,7 @@ impl Subscriber for Subscription {
             && let Some(group) = loads.and_then(|loads| loads.group.as_mut())
             && group.spools(&mut stream, id)
         {
-            return Ok(Ok(Route::Spool(id)));
+            return stream.plan(id).map(|table| Ok(Route::Spool(table)));
         }
         // SET LOGGED or SET ACCESS METHOD fills a table that is not in the stream yet.
         let joins = || at.relation(id).is_some_and(|it| it.file.is_none()) && stream.is_wanted(id);

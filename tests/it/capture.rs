@@ -7,8 +7,8 @@ use std::os::unix::net::UnixListener;
 use std::process::Command;
 
 use walpump::catalog::{
-    Catalog, Change, Identity, Missing, ObjectId, OutputFunction, RelationKind, Storage, TypeForm,
-    Wanted,
+    Catalog, Change, Missing, ObjectId, OutputFunction, RelationKind, ReplicaIdentity, Storage,
+    TypeForm, Wanted,
 };
 use walpump::pgwire::{ConnInfo, Connection, frame};
 use walpump::shadow::{self, Binaries, Capture, Module, Owner, Printer};
@@ -91,9 +91,9 @@ fn describe(catalog: &Catalog) -> String {
         let mut words = vec![catalog.schema(table.schema).unwrap().to_owned(), table.name.clone()];
         words.extend(table.file.iter().chain(&table.toast_file).map(|at| at.file.to_string()));
         words.push(match table.identity {
-            Identity::Nothing => "identity none".into(),
-            Identity::Full => "identity full".into(),
-            Identity::Key => format!("identity {}", table.key_index),
+            ReplicaIdentity::Nothing => "identity none".into(),
+            ReplicaIdentity::Full => "identity full".into(),
+            ReplicaIdentity::Key => format!("identity {}", table.key_index),
         });
         for (column, number) in table.columns.iter().zip(1..).filter(|(it, _)| !it.is_dropped()) {
             let [required, missing] =

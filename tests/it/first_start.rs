@@ -15,7 +15,7 @@ use walpump::pump::Keep;
 use walpump::shadow::datadir::{self, Backup};
 use walpump::shadow::{self, Binaries, Owner, Settings, Shadow};
 use walpump::source::checks::{self, SourceFacts};
-use walpump::source::chosen::Choice;
+use walpump::source::shadow_relations::ShadowRelationFilter;
 use walpump::source::slot::{self, Slot};
 use walpump::wal::{Major, Oid, SegmentName};
 
@@ -53,9 +53,14 @@ impl Landed {
         slot::create(&mut Connection::open_replication(&info).unwrap(), "walpump").unwrap();
         fs::create_dir_all(state.join("shadow/base/5")).unwrap();
         fs::write(state.join("shadow/base/5/99999"), "classified leftover").unwrap();
-        let backup =
-            datadir::create(&state.join("shadow"), &owner, &info, &Choice::NONE, keep_going)
-                .unwrap();
+        let backup = datadir::create(
+            &state.join("shadow"),
+            &owner,
+            &info,
+            &ShadowRelationFilter::NONE,
+            keep_going,
+        )
+        .unwrap();
         Self { state, owner, facts, backup, _private_parent: parent }
     }
 

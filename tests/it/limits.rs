@@ -5,8 +5,9 @@ use std::fs;
 use std::sync::Arc;
 
 use walpump::catalog::{
-    Catalog, Change, Charset, Column, Database, DescriptorLog, Entry, Event, Identity, LOG_FILE,
-    LogHeader, Object, ObjectId, OutputFunction, Relation, RelationKind, Storage, Type, TypeForm,
+    Catalog, Change, Charset, Column, Database, DescriptorLog, Entry, Event, LOG_FILE, LogHeader,
+    Object, ObjectId, OutputFunction, Relation, RelationKind, ReplicaIdentity, Storage, Type,
+    TypeForm,
 };
 use walpump::decode::Table;
 use walpump::shadow::Owner;
@@ -72,7 +73,7 @@ fn relation(oid: Oid, parent: Oid, types: &[Oid]) -> Change {
         kind: if oid == TABLE { RelationKind::Table } else { RelationKind::RowType },
         file: (oid == TABLE).then_some(FILE),
         toast_file: None,
-        identity: Identity::Full,
+        identity: ReplicaIdentity::Full,
         key: Vec::new(),
         key_index: Oid::NONE,
         parent,

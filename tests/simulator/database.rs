@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use walpump::catalog::{
-    self, Charset, Column, Event, Identity, Object, ObjectId, OutputFunction, Relation,
-    RelationKind, Storage, Type, TypeForm,
+    self, Charset, Column, Event, Object, ObjectId, OutputFunction, Relation, RelationKind,
+    ReplicaIdentity, Storage, Type, TypeForm,
 };
 use walpump::decode::TableId;
 use walpump::wal::{Locator, Lsn, Major, Oid, Xid};
@@ -102,7 +102,7 @@ impl Table {
             kind: RelationKind::Table,
             file: Some(locator(self.file)),
             toast_file: None,
-            identity: Identity::Key,
+            identity: ReplicaIdentity::Key,
             key: vec![1],
             key_index: Oid(oid.0 + 100_000),
             parent: Oid::NONE,

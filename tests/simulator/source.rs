@@ -174,7 +174,7 @@ impl Source {
                 transaction.fenced_in.get_or_insert(xid);
                 return (boundary, Event::Fenced { top, xid, cause: "it is closed".into() });
             }
-            (boundary, Event::Command { top, xid, own, reached: Vec::new() })
+            (boundary, Event::Command { top, xid, own, discovered: Vec::new() })
         });
         // Not every sink takes messages.
         if body.kind != Kind::MESSAGE {

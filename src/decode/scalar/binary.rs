@@ -2,7 +2,7 @@
 
 use super::datum::{BadValue, Reader};
 use super::digits::hex;
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 
 pub(super) fn print_bytea(datum: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(b"\\x");
@@ -10,16 +10,16 @@ pub(super) fn print_bytea(datum: &[u8], out: &mut Vec<u8>) {
 }
 
 #[inline(always)]
-pub(super) fn put_uuid(bytes: [u8; 16], pen: &mut Pen<'_>) {
+pub(super) fn put_uuid(bytes: [u8; 16], cursor: &mut OutputCursor<'_>) {
     let mut digits = [[0; 2]; 16];
     digits.iter_mut().zip(bytes).for_each(|(pair, byte)| *pair = hex(byte));
     let [a, b, c, d, e, f, g, h]: [[u8; 4]; 8] = zerocopy::transmute!(digits);
-    pen.put(&a);
+    cursor.put(&a);
     for group in [b, c, d, e] {
-        pen.put(&group);
-        pen.put(b"-");
+        cursor.put(&group);
+        cursor.put(b"-");
     }
-    pen.put::<12>(&zerocopy::transmute!([f, g, h]));
+    cursor.put::<12>(&zerocopy::transmute!([f, g, h]));
 }
 
 /// `bit` and `bit varying`.

@@ -2,7 +2,7 @@
 
 use super::datum::{BadValue, Reader, exact};
 use super::digits::{eight, fill, four, push_integer, two};
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 
 const MICROS_PER_SECOND: u64 = 1_000_000;
 const MICROS_PER_DAY: i64 = 86_400_000_000;
@@ -51,59 +51,59 @@ impl CivilDate {
     }
 
     #[inline(always)]
-    fn put(&self, pen: &mut Pen<'_>) {
+    fn put(&self, cursor: &mut OutputCursor<'_>) {
         let mut year = if self.year > 0 { self.year } else { 1 - self.year } as u32;
         if year > 9999 {
-            pen.lend(|out| push_integer(year / 10_000, out));
+            cursor.lend(|out| push_integer(year / 10_000, out));
             year %= 10_000;
         }
-        pen.put(&four(year));
-        pen.put_prefix(&MONTHS_AND_DAYS[self.since_march as usize], 6);
+        cursor.put(&four(year));
+        cursor.put_prefix(&MONTHS_AND_DAYS[self.since_march as usize], 6);
     }
 
     #[inline(always)]
-    fn put_era(&self, pen: &mut Pen<'_>) {
+    fn put_era(&self, cursor: &mut OutputCursor<'_>) {
         if self.year <= 0 {
-            pen.put(b" BC");
+            cursor.put(b" BC");
         }
     }
 }
 
 /// Appends `HH:MM:SS` and any fraction. Hours take as many digits as they need.
 #[inline(always)]
-fn put_clock(micros: u64, pen: &mut Pen<'_>) {
+fn put_clock(micros: u64, cursor: &mut OutputCursor<'_>) {
     let (seconds, fraction) = (micros / MICROS_PER_SECOND, (micros % MICROS_PER_SECOND) as u32);
     let (mut hours, seconds) = ((seconds / 3600) as u32, (seconds % 3600) as u32);
     if hours > 99 {
-        pen.lend(|out| push_integer(hours / 100, out));
+        cursor.lend(|out| push_integer(hours / 100, out));
         hours %= 100;
     }
     let ([h1, h2], [m1, m2], [s1, s2]) = (two(hours), two(seconds / 60), two(seconds % 60));
-    pen.put(&[h1, h2, b':', m1, m2, b':', s1, s2]);
+    cursor.put(&[h1, h2, b':', m1, m2, b':', s1, s2]);
     let digits = eight(fraction) >> 8;
     // What follows need not wait for the digits, unless some are to be left off.
     match fraction.is_multiple_of(10) {
-        false => pen.put_prefix(&fill(b".000000 ", digits), 7),
+        false => cursor.put_prefix(&fill(b".000000 ", digits), 7),
         true => {
             std::hint::cold_path();
-            pen.put_prefix(&fill(b".000000 ", digits), 8 - digits.leading_zeros() as usize / 8);
+            cursor.put_prefix(&fill(b".000000 ", digits), 8 - digits.leading_zeros() as usize / 8);
         }
     }
 }
 
 pub(super) fn push_clock(micros: u64, out: &mut Vec<u8>) {
-    put_clock(micros, &mut Pen::new(out));
+    put_clock(micros, &mut OutputCursor::new(out));
 }
 
 #[inline(always)]
-pub(super) fn put_date(datum: &[u8], pen: &mut Pen<'_>) -> Result<(), BadValue> {
+pub(super) fn put_date(datum: &[u8], cursor: &mut OutputCursor<'_>) -> Result<(), BadValue> {
     match i32::from_le_bytes(exact(datum)?) {
-        i32::MIN => pen.put(b"-infinity"),
-        i32::MAX => pen.put(b"infinity"),
+        i32::MIN => cursor.put(b"-infinity"),
+        i32::MAX => cursor.put(b"infinity"),
         days @ FIRST_DAY.. => {
             let date = CivilDate::from_days(days);
-            date.put(pen);
-            date.put_era(pen);
+            date.put(cursor);
+            date.put_era(cursor);
         }
         _ => return Err(TOO_EARLY),
     }
@@ -146,23 +146,23 @@ pub(super) fn timestamp(datum: &[u8]) -> Result<i64, BadValue> {
 
 /// Appends a `timestamptz`, given in microseconds since 2000-01-01 00:00:00 UTC.
 pub fn print_timestamptz(micros: i64, out: &mut Vec<u8>) {
-    put_timestamp(micros, true, &mut Pen::new(out));
+    put_timestamp(micros, true, &mut OutputCursor::new(out));
 }
 
 #[inline(always)]
-pub(super) fn put_timestamp(micros: i64, has_zone: bool, pen: &mut Pen<'_>) {
+pub(super) fn put_timestamp(micros: i64, has_zone: bool, cursor: &mut OutputCursor<'_>) {
     match micros {
-        i64::MIN => pen.put(b"-infinity"),
-        i64::MAX => pen.put(b"infinity"),
+        i64::MIN => cursor.put(b"-infinity"),
+        i64::MAX => cursor.put(b"infinity"),
         _ => {
             let date = CivilDate::from_days(micros.div_euclid(MICROS_PER_DAY) as i32);
-            date.put(pen);
-            pen.put(b" ");
-            put_clock(micros.rem_euclid(MICROS_PER_DAY) as u64, pen);
+            date.put(cursor);
+            cursor.put(b" ");
+            put_clock(micros.rem_euclid(MICROS_PER_DAY) as u64, cursor);
             if has_zone {
-                pen.put(b"+00");
+                cursor.put(b"+00");
             }
-            date.put_era(pen);
+            date.put_era(cursor);
         }
     }
 }

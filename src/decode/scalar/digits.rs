@@ -1,6 +1,6 @@
 //! Decimal and hexadecimal digits, without the formatting machinery.
 
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 
 const ZEROS: u64 = u64::from_le_bytes([b'0'; 8]);
 const PAIRS: [[u8; 2]; 100] = {
@@ -50,21 +50,21 @@ pub(super) fn fill(template: &[u8; 8], digits: u64) -> [u8; 8] {
 }
 
 #[inline(always)]
-pub fn put_integer(value: i64, pen: &mut Pen<'_>) {
+pub fn put_integer(value: i64, cursor: &mut OutputCursor<'_>) {
     match value {
-        0..10 => pen.put(&[b'0' + value as u8]),
+        0..10 => cursor.put(&[b'0' + value as u8]),
         10..100_000_000 => {
             let digits = eight(value as u32);
             let zeros = digits.trailing_zeros() as usize / 8;
-            pen.put_prefix(&((digits | ZEROS) >> (8 * zeros)).to_le_bytes(), 8 - zeros);
+            cursor.put_prefix(&((digits | ZEROS) >> (8 * zeros)).to_le_bytes(), 8 - zeros);
         }
-        _ => pen.lend(|out| push_integer(value, out)),
+        _ => cursor.lend(|out| push_integer(value, out)),
     }
 }
 
 /// Upper-case digits, with no leading zeros.
 #[inline(always)]
-pub(super) fn put_hex(value: u32, pen: &mut Pen<'_>) {
+pub(super) fn put_hex(value: u32, cursor: &mut OutputCursor<'_>) {
     const ONES: u64 = u64::from_le_bytes([1; 8]);
     let spread = |lanes: u64, shift: u32, mask: u64| (lanes | lanes << shift) & mask;
     let bytes = spread(spread(value.into(), 16, 0x0000_ffff_0000_ffff), 8, 0x00ff_00ff_00ff_00ff);
@@ -72,7 +72,7 @@ pub(super) fn put_hex(value: u32, pen: &mut Pen<'_>) {
     let letters = ((nibbles + 6 * ONES) >> 4) & ONES;
     let text = (nibbles + ZEROS + u64::from(b'A' - b'9' - 1) * letters).swap_bytes();
     let zeros = (value | 1).leading_zeros() as usize / 4;
-    pen.put_prefix(&(text >> (8 * zeros)).to_le_bytes(), 8 - zeros);
+    cursor.put_prefix(&(text >> (8 * zeros)).to_le_bytes(), 8 - zeros);
 }
 
 #[inline(never)]
@@ -104,8 +104,8 @@ mod tests {
         let near_edges = edges.flat_map(|edge| [edge - 1, edge, -edge]);
         for value in near_edges.chain((0..20_000).map(|n| n * 10_001)).chain(0..20_000) {
             let mut text = Vec::new();
-            put_integer(value, &mut Pen::new(&mut text));
-            put_hex(value as u32, &mut Pen::new(&mut text));
+            put_integer(value, &mut OutputCursor::new(&mut text));
+            put_hex(value as u32, &mut OutputCursor::new(&mut text));
             assert_eq!(text, format!("{value}{:X}", value as u32).as_bytes());
         }
     }

@@ -6,7 +6,7 @@ use super::datum::{BadValue, CUT_SHORT, Reader};
 use super::numeric::Numeric;
 use super::text::transcoded;
 use crate::catalog::Charset;
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 use crate::decode::escape::{json_string_content, put_if_plain};
 use crate::decode::limits::check_text;
 
@@ -57,7 +57,7 @@ struct Container<'a> {
 
 impl<'a> Container<'a> {
     #[inline(always)]
-    fn open(bytes: &'a [u8], pen: &mut Pen<'_>) -> Result<Self, BadValue> {
+    fn open(bytes: &'a [u8], cursor: &mut OutputCursor<'_>) -> Result<Self, BadValue> {
         let mut reader = Reader(bytes);
         let header = reader.u32()?;
         let count = (header & LOW_BITS) as usize;
@@ -75,7 +75,7 @@ impl<'a> Container<'a> {
             }
         }
         if let Some([opener, _]) = brackets {
-            pen.put(&[*opener]);
+            cursor.put(&[*opener]);
         }
         Ok(Self {
             keys: Entries { entries: &entries[..key_count], offset: 0 },
@@ -97,14 +97,14 @@ pub fn print<const IN_STRING: bool>(
     charset: &Charset,
     out: &mut Vec<u8>,
 ) -> Result<(), BadValue> {
-    let (pen, mut parents) = (&mut Pen::new(out), SmallVec::<[Container; 8]>::new());
-    let text_start = pen.position();
-    let mut current = Container::open(datum, pen)?;
+    let (cursor, mut parents) = (&mut OutputCursor::new(out), SmallVec::<[Container; 8]>::new());
+    let text_start = cursor.position();
+    let mut current = Container::open(datum, cursor)?;
     loop {
         if let Some((kind, start, end)) = current.values.next() {
             if let Some((_, start, end)) = current.keys.next() {
-                put_string::<IN_STRING>(current.bytes(start, end)?, charset, pen)?;
-                pen.put(b": ");
+                put_string::<IN_STRING>(current.bytes(start, end)?, charset, cursor)?;
+                cursor.put(b": ");
             }
             let start = match kind {
                 ENTRY_NUMERIC | ENTRY_CONTAINER => start.next_multiple_of(4),
@@ -113,23 +113,23 @@ pub fn print<const IN_STRING: bool>(
             let bytes = current.bytes(start, end)?;
             match kind {
                 ENTRY_CONTAINER => {
-                    parents.push(std::mem::replace(&mut current, Container::open(bytes, pen)?));
+                    parents.push(std::mem::replace(&mut current, Container::open(bytes, cursor)?));
                     continue;
                 }
-                ENTRY_STRING => put_string::<IN_STRING>(bytes, charset, pen)?,
+                ENTRY_STRING => put_string::<IN_STRING>(bytes, charset, cursor)?,
                 ENTRY_NUMERIC => {
-                    Numeric::parse(Reader(bytes).varlena()?)?.put(pen);
+                    Numeric::parse(Reader(bytes).varlena()?)?.put(cursor);
                     // Only a number prints far longer than it is stored: 1e131071 takes ten bytes.
-                    check_text(pen.position() - text_start)?;
+                    check_text(cursor.position() - text_start)?;
                 }
-                ENTRY_FALSE => pen.put(b"false"),
-                ENTRY_TRUE => pen.put(b"true"),
-                ENTRY_NULL => pen.put(b"null"),
+                ENTRY_FALSE => cursor.put(b"false"),
+                ENTRY_TRUE => cursor.put(b"true"),
+                ENTRY_NULL => cursor.put(b"null"),
                 _ => return Err(DAMAGED),
             }
         } else {
             if let Some(closer) = current.closer {
-                pen.put(&[closer]);
+                cursor.put(&[closer]);
             }
             let Some(parent) = parents.pop() else {
                 return Ok(());
@@ -137,7 +137,7 @@ pub fn print<const IN_STRING: bool>(
             current = parent;
         }
         if !current.values.entries.is_empty() {
-            pen.put(b", ");
+            cursor.put(b", ");
         }
     }
 }
@@ -146,14 +146,14 @@ pub fn print<const IN_STRING: bool>(
 fn put_string<const IN_STRING: bool>(
     text: &[u8],
     charset: &Charset,
-    pen: &mut Pen<'_>,
+    cursor: &mut OutputCursor<'_>,
 ) -> Result<(), BadValue> {
     let (quote, length) = if IN_STRING { (br#"\""#, 2) } else { (br#"" "#, 1) };
-    pen.put_prefix(quote, length);
-    if !put_if_plain(text, pen) {
-        pen.lend(|out| transcoded(escape::<IN_STRING>, text, charset, out))?;
+    cursor.put_prefix(quote, length);
+    if !put_if_plain(text, cursor) {
+        cursor.lend(|out| transcoded(escape::<IN_STRING>, text, charset, out))?;
     }
-    pen.put_prefix(quote, length);
+    cursor.put_prefix(quote, length);
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::datum::{BadValue, Budget, Reader};
 use super::digits::push_integer;
 use super::numeric::Numeric;
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 use crate::decode::escape::push_string;
 use crate::decode::limits::check_text;
 
@@ -198,7 +198,7 @@ impl<'a> Printer<'a> {
                 out.extend_from_slice(prefix.as_bytes());
                 push_string(counted(fields)?, out);
             }
-            Form::Number => Numeric::parse(fields.varlena()?)?.put(&mut Pen::new(out)),
+            Form::Number => Numeric::parse(fields.varlena()?)?.put(&mut OutputCursor::new(out)),
             Form::Bool if fields.array()? == [0] => out.extend_from_slice(b"false"),
             Form::Bool => out.extend_from_slice(b"true"),
             Form::Infix(operator, _) => {

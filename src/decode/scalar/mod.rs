@@ -27,7 +27,7 @@ pub use digits::put_integer;
 pub use jsonb::print as print_jsonb;
 pub use system::put_lsn;
 
-use super::Pen;
+use super::OutputCursor;
 use crate::catalog::{Charset, MoneyDecimals};
 use crate::wal::{Lsn, Major};
 use datum::exact;
@@ -168,31 +168,36 @@ impl Scalar {
     ///
     /// `datum` is a fixed-length type's bytes, or a varlena's content: detoasted, with no length word.
     pub fn print(self, datum: &[u8], charset: &Charset, out: &mut Vec<u8>) -> Result<(), BadValue> {
-        self.put(datum, charset, &mut Pen::new(out))
+        self.put(datum, charset, &mut OutputCursor::new(out))
     }
 
     /// The same, with the commonest types inlined.
     #[inline(always)]
-    pub fn put(self, datum: &[u8], charset: &Charset, pen: &mut Pen<'_>) -> Result<(), BadValue> {
+    pub fn put(
+        self,
+        datum: &[u8],
+        charset: &Charset,
+        cursor: &mut OutputCursor<'_>,
+    ) -> Result<(), BadValue> {
         match self {
-            Self::Int2 => put_integer(i16::from_le_bytes(exact(datum)?).into(), pen),
-            Self::Int4 => put_integer(i32::from_le_bytes(exact(datum)?).into(), pen),
-            Self::Int8 => put_integer(i64::from_le_bytes(exact(datum)?), pen),
-            Self::Numeric => numeric::Numeric::parse(datum)?.put(pen),
-            Self::Uuid => binary::put_uuid(exact(datum)?, pen),
-            Self::Date => datetime::put_date(datum, pen)?,
+            Self::Int2 => put_integer(i16::from_le_bytes(exact(datum)?).into(), cursor),
+            Self::Int4 => put_integer(i32::from_le_bytes(exact(datum)?).into(), cursor),
+            Self::Int8 => put_integer(i64::from_le_bytes(exact(datum)?), cursor),
+            Self::Numeric => numeric::Numeric::parse(datum)?.put(cursor),
+            Self::Uuid => binary::put_uuid(exact(datum)?, cursor),
+            Self::Date => datetime::put_date(datum, cursor)?,
             Self::Timestamp | Self::Timestamptz => {
                 datetime::put_timestamp(
                     datetime::timestamp(datum)?,
                     self == Self::Timestamptz,
-                    pen,
+                    cursor,
                 );
             }
             Self::Float8 => {
                 let value = f64::from_le_bytes(exact(datum)?);
-                pen.lend(|out| float::print_float8(value, out));
+                cursor.lend(|out| float::print_float8(value, out));
             }
-            _ => pen.lend(|out| self.print_rare(datum, charset, out))?,
+            _ => cursor.lend(|out| self.print_rare(datum, charset, out))?,
         }
         Ok(())
     }
@@ -244,7 +249,9 @@ impl Scalar {
             Self::Char => system::print_char(exact(datum)?, out),
             Self::Xid8 => push_integer(u64::from_le_bytes(exact(datum)?), out),
             Self::Tid => system::print_tid(datum, out)?,
-            Self::PgLsn => put_lsn(Lsn(u64::from_le_bytes(exact(datum)?)), &mut Pen::new(out)),
+            Self::PgLsn => {
+                put_lsn(Lsn(u64::from_le_bytes(exact(datum)?)), &mut OutputCursor::new(out))
+            }
             Self::Snapshot => system::print_snapshot(datum, out)?,
             Self::Int2Vector => system::print_vector(datum, i16::from_le_bytes, out)?,
             Self::OidVector => system::print_vector(datum, u32::from_le_bytes, out)?,

@@ -2,7 +2,7 @@
 
 use super::datum::{BadValue, CUT_SHORT, Reader};
 use super::digits::four;
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 
 const FORM: u16 = 0xc000;
 const LONG_NEGATIVE: u16 = 0x4000;
@@ -57,12 +57,12 @@ impl<'a> Numeric<'a> {
     }
 
     #[inline(always)]
-    pub fn put(&self, pen: &mut Pen<'_>) {
+    pub fn put(&self, cursor: &mut OutputCursor<'_>) {
         match self {
-            Self::NaN => pen.put(b"NaN"),
-            Self::Infinity => pen.put(b"Infinity"),
-            Self::NegativeInfinity => pen.put(b"-Infinity"),
-            Self::Finite(decimal) => decimal.put(pen),
+            Self::NaN => cursor.put(b"NaN"),
+            Self::Infinity => cursor.put(b"Infinity"),
+            Self::NegativeInfinity => cursor.put(b"-Infinity"),
+            Self::Finite(decimal) => decimal.put(cursor),
         }
     }
 }
@@ -76,26 +76,26 @@ impl Decimal<'_> {
     }
 
     #[inline(always)]
-    fn put(&self, pen: &mut Pen<'_>) {
+    fn put(&self, cursor: &mut OutputCursor<'_>) {
         if self.negative {
-            pen.put(b"-");
+            cursor.put(b"-");
         }
         let weight = i32::from(self.weight);
         if weight < 0 {
-            pen.put(b"0");
+            cursor.put(b"0");
         } else {
             let first = u32::from_le_bytes(self.digits(0));
             let zeros = ((first ^ u32::from_le_bytes(*b"0000")).trailing_zeros() / 8).min(3);
-            pen.put_prefix(&(first >> (8 * zeros)).to_le_bytes(), 4 - zeros as usize);
+            cursor.put_prefix(&(first >> (8 * zeros)).to_le_bytes(), 4 - zeros as usize);
             for index in 1..weight + 1 {
-                pen.put(&self.digits(index));
+                cursor.put(&self.digits(index));
             }
         }
         if self.scale > 0 {
-            pen.put(b".");
+            cursor.put(b".");
             for place in 0..self.scale.div_ceil(4) {
                 let digits = self.digits(weight + 1 + i32::from(place));
-                pen.put_prefix(&digits, usize::from(self.scale - 4 * place));
+                cursor.put_prefix(&digits, usize::from(self.scale - 4 * place));
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::datum::{BadValue, Reader, exact};
 use super::digits::{push_integer, push_joined, put_hex};
-use crate::decode::Pen;
+use crate::decode::OutputCursor;
 use crate::wal::Lsn;
 
 /// `"char"`, which is one byte in no encoding.
@@ -28,10 +28,10 @@ pub(super) fn print_tid(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue>
 }
 
 #[inline(always)]
-pub fn put_lsn(lsn: Lsn, pen: &mut Pen<'_>) {
-    put_hex((lsn.0 >> 32) as u32, pen);
-    pen.put(b"/");
-    put_hex(lsn.0 as u32, pen);
+pub fn put_lsn(lsn: Lsn, cursor: &mut OutputCursor<'_>) {
+    put_hex((lsn.0 >> 32) as u32, cursor);
+    cursor.put(b"/");
+    put_hex(lsn.0 as u32, cursor);
 }
 
 pub(super) fn print_snapshot(datum: &[u8], out: &mut Vec<u8>) -> Result<(), BadValue> {

@@ -15,7 +15,7 @@ use crate::monitor::troubles::{Party, Trouble};
 use crate::pgwire::ConnInfo;
 use crate::shadow;
 use crate::sink::SinkName;
-use crate::source::standing::{self, Standing};
+use crate::source::slot_status::{self, SlotStatus};
 use crate::state::{Checkpoint, LastError, Origin, reload_requests};
 use crate::telemetry::Suspension;
 use crate::wal::{Lsn, Xid};
@@ -39,10 +39,10 @@ impl Status {
         let oldest =
             sinks.iter().filter_map(|it| it.positions().oldest).min_by_key(|&(lsn, _)| lsn);
         let xid = oldest.map_or(Xid::NONE, |(_, xid)| xid);
-        let standing = origin.as_ref().and_then(|origin| status.ask_source(origin, source, xid));
+        let slot_status = origin.as_ref().and_then(|origin| status.ask_source(origin, source, xid));
         let heard = live.map_or(Lsn::NONE, |live| live.stream.source.get());
         let (end, mut durable) =
-            (standing.as_ref().map_or(heard, |it| it.flush.max(heard)), Lsn::NONE);
+            (slot_status.as_ref().map_or(heard, |it| it.flush.max(heard)), Lsn::NONE);
         if let Some(checkpoint) = &checkpoint {
             let positions = checkpoint.subscriptions.values();
             durable =
@@ -63,15 +63,15 @@ impl Status {
         status.sum_up_sinks();
         (status.positions.source, status.positions.delivered) = (text(end), text(durable));
         status.lag_bytes = lag_bytes(durable, end);
-        let slot = standing.as_ref().and_then(|it| it.slot);
+        let slot = slot_status.as_ref().and_then(|it| it.slot);
         (status.positions.slot, status.held_bytes) =
             (slot.and_then(text), slot.map(|slot| end - slot));
-        let is_slot_gone = standing.is_some() && slot.is_none();
+        let is_slot_gone = slot_status.is_some() && slot.is_none();
         status.held_by = origin.filter(|_| !is_slot_gone).map(|origin| match live {
             None => holder("stopped", "walpump is stopped. Start it, or run `walpump remove`"),
             Some(live) => {
                 let recent = origin.cluster.segment_size.floor(Lsn(end.0.saturating_sub(1 << 20)));
-                status.find_holder(live, &troubles, oldest, standing, durable, recent)
+                status.find_holder(live, &troubles, oldest, slot_status, durable, recent)
             }
         });
         status
@@ -86,18 +86,18 @@ impl Status {
         origin: &Origin,
         given: Option<&ConnInfo>,
         xid: Xid,
-    ) -> Option<Standing> {
+    ) -> Option<SlotStatus> {
         self.slot = Some(origin.slot.clone());
         let source =
             self.note(given.cloned().map_or_else(|| ConnInfo::parse(&origin.source), Ok))?;
         self.source = Some(source.to_string());
-        let standing = standing::ask(&source, origin.cluster.system, &origin.slot, xid);
-        let standing = self.note(standing.context(|| "cannot ask the source"))?;
-        if standing.slot.is_none() {
+        let slot_status = slot_status::ask(&source, origin.cluster.system, &origin.slot, xid);
+        let slot_status = self.note(slot_status.context(|| "cannot ask the source"))?;
+        if slot_status.slot.is_none() {
             self.problems
                 .push(format!("slot {} is missing on the source, or invalidated", origin.slot));
         }
-        Some(standing)
+        Some(slot_status)
     }
 
     fn read_sinks(&mut self, dir: &Path, checkpoint: &Checkpoint, end: Lsn) -> Result<()> {
@@ -178,7 +178,7 @@ impl Status {
         live: &Observed,
         troubles: &[Trouble],
         oldest: Option<(Lsn, Xid)>,
-        standing: Option<Standing>,
+        slot_status: Option<SlotStatus>,
         durable: Lsn,
         recent: Lsn,
     ) -> Holder {
@@ -190,7 +190,7 @@ impl Status {
         }
         let progress = live.progress();
         // One that has ended on the source is held up itself.
-        let place = standing.map_or(Some("open or prepared".into()), |it| it.transaction);
+        let place = slot_status.map_or(Some("open or prepared".into()), |it| it.transaction);
         // Only a schema change that capture waits to read makes the slot wait for the shadow.
         let behind = progress.captured.min(durable);
         let stuck = blame(Party::Load, "load").or_else(|| blame(Party::Table, "table"));

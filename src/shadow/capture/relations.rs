@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::missing;
 use super::row::{bytea, damaged, name, storage};
-use crate::catalog::{Charset, Column, Database, Identity, Relation, RelationKind};
+use crate::catalog::{Charset, Column, Database, Relation, RelationKind, ReplicaIdentity};
 use crate::pgwire::{PgError, Row};
 use crate::wal::{Locator, Oid};
 
@@ -120,7 +120,7 @@ pub fn unread_missing(columns: &[Row]) -> Result<Vec<i16>, PgError> {
 }
 
 /// Follows `RelationGetIndexList`. Returns the key's index and columns too.
-fn identity(setting: char, indexes: &[Row]) -> Result<(Identity, Oid, Vec<i16>), PgError> {
+fn identity(setting: char, indexes: &[Row]) -> Result<(ReplicaIdentity, Oid, Vec<i16>), PgError> {
     let [is_primary, is_chosen, is_usable, is_deferrable] =
         [2, 3, 4, 7].map(|at| move |row: &&Row| is_set(row, at));
     // A deferrable key can be doubled inside a transaction, so it does not tell rows apart.
@@ -131,9 +131,9 @@ fn identity(setting: char, indexes: &[Row]) -> Result<(Identity, Oid, Vec<i16>),
         _ => None,
     };
     let identity = match logged {
-        Some(_) => Identity::Key,
-        None if setting == 'f' => Identity::Full,
-        None => Identity::Nothing,
+        Some(_) => ReplicaIdentity::Key,
+        None if setting == 'f' => ReplicaIdentity::Full,
+        None => ReplicaIdentity::Nothing,
     };
     let Some(index) = logged.or(primary) else {
         let deferrable = indexes.iter().find(is_primary).filter(is_deferrable);

@@ -17,7 +17,7 @@ const TABLE_SETTINGS: &str = "allow_nullable_key = 1, replicated_deduplication_w
     fsync_after_insert = 1, fsync_part_directory = 1";
 
 /// A statement, and the tables that it changes.
-pub struct Step(String, [String; 2]);
+pub struct Statement(String, [String; 2]);
 
 /// What it takes to get from a table to a layout.
 pub enum Difference {
@@ -196,13 +196,13 @@ impl Ddl {
     }
 
     /// Takes steps until there is none.
-    fn converge(&mut self, mut next: impl FnMut(&Self) -> Result<Option<Step>>) -> Result<()> {
+    fn converge(&mut self, mut next: impl FnMut(&Self) -> Result<Option<Statement>>) -> Result<()> {
         self.client.clone().persist(|has_failed| {
             if has_failed {
                 self.inventory.refresh(&self.client, &[])?;
             }
             let mut last = String::new();
-            while let Some(Step(statement, [one, other])) = next(self)? {
+            while let Some(Statement(statement, [one, other])) = next(self)? {
                 if statement == last {
                     return Err(self
                         .client
@@ -222,15 +222,15 @@ impl Ddl {
         self.client.persist(|_| self.client.run(statement)).map(|_| ())
     }
 
-    fn alter_step(&self, table: &str, clause: &str) -> Step {
-        Step(
+    fn alter_step(&self, table: &str, clause: &str) -> Statement {
+        Statement(
             format!("ALTER TABLE {} {clause}", self.qualified(table)),
             [table.into(), table.into()],
         )
     }
 
-    fn rename_step(&self, from: &str, to: &str) -> Step {
-        Step(
+    fn rename_step(&self, from: &str, to: &str) -> Statement {
+        Statement(
             format!("RENAME TABLE {} TO {}", self.qualified(from), self.qualified(to)),
             [from.into(), to.into()],
         )
@@ -294,19 +294,22 @@ impl Ddl {
         );
         self.converge(|ddl| {
             Ok(match ddl.inventory.named(name) {
-                None => Some(Step(statement.clone(), [name.into(), name.into()])),
+                None => Some(Statement(statement.clone(), [name.into(), name.into()])),
                 Some(table) if table.note.as_ref() == Some(note) => None,
                 Some(_) => Some(ddl.drop_step(name)?),
             })
         })
     }
 
-    fn drop_step(&self, name: &str) -> Result<Step> {
+    fn drop_step(&self, name: &str) -> Result<Statement> {
         let note = self.inventory.named(name).and_then(|table| table.note.as_ref());
         if !name.starts_with(STAGING_PREFIX) || note.is_none_or(|note| note.system != self.system) {
             return Err(self.foreign(name));
         }
-        Ok(Step(format!("DROP TABLE {} SYNC", self.qualified(name)), [name.into(), name.into()]))
+        Ok(Statement(
+            format!("DROP TABLE {} SYNC", self.qualified(name)),
+            [name.into(), name.into()],
+        ))
     }
 
     pub fn drop_staging(&mut self, name: &str) -> Result<()> {
@@ -344,7 +347,7 @@ impl Ddl {
         self.converge(|ddl| {
             Ok(match ddl.inventory.of(note.owner) {
                 Some((_, present)) if present.made == note.made => None,
-                Some((table, _)) => Some(Step(
+                Some((table, _)) => Some(Statement(
                     format!(
                         "EXCHANGE TABLES {} AND {}",
                         ddl.qualified(staging),

@@ -11,7 +11,7 @@ use super::kind::Kind;
 use super::settings::{Settings, TableSettings};
 use super::sql;
 use crate::advice::Problem;
-use crate::catalog::Identity;
+use crate::catalog::ReplicaIdentity;
 use crate::decode::{Table, TableColumn, TableId};
 use crate::pgwire::quote_ident;
 use crate::sink::RowMatching;
@@ -203,7 +203,7 @@ impl Planner {
             return Err(reserved_names(owner, &reserved));
         }
         let needs_full_identity =
-            key.len() > owner.key.len() && table.relation.identity != Identity::Full;
+            key.len() > owner.key.len() && table.relation.identity != ReplicaIdentity::Full;
         let can_identify = !needs_full_identity && RowMatching::Key.problem(table).is_none();
         let name = settings.name.clone().unwrap_or_else(|| self.name(owner));
         Ok(Layout {

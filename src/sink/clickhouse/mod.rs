@@ -37,7 +37,7 @@ pub use self::review::Review;
 pub use self::settings::{Settings, Url};
 use super::identity::RowMatching;
 use super::interface::{Change, Sink};
-pub use super::opening::Identity;
+pub use super::opening::Ownership;
 use crate::catalog::Catalog;
 use crate::decode::TableId;
 use crate::error::Result;

@@ -103,17 +103,17 @@ impl ClickHouse {
     }
 
     pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
-        let Opening { identity, state, printer, encoders, notices, stop, waits } = opening;
+        let Opening { ownership, state, printer, encoders, notices, stop, waits } = opening;
         // Two sinks of one run may be databases of one server.
-        let query_id = format!("{}-{}", identity.name, url.database);
+        let query_id = format!("{}-{}", ownership.name, url.database);
         let client = Client::new(url, query_id, stop).watched_by(waits);
-        let ddl = Ddl::open(client, identity.system, settings.views.clone())?;
+        let ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
         let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });
         let ahead = state
             .members_of(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
         state.loads = state.loads.max(loads);
-        let (home_database, widened) = (identity.home_database, Default::default());
+        let (home_database, widened) = (ownership.home_database, Default::default());
         let (checked, leaves, filling, buffered_bytes, rewriting, copying, scratch) =
             Default::default();
         let (awaiting, failed, unreported, cancelled, warned) = Default::default();

@@ -8,7 +8,7 @@ use super::value::{self, Way};
 use crate::decode::escape::push_string;
 use crate::decode::scalar::put_lsn;
 use crate::decode::{
-    BadValue, Message, MessagePlace, NewRow, OldRow, Op, Pen, Row, RowReader, Stamp, Value,
+    BadValue, Message, MessagePlace, NewRow, OldRow, Op, OutputCursor, Row, RowReader, Stamp, Value,
 };
 use crate::error::Result;
 use crate::sink::interface::Commit;
@@ -66,34 +66,34 @@ impl Encoder {
     }
 
     fn commit_line(&mut self, Commit { database, stamp, changes }: Commit<'_>, block: &mut Block) {
-        let mut pen = Pen::new(&mut block.bytes);
-        pen.put(br#"{"op":"commit","db":"#);
-        pen.lend(|out| push_string(database.as_bytes(), out));
-        self.stamp.put_transaction(stamp, &mut pen);
-        pen.put(br#","changes":"#);
-        pen.put_slice(itoa::Buffer::new().format(changes).as_bytes());
-        pen.put(b"}\n");
+        let mut cursor = OutputCursor::new(&mut block.bytes);
+        cursor.put(br#"{"op":"commit","db":"#);
+        cursor.lend(|out| push_string(database.as_bytes(), out));
+        self.stamp.put_transaction(stamp, &mut cursor);
+        cursor.put(br#","changes":"#);
+        cursor.put_slice(itoa::Buffer::new().format(changes).as_bytes());
+        cursor.put(b"}\n");
     }
 
     pub fn message(&mut self, message: &Message<'_>, block: &mut Block) {
         let &Message { database, place, prefix, content } = message;
-        let mut pen = Pen::new(&mut block.bytes);
-        pen.put(br#"{"op":"message","db":"#);
-        pen.lend(|out| push_string(database.name.as_bytes(), out));
+        let mut cursor = OutputCursor::new(&mut block.bytes);
+        cursor.put(br#"{"op":"message","db":"#);
+        cursor.lend(|out| push_string(database.name.as_bytes(), out));
         match place {
             MessagePlace::InTransaction(stamp) => {
-                self.stamp.put(stamp, &mut pen);
-                pen.put(br#","transactional":true"#);
+                self.stamp.put(stamp, &mut cursor);
+                cursor.put(br#","transactional":true"#);
             }
             MessagePlace::Alone { lsn, origin } => {
-                pen.put(br#","lsn":""#);
-                put_lsn(lsn, &mut pen);
-                pen.put(b"\"");
-                put_origin(origin, &mut pen);
-                pen.put(br#","transactional":false"#);
+                cursor.put(br#","lsn":""#);
+                put_lsn(lsn, &mut cursor);
+                cursor.put(b"\"");
+                put_origin(origin, &mut cursor);
+                cursor.put(br#","transactional":false"#);
             }
         }
-        drop(pen);
+        drop(cursor);
         let (out, text) = (&mut block.bytes, &mut self.scratch);
         out.extend_from_slice(br#","prefix":"#);
         text.clear();
@@ -122,17 +122,17 @@ impl Encoder {
         fields: impl FnOnce(&mut Self, &mut Block) -> Result<()>,
     ) -> Result<()> {
         let start = block.bytes.len();
-        let mut pen = Pen::new(&mut block.bytes);
-        pen.put(br#"{"op":""#);
+        let mut cursor = OutputCursor::new(&mut block.bytes);
+        cursor.put(br#"{"op":""#);
         match op.as_bytes().as_array::<6>() {
-            Some(usual) => pen.put(usual),
-            None => pen.put_slice(op.as_bytes()),
+            Some(usual) => cursor.put(usual),
+            None => cursor.put_slice(op.as_bytes()),
         }
-        layout.names.put(&mut pen);
+        layout.names.put(&mut cursor);
         if let Some(stamp) = stamp {
-            self.stamp.put(stamp, &mut pen);
+            self.stamp.put(stamp, &mut cursor);
         }
-        drop(pen);
+        drop(cursor);
         fields(self, block).inspect_err(|_| block.truncate(start))?;
         block.bytes.extend_from_slice(b"}\n");
         Ok(())
@@ -214,7 +214,7 @@ struct Values<'a> {
     layout: &'a Layout,
     stamp: Option<Stamp>,
     scratch: &'a mut Vec<u8>,
-    pen: Pen<'a>,
+    cursor: OutputCursor<'a>,
     marks: &'a mut Marks,
 }
 
@@ -226,7 +226,7 @@ impl<'a> Values<'a> {
         scratch: &'a mut Vec<u8>,
         Block { bytes, marks }: &'a mut Block,
     ) -> Self {
-        Self { layout, stamp, scratch, pen: Pen::new(bytes), marks }
+        Self { layout, stamp, scratch, cursor: OutputCursor::new(bytes), marks }
     }
 
     /// A member of `new` or `old`, or else a name in `unchanged`.
@@ -242,7 +242,7 @@ impl<'a> Values<'a> {
             unchanged.extend_from_slice(column.list_item());
             return Ok(());
         }
-        column.key.put(&mut self.pen);
+        column.key.put(&mut self.cursor);
         self.value(index, value)
     }
 
@@ -251,14 +251,14 @@ impl<'a> Values<'a> {
         let (table, way) = (&self.layout.table, self.layout.columns[index].way);
         match value {
             Value::Datum(datum) if way == Way::Foreign => {
-                self.marks.leave_gap(self.pen.position(), table, index, self.stamp, datum)
+                self.marks.leave_gap(self.cursor.position(), table, index, self.stamp, datum)
             }
             Value::Datum(datum) => {
-                value::datum(way, (table, index), datum, self.scratch, &mut self.pen)
+                value::datum(way, (table, index), datum, self.scratch, &mut self.cursor)
             }
-            Value::Text(text) => self.pen.lend(|out| value::text(way, text, out)),
+            Value::Text(text) => self.cursor.lend(|out| value::text(way, text, out)),
             Value::Null | Value::Unchanged(_) => {
-                self.pen.put(b"null");
+                self.cursor.put(b"null");
                 Ok(())
             }
         }

@@ -26,13 +26,13 @@ pub(super) struct Position {
     series: SystemTime,
     /// How many times the series has switched files.
     generation: u64,
-    mark: Mark,
+    end: FileEnd,
 }
 
 /// A file, and a length that it had.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Mark {
-    identity: Identity,
+struct FileEnd {
+    identity: FileIdentity,
     length: u64,
     /// Of the bytes just before `length`.
     tail_crc: u32,
@@ -40,21 +40,21 @@ struct Mark {
 
 /// An inode number is reused as soon as its file is deleted. Device numbers change with a reboot.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Identity {
+struct FileIdentity {
     inode: u64,
     created: Option<SystemTime>,
 }
 
-impl Identity {
+impl FileIdentity {
     fn of(metadata: &Metadata) -> Self {
         Self { inode: metadata.ino(), created: metadata.created().ok() }
     }
 }
 
-impl Mark {
+impl FileEnd {
     fn at_end(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
-        let (identity, length) = (Identity::of(&metadata), metadata.len());
+        let (identity, length) = (FileIdentity::of(&metadata), metadata.len());
         Ok(Self { identity, length, tail_crc: tail_crc(file, length)? })
     }
 
@@ -62,7 +62,7 @@ impl Mark {
     fn is_in(&self, file: &File) -> io::Result<bool> {
         let metadata = file.metadata()?;
         Ok(match self.length {
-            0 => Identity::of(&metadata) == self.identity,
+            0 => FileIdentity::of(&metadata) == self.identity,
             length => metadata.len() >= length && tail_crc(file, length)? == self.tail_crc,
         })
     }
@@ -76,7 +76,7 @@ impl Mark {
         for entry in fs::read_dir(directory)? {
             let path = entry?.path();
             let Ok(metadata) = fs::metadata(&path) else { continue };
-            if Identity::of(&metadata) == self.identity && metadata.len() > self.length {
+            if FileIdentity::of(&metadata) == self.identity && metadata.len() > self.length {
                 let file = File::options().read(true).write(true).open(path)?;
                 if self.is_in(&file)? {
                     cut(&file, self.length)?;
@@ -184,8 +184,8 @@ impl OutputFile {
 
     pub fn position(&self) -> io::Result<Position> {
         let (series, generation) = (self.series, self.generation);
-        let mark = Mark::at_end(&self.file)?;
-        Ok(Position { path: self.path.clone().into(), series, generation, mark })
+        let end = FileEnd::at_end(&self.file)?;
+        Ok(Position { path: self.path.clone().into(), series, generation, end })
     }
 }
 
@@ -199,15 +199,15 @@ impl Drop for OutputFile {
 impl Position {
     /// The length that the file had here, unless it is another or has been edited.
     pub fn length_of(&self, file: &File) -> io::Result<Option<u64>> {
-        Ok(self.mark.is_in(file)?.then_some(self.mark.length))
+        Ok(self.end.is_in(file)?.then_some(self.end.length))
     }
 
     /// Removes what was written after this. True if the file at the path was the one to cut.
     fn cut_back(&self, path: &Path, at_path: &File) -> io::Result<bool> {
-        let is_at_path = self.mark.is_in(at_path)?;
+        let is_at_path = self.end.is_in(at_path)?;
         match is_at_path {
-            true => cut(at_path, self.mark.length)?,
-            false => self.mark.cut_back_in(directory(path))?,
+            true => cut(at_path, self.end.length)?,
+            false => self.end.cut_back_in(directory(path))?,
         }
         Ok(is_at_path)
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::value::Way;
 use crate::decode::escape::push_string;
 use crate::decode::scalar::{print_timestamptz, put_integer, put_lsn};
-use crate::decode::{Origin, Pen, Stamp, Table};
+use crate::decode::{Origin, OutputCursor, Stamp, Table};
 use crate::wal::Lsn;
 
 /// Text that is written often. Most is short enough for a copy of fixed size, which needs no call.
@@ -26,10 +26,10 @@ impl<const N: usize> From<String> for Snippet<N> {
 
 impl<const N: usize> Snippet<N> {
     #[inline(always)]
-    pub fn put(&self, pen: &mut Pen<'_>) {
+    pub fn put(&self, cursor: &mut OutputCursor<'_>) {
         match self.text.len() {
-            length if length <= N => pen.put_prefix(&self.padded, length),
-            _ => pen.put_slice(&self.text),
+            length if length <= N => cursor.put_prefix(&self.padded, length),
+            _ => cursor.put_slice(&self.text),
         }
     }
 }
@@ -80,50 +80,50 @@ pub(super) struct StampText {
 
 impl StampText {
     #[inline(always)]
-    pub fn put(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
-        self.put_xid(stamp, pen);
-        pen.put(br#","lsn":""#);
-        put_lsn(stamp.lsn, pen);
-        pen.put_slice(&self.commit);
+    pub fn put(&mut self, stamp: Stamp, cursor: &mut OutputCursor<'_>) {
+        self.put_xid(stamp, cursor);
+        cursor.put(br#","lsn":""#);
+        put_lsn(stamp.lsn, cursor);
+        cursor.put_slice(&self.commit);
     }
 
     /// The same without `lsn`.
-    pub fn put_transaction(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
-        self.put_xid(stamp, pen);
-        pen.put_slice(&self.commit[1..]);
+    pub fn put_transaction(&mut self, stamp: Stamp, cursor: &mut OutputCursor<'_>) {
+        self.put_xid(stamp, cursor);
+        cursor.put_slice(&self.commit[1..]);
     }
 
     /// Also brings `commit` up to date.
     #[inline(always)]
-    fn put_xid(&mut self, stamp: Stamp, pen: &mut Pen<'_>) {
+    fn put_xid(&mut self, stamp: Stamp, cursor: &mut OutputCursor<'_>) {
         if self.of != Some((stamp.commit_lsn, stamp.commit_time, stamp.origin)) {
             self.print(stamp);
         }
-        pen.put(br#","xid":"#);
-        put_integer(stamp.xid.0.into(), pen);
+        cursor.put(br#","xid":"#);
+        put_integer(stamp.xid.0.into(), cursor);
     }
 
     #[inline(never)]
     fn print(&mut self, Stamp { commit_lsn, commit_time, origin, .. }: Stamp) {
         self.of = Some((commit_lsn, commit_time, origin));
         self.commit.clear();
-        let pen = &mut Pen::new(&mut self.commit);
-        pen.put(br#"","commit_lsn":""#);
-        put_lsn(commit_lsn, pen);
-        pen.put(br#"","commit_time":""#);
-        pen.lend(|out| print_timestamptz(commit_time, out));
-        pen.put(b"\"");
-        put_origin(origin, pen);
+        let cursor = &mut OutputCursor::new(&mut self.commit);
+        cursor.put(br#"","commit_lsn":""#);
+        put_lsn(commit_lsn, cursor);
+        cursor.put(br#"","commit_time":""#);
+        cursor.lend(|out| print_timestamptz(commit_time, out));
+        cursor.put(b"\"");
+        put_origin(origin, cursor);
     }
 }
 
 /// Writes nothing for a local change.
-pub(super) fn put_origin(origin: Origin, pen: &mut Pen<'_>) {
+pub(super) fn put_origin(origin: Origin, cursor: &mut OutputCursor<'_>) {
     if origin != Origin::LOCAL {
-        pen.put(br#","origin":"#);
+        cursor.put(br#","origin":"#);
         match origin.name() {
-            Some(name) => pen.lend(|out| push_string(name.as_bytes(), out)),
-            None => pen.put(b"null"),
+            Some(name) => cursor.lend(|out| push_string(name.as_bytes(), out)),
+            None => cursor.put(b"null"),
         }
     }
 }

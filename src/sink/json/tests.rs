@@ -12,7 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::*;
-use crate::catalog::{Charset, Column, Identity, Missing, OutputFunction};
+use crate::catalog::{Charset, Column, Missing, OutputFunction, ReplicaIdentity};
 use crate::catalog::{Relation, RelationKind, Storage};
 use crate::decode::scalar::Scalar;
 use crate::decode::{Codec, NewRow, OldRow, Op, TableColumn, Toast};
@@ -68,7 +68,7 @@ fn table(oid: u32, codec: Codec) -> Arc<Table> {
         kind: RelationKind::Table,
         file: None,
         toast_file: None,
-        identity: Identity::Key,
+        identity: ReplicaIdentity::Key,
         key: vec![1],
         key_index: Oid::NONE,
         parent: Oid::NONE,

@@ -3,7 +3,7 @@
 use crate::catalog::Charset;
 use crate::decode::escape::{json_string_content, push_string, put_if_plain};
 use crate::decode::scalar::{Scalar, TextClass, print_jsonb};
-use crate::decode::{BadValue, Codec, Pen, Table, recycle};
+use crate::decode::{BadValue, Codec, OutputCursor, Table, recycle};
 
 /// How a column's values are written. One jump on this takes a common type to its inlined printer.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,37 +58,37 @@ pub(super) fn datum(
     (table, column): (&Table, usize),
     datum: &[u8],
     scratch: &mut Vec<u8>,
-    pen: &mut Pen<'_>,
+    cursor: &mut OutputCursor<'_>,
 ) -> Result<(), BadValue> {
     let (charset, codec) = (&*table.charset, || &table.columns[column].codec);
     macro_rules! quoted {
         ($put:expr) => {{
-            pen.put(b"\"");
+            cursor.put(b"\"");
             $put;
-            pen.put(b"\"");
+            cursor.put(b"\"");
         }};
     }
     match way {
         Way::Bool if let [flag @ (0 | 1)] = *datum => {
-            pen.put_prefix([b"false   ", b"true    "][usize::from(flag)], usize::from(5 - flag));
+            cursor.put_prefix([b"false   ", b"true    "][usize::from(flag)], usize::from(5 - flag));
         }
-        Way::Int2 => Scalar::Int2.put(datum, charset, pen)?,
-        Way::Int4 => Scalar::Int4.put(datum, charset, pen)?,
-        Way::Int8 => Scalar::Int8.put(datum, charset, pen)?,
-        Way::Float4 => float(Scalar::Float4, datum, charset, pen)?,
-        Way::Float8 => float(Scalar::Float8, datum, charset, pen)?,
-        Way::Numeric => quoted!(Scalar::Numeric.put(datum, charset, pen)?),
-        Way::Uuid => quoted!(Scalar::Uuid.put(datum, charset, pen)?),
-        Way::Date => quoted!(Scalar::Date.put(datum, charset, pen)?),
-        Way::Timestamp => quoted!(Scalar::Timestamp.put(datum, charset, pen)?),
-        Way::Timestamptz => quoted!(Scalar::Timestamptz.put(datum, charset, pen)?),
-        Way::Plain => quoted!(pen.lend(|out| codec().print(datum, charset, out))?),
-        Way::Jsonb => quoted!(pen.lend(|out| print_jsonb::<true>(datum, charset, out))?),
-        Way::Text => quoted!(if !put_if_plain(datum, pen) {
-            pen.lend(|out| escape_stored(datum, charset, scratch, out))?;
+        Way::Int2 => Scalar::Int2.put(datum, charset, cursor)?,
+        Way::Int4 => Scalar::Int4.put(datum, charset, cursor)?,
+        Way::Int8 => Scalar::Int8.put(datum, charset, cursor)?,
+        Way::Float4 => float(Scalar::Float4, datum, charset, cursor)?,
+        Way::Float8 => float(Scalar::Float8, datum, charset, cursor)?,
+        Way::Numeric => quoted!(Scalar::Numeric.put(datum, charset, cursor)?),
+        Way::Uuid => quoted!(Scalar::Uuid.put(datum, charset, cursor)?),
+        Way::Date => quoted!(Scalar::Date.put(datum, charset, cursor)?),
+        Way::Timestamp => quoted!(Scalar::Timestamp.put(datum, charset, cursor)?),
+        Way::Timestamptz => quoted!(Scalar::Timestamptz.put(datum, charset, cursor)?),
+        Way::Plain => quoted!(cursor.lend(|out| codec().print(datum, charset, out))?),
+        Way::Jsonb => quoted!(cursor.lend(|out| print_jsonb::<true>(datum, charset, out))?),
+        Way::Text => quoted!(if !put_if_plain(datum, cursor) {
+            cursor.lend(|out| escape_stored(datum, charset, scratch, out))?;
         }),
         Way::Bool | Way::Other | Way::Foreign => {
-            pen.lend(|out| print_aside(way, codec(), datum, charset, scratch, out))?;
+            cursor.lend(|out| print_aside(way, codec(), datum, charset, scratch, out))?;
         }
     }
     Ok(())
@@ -99,11 +99,11 @@ fn float(
     type_: Scalar,
     datum: &[u8],
     charset: &Charset,
-    pen: &mut Pen<'_>,
+    cursor: &mut OutputCursor<'_>,
 ) -> Result<(), BadValue> {
-    let start = pen.position();
-    type_.put(datum, charset, pen)?;
-    pen.lend(|out| {
+    let start = cursor.position();
+    type_.put(datum, charset, cursor)?;
+    cursor.lend(|out| {
         if !out.last().is_some_and(u8::is_ascii_digit) {
             out.insert(start, b'"');
             out.push(b'"');

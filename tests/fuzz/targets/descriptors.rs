@@ -79,7 +79,7 @@ fn run(input: &[u8]) {
 
 fn changes(entry: &Entry) -> Vec<Change> {
     match &entry.event {
-        Event::Command { own, reached, .. } => [&reached[..], own].concat(),
+        Event::Command { own, discovered, .. } => [&discovered[..], own].concat(),
         Event::Commit { changes, .. } => changes.clone(),
         _ => Vec::new(),
     }

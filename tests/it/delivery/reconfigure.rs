@@ -17,7 +17,7 @@ impl<'a> Service<'a> {
         let service = Self { follower: Follower::new(source, "null"), dir: Scratch::new() };
         service.write(config);
         let run = Walpump::new("run").option("--config", service.dir.join("walpump.toml"));
-        let mut run = run.option("--pg-bin", pg_bin(source.major())).env("WALPUMP_HASH_KEY", "k");
+        let run = run.option("--pg-bin", pg_bin(source.major())).env("WALPUMP_HASH_KEY", "k");
         let mut running = run.args(["--log-format", "json"]).spawn();
         wait_for_log(&mut running, "load done");
         (service, running)

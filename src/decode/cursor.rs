@@ -1,17 +1,17 @@
 //! Appends short pieces to a buffer, with the position in a register.
 //!
 //! A `Vec` stores its length after each piece and loads it for the next, which costs more than the
-//! pieces do. A pen avoids that only while all that takes `&mut Pen` is inlined.
+//! pieces do. A cursor avoids that only while all that takes `&mut OutputCursor` is inlined.
 
 /// While it lives, `start` and `capacity` are the buffer's, and `length` bytes are initialised.
-pub struct Pen<'a> {
+pub struct OutputCursor<'a> {
     buffer: &'a mut Vec<u8>,
     start: *mut u8,
     length: usize,
     capacity: usize,
 }
 
-impl<'a> Pen<'a> {
+impl<'a> OutputCursor<'a> {
     #[inline(always)]
     pub fn new(buffer: &'a mut Vec<u8>) -> Self {
         let (start, length, capacity) = (buffer.as_mut_ptr(), buffer.len(), buffer.capacity());
@@ -64,7 +64,7 @@ impl<'a> Pen<'a> {
     }
 }
 
-impl Drop for Pen<'_> {
+impl Drop for OutputCursor<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.settle();
@@ -79,16 +79,16 @@ mod tests {
     fn it_appends_what_a_vec_would_whatever_the_room() {
         for capacity in 0..40 {
             let (mut written, mut expected) = (Vec::with_capacity(capacity), Vec::<u8>::new());
-            let mut pen = Pen::new(&mut written);
+            let mut cursor = OutputCursor::new(&mut written);
             for count in 0..12 {
-                pen.put_prefix(b"abcdefgh", count);
+                cursor.put_prefix(b"abcdefgh", count);
                 expected.extend(b"abcdefgh".iter().take(count));
-                pen.lend(|buffer| *buffer = [buffer.as_slice(), b"+"].concat());
-                pen.put(b"<>");
+                cursor.lend(|buffer| *buffer = [buffer.as_slice(), b"+"].concat());
+                cursor.put(b"<>");
                 expected.extend(b"+<>");
-                assert_eq!(pen.position(), expected.len());
+                assert_eq!(cursor.position(), expected.len());
             }
-            drop(pen);
+            drop(cursor);
             assert_eq!(written, expected);
         }
     }

@@ -38,13 +38,13 @@ const WRITERS: &str = "
                    OR relation = 'pg_class'::regclass AND mode = 'RowExclusiveLock')";
 
 /// The tables that are asked for.
-pub struct Choice<'a> {
+pub struct ShadowRelationFilter<'a> {
     pub databases: &'a [String],
     /// Whether the table with this schema and name is wanted.
     pub chooses: &'a dyn Fn(&str, &str) -> bool,
 }
 
-impl Choice<'_> {
+impl ShadowRelationFilter<'_> {
     pub const NONE: Self = Self { databases: &[], chooses: &|_, _| false };
 }
 
@@ -57,14 +57,18 @@ pub struct ShadowRelations {
 }
 
 /// Refuses a choice that cannot be kept. It does not wait for open transactions.
-pub fn check(source: &ConnInfo, choice: &Choice<'_>, keep_going: &dyn Fn() -> bool) -> Result<()> {
+pub fn check(
+    source: &ConnInfo,
+    choice: &ShadowRelationFilter<'_>,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<()> {
     in_each_database(source, choice, |database| read(database, choice, keep_going).map(drop))
 }
 
 /// Call it once the backup's start is known: files that are made later show in the WAL.
 pub(super) fn read_after_writers(
     source: &ConnInfo,
-    choice: &Choice<'_>,
+    choice: &ShadowRelationFilter<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<ShadowRelations> {
     let mut all = ShadowRelations::default();
@@ -82,7 +86,7 @@ pub(super) fn read_after_writers(
 
 fn in_each_database(
     source: &ConnInfo,
-    choice: &Choice<'_>,
+    choice: &ShadowRelationFilter<'_>,
     mut visit: impl FnMut(&mut Connection) -> Result<()>,
 ) -> Result<()> {
     choice.databases.iter().try_for_each(|name| {
@@ -93,7 +97,7 @@ fn in_each_database(
 
 fn read(
     database: &mut Connection,
-    choice: &Choice<'_>,
+    choice: &ShadowRelationFilter<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<ShadowRelations> {
     let mut tables = Vec::new();

@@ -14,7 +14,7 @@ const TRANSACTION: &str = "
     SELECT 'prepared as ' || quote_literal(gid) FROM pg_prepared_xacts WHERE transaction = $1::xid
     UNION ALL SELECT 'open in process ' || pid FROM pg_stat_activity WHERE backend_xid = $1::xid";
 
-pub struct Standing {
+pub struct SlotStatus {
     pub flush: Lsn,
     /// `None` if the slot is missing, or invalidated.
     pub slot: Option<Lsn>,
@@ -22,7 +22,7 @@ pub struct Standing {
     pub transaction: Option<String>,
 }
 
-pub fn ask(source: &ConnInfo, ours: SystemId, slot: &str, xid: Xid) -> Result<Standing> {
+pub fn ask(source: &ConnInfo, ours: SystemId, slot: &str, xid: Xid) -> Result<SlotStatus> {
     let (source, slot) = (source.clone(), slot.to_owned());
     within(Duration::from_secs(2), move || {
         let mut sql = session::open(&source)?;
@@ -31,7 +31,7 @@ pub fn ask(source: &ConnInfo, ours: SystemId, slot: &str, xid: Xid) -> Result<St
         checks::same_cluster(ours, SystemId(row.get::<i64>(0)?.cast_unsigned()))?;
         let found = sql.query(TRANSACTION, &[&xid.to_string()])?;
         let transaction = found.first().map(|row| session::shared_name(row, 0));
-        Ok(Standing { flush: row.get(1)?, slot: row.opt(2)?, transaction })
+        Ok(SlotStatus { flush: row.get(1)?, slot: row.opt(2)?, transaction })
     })
 }
 
