@@ -78,6 +78,10 @@ impl File {
                         file.methods.entry(name).or_default().insert(after[0].into());
                     }
                 }
+                // The methods of a field are those of another type.
+                _ if tokens[..at]
+                    .last_chunk()
+                    .is_some_and(|it| matches!(it, ["self", ".", _, "."])) => {}
                 _ if before == "::" || before == "." && matches!(after, ["(" | "::", ..]) => {
                     file.calls.insert(token.into());
                 }
@@ -120,8 +124,12 @@ impl File {
     }
 }
 
-/// `header` is what stands between `impl` and `{`.
+/// `header` is what stands between `impl` and `{`. `Job<A>` and `Job<B>` are two types, and their
+/// methods go by `A` and `B`.
 fn inherent_type<'a>(header: &[&'a str]) -> Option<&'a str> {
+    if let [_, "<", argument, ">"] = header {
+        return Some(argument);
+    }
     let mut depth = 0;
     let outside_generics = header.iter().copied().filter(|&token| {
         depth += i32::from(token == "<") - i32::from(token == ">");
@@ -243,5 +251,7 @@ fn circles_are_found_through_reexports_and_methods_but_not_through_comments() {
     assert_eq!(circles("use crate::{Renamed};", b), ["a uses crate::Renamed, b uses super::A"]);
     assert_eq!(circles("fn g() { super::f() }", b), ["a uses super::f, b uses super::A"]);
     assert_eq!(circles("fn g(a: A) { a.step() }", b), ["a uses A::step, b uses super::A"]);
+    let job = |of| format!("use crate::Job; impl Job<{of}> {{ fn push(&self) {{ self.push() }} }}");
+    assert_eq!(circles(&job("X"), &job("Y")), [""; 0]);
     assert_eq!(circles("// super::f\nconst F: &str = \"\\\" super::f\";", b), [""; 0]);
 }

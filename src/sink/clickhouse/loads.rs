@@ -4,12 +4,12 @@
 
 use std::sync::Arc;
 
-use super::ddl::{Difference, difference, staging_name};
+use super::ddl::staging_name;
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
-use super::replica::{ClickHouse, Leaf, Load, about};
-use super::structure::{ALTERED_IN_LOAD, REBUILD};
-use crate::decode::{Stamp, Table, TableId};
+use super::replica::{ClickHouse, Load};
+use super::structure::REBUILD;
+use crate::decode::{Stamp, Table};
 use crate::error::Result;
 
 impl ClickHouse {
@@ -98,47 +98,5 @@ impl ClickHouse {
             }
         }
         Ok(())
-    }
-
-    /// Installs nothing if the table has failed, or needs another load.
-    pub(super) fn finish_load(&mut self, id: TableId) -> Result<()> {
-        self.send(id)?;
-        self.wait_for_sender()?;
-        self.copying.remove(&id);
-        let Some(Leaf { layout, into, load: Some(load), .. }) = self.leaves.remove(&id) else {
-            return Ok(());
-        };
-        self.checked.insert(id, 0);
-        let installed = about(&layout.table, self.install(&layout, &into, &load));
-        self.isolate(id, installed)
-    }
-
-    fn install(&mut self, layout: &Layout, staging: &str, load: &Load) -> Result<()> {
-        let owner = layout.owner;
-        if !layout.is_partition() {
-            self.free_name(layout)?;
-            self.ddl.promote(staging, &load.note, &layout.name)?;
-            self.take_name(layout)?;
-            return self.ddl.renew_view(layout);
-        }
-        // Meanwhile the other partitions may have followed a change of the root's columns.
-        let root = self.ddl.inventory.of(owner);
-        if !root
-            .is_some_and(|(root, note)| matches!(difference(root, note, layout), Difference::None))
-        {
-            self.ask_for_load(layout.table.id, ALTERED_IN_LOAD);
-            return self.ddl.drop_staging(staging);
-        }
-        self.ddl.amend(owner, |note| note.load = note.load.max(load.note.load))?;
-        if load.rows == 0 {
-            self.clear_rows(layout.table.id, owner)?;
-        } else if let Some((root, _)) = self.ddl.inventory.of(owner) {
-            let (root, staging) = (self.ddl.qualified(&root.name), self.ddl.qualified(staging));
-            self.ddl.run(&format!(
-                "ALTER TABLE {root} REPLACE PARTITION {} FROM {staging}",
-                layout.table.id.oid
-            ))?;
-        }
-        self.ddl.drop_staging(staging)
     }
 }

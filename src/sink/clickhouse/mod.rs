@@ -3,6 +3,9 @@
 //! Where WAL cannot say what a table should hold, or ClickHouse cannot get there exactly, the sink
 //! asks for the table to be loaded, and takes none of its changes until then. A table that fails
 //! waits for a load in the same way, while the others go on.
+//!
+//! The methods of [`ClickHouse`] are in layers, of which each calls only the earlier ones: `replica`,
+//! `trouble`, `gather`, `settle`, `structure`, and then `rows`, `loads` and `open`.
 
 mod bindings;
 mod block;
@@ -10,17 +13,20 @@ mod carry;
 mod cell;
 mod client;
 mod ddl;
+mod gather;
 mod inventory;
 mod job;
 mod kind;
 mod layout;
 mod loads;
+mod open;
 mod read_back;
 mod replica;
 mod review;
 mod rows;
 mod sender;
 mod settings;
+mod settle;
 mod sql;
 mod state;
 mod structure;

@@ -9,7 +9,7 @@ use super::ddl::{FOREIGN_TABLE_REMEDY, foreign_views, require_own_database};
 use super::inventory::{Existing, Inventory};
 use super::layout::{Layout, Planner};
 use super::settings::{Settings, Url};
-use super::structure::NAME_CLASH_REMEDY;
+use super::settle::NAME_CLASH_REMEDY;
 use crate::advice::Problem;
 use crate::catalog::Catalog;
 use crate::decode::{Table, TableColumn};

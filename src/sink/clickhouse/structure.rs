@@ -13,13 +13,11 @@ use super::ddl::{Difference, add_clause, difference, name_aside, staging_name};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::replica::{ClickHouse, Leaf, Load, about};
+use super::settle::ALTERED_IN_LOAD;
 use crate::advice::Problem;
 use crate::decode::{ForeignBatch, Stamp, Table, TableId, Value};
 use crate::error::{Error, Result};
 
-pub(super) const NAME_CLASH_REMEDY: &str = "Give one of them another `name` in the [clickhouse] settings, or leave it out with --exclude-table";
-
-pub(super) const ALTERED_IN_LOAD: &str = "it was altered during its load";
 pub(super) const REBUILD: &str = "ClickHouse cannot alter its table to the new shape";
 
 impl ClickHouse {
@@ -202,37 +200,6 @@ impl ClickHouse {
         Ok(None)
     }
 
-    /// The owner of a table that still has the name, although its source was renamed or dropped.
-    pub(super) fn former_holder(&self, layout: &Layout) -> Result<Option<TableId>> {
-        let Some(holder) = self.ddl.holder(layout)? else { return Ok(None) };
-        let is_followed = self.state.members.values().any(|&owner| owner == holder.owner);
-        let is_taken_over = holder.source == layout.source
-            || self.state.bindings.share_entry(holder.owner, layout.owner);
-        if is_followed && !(is_taken_over && holder.owner.database == layout.owner.database) {
-            return Err(Error::permanent(format!(
-                "{} and {} would both be the ClickHouse table {}. {NAME_CLASH_REMEDY}",
-                holder.source, layout.source, layout.name
-            )));
-        }
-        Ok(Some(holder.owner))
-    }
-
-    pub(super) fn free_name(&mut self, layout: &Layout) -> Result<()> {
-        let Some(holder) = self.former_holder(layout)? else { return Ok(()) };
-        if self.state.bindings.share_entry(holder, layout.owner) {
-            // A replay of the holder's earlier rows would claim the name back.
-            self.mark(holder, self.state.version)?;
-        }
-        self.settle(holder)?;
-        self.ddl.rename(holder, &name_aside(&layout.name, &format!("__former_{}", holder.oid)))
-    }
-
-    pub(super) fn take_name(&mut self, layout: &Layout) -> Result<()> {
-        self.free_name(layout)?;
-        self.ddl.rename(layout.owner, &layout.name)?;
-        self.ddl.amend(layout.owner, |note| note.source.clone_from(&layout.source))
-    }
-
     /// The version after the last row that an earlier run sent. Blocks land whole and in order.
     fn rows_end(&mut self, layout: &Layout) -> Result<Version> {
         let id = layout.table.id;
@@ -249,57 +216,6 @@ impl ClickHouse {
         Ok(self.checked.get(&id).copied().unwrap_or(0))
     }
 
-    /// Gets all of an owner's rows into its table, apart from those of a load from the source.
-    pub(super) fn settle(&mut self, owner: TableId) -> Result<()> {
-        let mut ids = Vec::new();
-        if self.leaves.contains_key(&owner) {
-            ids.push(owner);
-        } else if self.ddl.inventory.of(owner).is_some_and(|(_, note)| note.is_partitioned) {
-            ids.extend(
-                self.leaves
-                    .iter()
-                    .filter(|(_, leaf)| leaf.layout.owner == owner)
-                    .map(|(&id, _)| id),
-            );
-        }
-        for id in ids {
-            match self.leaves.get(&id).map(|leaf| leaf.load.as_ref().map(|load| load.is_rewrite)) {
-                Some(Some(true)) => self.finish_load(id)?,
-                Some(None) => {
-                    self.send(id)?;
-                    self.leaves.remove(&id);
-                }
-                Some(Some(false)) | None => {}
-            }
-        }
-        self.wait_for_sender()
-    }
-
-    /// Comes before every change that a replay of earlier ones would not survive.
-    pub(super) fn mark(&mut self, owner: TableId, version: Version) -> Result<()> {
-        self.settle(owner)?;
-        // A replay from here on would not show why another partition needs a load.
-        let mut unloaded = self.awaiting.iter().chain(&self.copying);
-        let owes_load = unloaded.any(|id| self.state.members.get(id) == Some(&owner));
-        self.state.loads += u64::from(owes_load);
-        let load = if owes_load { self.state.loads } else { 0 };
-        self.ddl.amend(owner, |note| {
-            (note.applied_before, note.load) =
-                (note.applied_before.max(version), note.load.max(load))
-        })
-    }
-
-    /// The table, and all others whose rows go to its owner's.
-    fn with_siblings(&self, layout: &Layout) -> Vec<TableId> {
-        let mut ids = self.state.members_of(|owner| owner == layout.owner);
-        ids.extend((!ids.contains(&layout.table.id)).then_some(layout.table.id));
-        ids
-    }
-
-    pub(super) fn ask_for_owner(&mut self, layout: &Layout, why: &str) {
-        self.with_siblings(layout).into_iter().for_each(|id| self.ask_for_load(id, why));
-    }
-
     pub(super) fn empty(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
         if self.copying.contains(&table.id) {
             self.ask_for_load(table.id, ALTERED_IN_LOAD);
@@ -311,16 +227,6 @@ impl ClickHouse {
         let version = self.version(stamp);
         self.mark(owner_of(table), version)?;
         self.clear_rows(table.id, owner_of(table))
-    }
-
-    pub(super) fn clear_rows(&mut self, id: TableId, owner: TableId) -> Result<()> {
-        self.checked.insert(id, 0);
-        let Some((existing, _)) = self.ddl.inventory.of(owner) else { return Ok(()) };
-        let name = self.ddl.qualified(&existing.name);
-        self.ddl.run(&match id == owner {
-            true => format!("TRUNCATE TABLE {name}"),
-            false => format!("ALTER TABLE {name} DROP PARTITION {}", id.oid),
-        })
     }
 
     /// No load can mend a table that has left. So if ClickHouse refuses to drop a partition, the other

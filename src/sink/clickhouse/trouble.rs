@@ -4,6 +4,7 @@
 //! their barriers until the notice is sent, so no checkpoint passes them without owing the load.
 
 use super::ddl::staging_name;
+use super::layout::Layout;
 use super::replica::{ClickHouse, Trouble};
 use super::sender::Refusal;
 use crate::decode::TableId;
@@ -105,5 +106,16 @@ impl ClickHouse {
             self.filling.remove(&ticket);
             self.cancelled.push(ticket);
         }
+    }
+
+    /// The table, and all others whose rows go to its owner's.
+    pub(super) fn with_siblings(&self, layout: &Layout) -> Vec<TableId> {
+        let mut ids = self.state.members_of(|owner| owner == layout.owner);
+        ids.extend((!ids.contains(&layout.table.id)).then_some(layout.table.id));
+        ids
+    }
+
+    pub(super) fn ask_for_owner(&mut self, layout: &Layout, why: &str) {
+        self.with_siblings(layout).into_iter().for_each(|id| self.ask_for_load(id, why));
     }
 }

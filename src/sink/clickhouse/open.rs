@@ -1,0 +1,66 @@
+//! Opens the sink, and finds the tables that ClickHouse does not have as the checkpoint says.
+
+use super::client::Client;
+use super::ddl::Ddl;
+use super::layout::Planner;
+use super::replica::ClickHouse;
+use super::sender::Sender;
+use super::settings::{Settings, Url};
+use super::state::State;
+use crate::error::Result;
+use crate::runtime::Stop;
+use crate::sink::opening::Opening;
+
+impl ClickHouse {
+    /// Fails at once, where [`ClickHouse::open`] would wait.
+    pub fn check(url: &Url) -> Result<()> {
+        Client::new(url, String::new(), &Stop::default()).greet()
+    }
+
+    pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
+        let Opening { ownership, state, printer, encoders, notices, stop, waits } = opening;
+        // Two sinks of one run may be databases of one server.
+        let query_id = format!("{}-{}", ownership.name, url.database);
+        let client = Client::new(url, query_id, stop).watched_by(waits);
+        let ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
+        let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
+        let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });
+        let ahead = state
+            .members_of(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
+        state.loads = state.loads.max(loads);
+        let (home_database, widened) = (ownership.home_database, Default::default());
+        let (checked, leaves, filling, buffered_bytes, rewriting, copying, scratch) =
+            Default::default();
+        let (awaiting, failed, unreported, cancelled, warned) = Default::default();
+        let mut sink = Self {
+            sender: Sender::start(ddl.client.lane("rows")?, notices.clone()),
+            planner: Planner { settings: settings.clone(), home_database, widened },
+            lane: encoders.lane(),
+            resumed_from: state.version,
+            unchecked: ddl.inventory.ours().map(|(_, note)| note.owner).collect(),
+            in_transaction: false,
+            failure: None,
+            printer,
+            notices,
+            ddl,
+            state,
+            checked,
+            leaves,
+            filling,
+            buffered_bytes,
+            rewriting,
+            copying,
+            scratch,
+            awaiting,
+            failed,
+            unreported,
+            cancelled,
+            warned,
+        };
+        for id in ahead {
+            sink.ask_for_load(id, "its last load is newer than the checkpoint");
+        }
+        sink.ask_for_lost_tables();
+        Ok(sink)
+    }
+}
