@@ -55,7 +55,8 @@ impl Hangups {
         }
         let delivery = FollowArgs::from_arg_matches(&now).map_err(Error::usage)?.delivery()?;
         // One that is in use may be down, and its file is locked.
-        let known = Checkpoint::of(&self.state_dir)?.subscriptions;
+        let known =
+            Checkpoint::load(&self.state_dir)?.map(|it| it.subscriptions).unwrap_or_default();
         let mut new = delivery.sinks.iter().filter(|(name, _)| !known.contains_key(name));
         new.try_for_each(|(_, sink)| check_new(sink, &self.state_dir))?;
         Ok(delivery)

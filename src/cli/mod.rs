@@ -68,12 +68,12 @@ pub fn main() -> ExitCode {
     crate::runtime::allow_many_files();
     let (command, log) = parse();
     log::init(log);
-    let result = command.and_then(|command| match command {
+    let result = command.and_then(|(command, matches)| match command {
         Command::Check(args) => args.run(),
         Command::Status(args) => args.run(),
         Command::Remove(args) => args.run(),
         Command::Drain(args) => args.run(),
-        Command::Run(args) => args.run(reread_run),
+        Command::Run(args) => args.run(matches, reread_run),
         Command::Timeline(args) => args.run(),
         Command::Reload(args) => args.run(),
         Command::Verify(args) => args.run(),
@@ -91,7 +91,7 @@ pub fn main() -> ExitCode {
 }
 
 /// If the configuration file is refused, the flags still say how to log that.
-fn parse() -> (Result<Command>, Option<LogArgs>) {
+fn parse() -> (Result<(Command, ArgMatches)>, Option<LogArgs>) {
     let words: Vec<_> = std::env::args_os().collect();
     let given = match match_words(&words) {
         Ok(given) => given,
@@ -102,14 +102,21 @@ fn parse() -> (Result<Command>, Option<LogArgs>) {
         Some(("run" | "drain", flags)) => LogArgs::from_arg_matches(flags).ok(),
         _ => None,
     };
-    let cli = matches.map(|it| Cli::from_arg_matches(&it).unwrap_or_else(|error| error.exit()));
-    (cli.map(|cli| cli.command), log)
+    let command = |matches| {
+        let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        (cli.command, of_subcommand(matches))
+    };
+    (matches.map(command), log)
 }
 
 fn reread_run() -> Result<ArgMatches> {
     let words: Vec<_> = std::env::args_os().collect();
     let given = match_words(&words)?;
-    Ok(with_config(words, &given)?.remove_subcommand().expect("the command is `run`").1)
+    with_config(words, &given).map(of_subcommand)
+}
+
+fn of_subcommand(mut matches: ArgMatches) -> ArgMatches {
+    matches.remove_subcommand().expect("a command is required").1
 }
 
 fn with_config(mut words: Vec<OsString>, given: &ArgMatches) -> Result<ArgMatches> {

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use clap::ArgMatches;
+
 use super::destination::require_writable;
 use super::follow::{FollowArgs, missing};
 use super::hangup::{Hangups, Reread};
@@ -51,7 +53,8 @@ fn parse_until(text: &str) -> Result<Until, String> {
 }
 
 impl Args {
-    pub fn run(self, reread: Reread) -> Result<()> {
+    /// `matches` are what the arguments were made from.
+    pub fn run(self, matches: ArgMatches, reread: Reread) -> Result<()> {
         let started = Instant::now();
         self.report.around(self.state.as_deref(), |observed| {
             let (source, delivery) = (&self.follow.source()?, self.follow.delivery()?);
@@ -69,8 +72,7 @@ impl Args {
             if self.follow.config.is_some() {
                 let command = <Self as clap::Args>::augment_args(clap::Command::new("run"));
                 let options = command.get_arguments().map(|it| it.get_id().to_string()).collect();
-                let hangups =
-                    Hangups { first: reread()?, reread, options, state_dir: state.clone() };
+                let hangups = Hangups { first: matches, reread, options, state_dir: state.clone() };
                 hangups.listen(reconfigure.clone())?;
             }
             let run = Run {

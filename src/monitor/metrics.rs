@@ -14,7 +14,6 @@ use prometheus_client::registry::Registry;
 use tiny_http::{Header, Response, Server};
 
 use super::observed::Observed;
-use super::progress::longest_lag;
 use super::troubles::sink_trouble;
 use crate::error::{Class, Error, Result};
 use crate::pump::Reason;
@@ -125,6 +124,8 @@ impl Metrics {
 
     fn stream(&mut self, observed: &Observed) {
         let (is_source_up, sinks) = (observed.source_trouble().is_none(), observed.sinks());
+        let seconds =
+            observed.longest_lag_seconds(observed.stream.source.get()).unwrap_or(f64::NAN);
         let (stream, progress) = (&observed.stream, observed.progress());
         let durable = sinks.iter().map(|sink| sink.positions().durable).min().unwrap_or_default();
         let (source, slot) = (stream.source.get(), stream.slot.get());
@@ -147,9 +148,6 @@ impl Metrics {
             "WAL that is not durable in every sink",
             bytes_between(durable, source),
         );
-        let seconds =
-            longest_lag(sinks.iter().map(|it| progress.lag_seconds(&it.positions(), source)));
-        let seconds = seconds.unwrap_or(f64::NAN);
         self.gauge("lag_seconds", "The age of what is not durable in every sink", seconds);
         let kept_from = if slot == Lsn::NONE { progress.checkpoint } else { slot };
         self.gauge("slot_held_bytes", "WAL that the slot holds", bytes_between(kept_from, source));
@@ -211,7 +209,7 @@ impl Metrics {
         by_sink(
             "subscription_lag_seconds",
             "The age of what is not durable in the sink",
-            &|sink| observed.progress().lag_seconds(&sink.positions(), source).unwrap_or(f64::NAN),
+            &|sink| observed.lag_seconds(sink, source).unwrap_or(f64::NAN),
         );
         by_sink("subscription_catching_up", "1 while the sink reads WAL by itself", &|sink| {
             u8::from(sink.positions().is_catching_up).into()

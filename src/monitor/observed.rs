@@ -9,11 +9,11 @@ use crate::pump::SkipLedger;
 use crate::runtime::StageTimes;
 use crate::source::stream::StreamPositions;
 use crate::telemetry::{Durations, PumpStats, RowSkips, SinkProgress};
+use crate::wal::Lsn;
 
 /// The source is asked for its position once a second.
 const USUAL_SILENCE: Duration = Duration::from_secs(2);
 
-/// Take the lock of `progress` before that of a sink's positions, if both are needed.
 #[derive(Default)]
 pub struct Observed {
     pump: Mutex<PumpStats>,
@@ -90,12 +90,28 @@ impl Observed {
         totals
     }
 
+    /// How old the oldest commit that is not durable in the sink can be.
+    pub fn lag_seconds(&self, sink: &SinkProgress, source: Lsn) -> Option<f64> {
+        let is_connected =
+            matches!(*self.progress(), Progress { is_streaming: true, source_lost: None, .. });
+        let (is_heard, sink) =
+            (is_connected && self.stream.silence.longest() < USUAL_SILENCE, sink.positions());
+        if sink.durable >= source && is_heard {
+            return Some(0.0);
+        }
+        (sink.durable_at != 0).then(|| now().saturating_sub(sink.durable_at).max(0) as f64 / 1e6)
+    }
+
+    /// That of the slowest sink. It is unknown if any sink's is.
+    pub fn longest_lag_seconds(&self, source: Lsn) -> Option<f64> {
+        let lags = self.sinks().into_iter().map(|sink| self.lag_seconds(&sink, source));
+        lags.reduce(|longest, lag| Some(longest?.max(lag?))).flatten()
+    }
+
     /// A sink that has all the WAL which the source last spoke of was complete at that time.
     pub fn note_source_time(&self) {
         let (silence, source) = (self.stream.silence.longest(), self.stream.source.get());
-        let mut progress = self.progress();
-        progress.is_source_known = silence < USUAL_SILENCE;
-        if progress.source_lost.is_some() {
+        if self.progress().source_lost.is_some() {
             return;
         }
         let heard_at = now() - silence.as_micros() as i64;

@@ -17,7 +17,7 @@ use super::setup::Setup;
 use super::shadow_keeper::ShadowKeeper;
 use super::start_up::StartUp;
 use super::subscriptions::Subscriptions;
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::monitor::{Observed, OutageLog};
 use crate::pump::Mark;
 use crate::runtime::Cores;
@@ -96,7 +96,9 @@ pub fn supervise(
     let (compactor, events) = (&Mutex::new(compactor), &events);
     let shared = Shared { setup, wiring, wal, compactor, reached, cores, events };
     // A source that cannot be followed is refused before any sink is cut back.
-    let stream = connect(run, shared, checkpoint.oldest_mark(), &checkpoint.mark)?;
+    let mut of_given_sinks = checkpoint.clone();
+    of_given_sinks.set_sinks(&delivery.names());
+    let stream = connect(run, shared, &of_given_sinks)?;
     let (path, replay) = (&state_dir.path, &setup.access.replay);
     let walsender = Walsender::listen(path, &state_dir.owner, Arc::clone(wal), Arc::clone(replay))?;
     let major = setup.origin.cluster.major;
@@ -162,18 +164,30 @@ fn wire(
     }
 }
 
-/// The slot must keep the WAL from `oldest` on, and the stream is to begin at `start`.
+/// Opens a stream at the checkpoint, and makes sure that the slot keeps what every sink needs.
 fn connect<'a>(
     run: &'a Run<'a>,
     shared: Shared<'a>,
-    oldest: &Mark,
-    start: &Mark,
+    checkpoint: &Checkpoint,
 ) -> Result<Stream<'a>> {
     let (origin, positions) = (&shared.setup.origin, &shared.wiring.observed.stream);
+    let (start, oldest) = (checkpoint.mark.read_from(), checkpoint.oldest_mark().read_from());
     let mut stream =
-        Stream::open(run.source, origin.cluster, Some(&origin.slot), positions, start.read_from())?;
+        Stream::open(run.source, origin.cluster, Some(&origin.slot), positions, start)?;
     shared.reached.check(&mut stream, origin.cluster)?;
-    stream.keep_wal(oldest.read_from()).map(|()| stream)
+    let Err(error) = stream.keep_wal(oldest) else { return Ok(stream) };
+    let mut sinks = checkpoint.subscriptions.iter();
+    match sinks.find(|(_, it)| it.mark.read_from() == oldest) {
+        Some((name, _)) if error.class() != Class::Retry && oldest < start => {
+            stream.keep_wal(start)?;
+            Err(Error::permanent(format!(
+                "the source no longer has the WAL from {oldest} on, which the sink {name} needs. It has \
+                 what the sinks that kept up need. Start once without that sink, and then add it \
+                 again, which loads it afresh"
+            )))
+        }
+        _ => Err(error),
+    }
 }
 
 impl<'scope, 'env> Supervisor<'scope, 'env> {
@@ -338,8 +352,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             // A sink may still need the shadow to print a value.
             State::Closing(_, Ok(_)) => return self.keeper.check(),
             State::Connecting(at) if at <= Instant::now() => {
-                let saved = &self.checkpointer.saved;
-                match connect(self.run, self.shared, saved.oldest_mark(), &saved.mark) {
+                match connect(self.run, self.shared, &self.checkpointer.saved) {
                     Ok(stream) => self.start_session(stream),
                     Err(error) => self.after_session(SessionEnd::of_source_error(error)?)?,
                 }

@@ -161,13 +161,20 @@ impl<'a> Stream<'a> {
 
     /// Streams until asked to stop, or the ring's other end is gone.
     pub fn run(mut self, chunks: Producer<Chunk>, stop: &Stop) -> Result<()> {
+        let mut asked = Instant::now();
         while !stop.requested() {
             if let Some(name) = self.slot.filter(|_| self.slot_is_due()) {
                 self.move_slot(name);
             }
             match self.take_chunk(&chunks, POLL) {
                 Ok(()) => self.stream(&chunks, stop)?,
-                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Timeout) if asked.elapsed() < STATUS_EVERY => {}
+                // Lag is measured against the source's position, which a paused stream does not tell.
+                Err(RecvTimeoutError::Timeout) => {
+                    let _silence = self.positions.silence.begin();
+                    self.positions.source.advance(checks::identify(&mut self.connection)?.2);
+                    asked = Instant::now();
+                }
                 Err(RecvTimeoutError::Disconnected) => break,
             }
         }

@@ -10,7 +10,6 @@ use super::tables::Tables;
 use crate::catalog::{LOG_FILE, LogContents};
 use crate::error::{Context, Result};
 use crate::monitor::observed::Observed;
-use crate::monitor::progress::longest_lag;
 use crate::monitor::troubles::{Party, Trouble};
 use crate::pgwire::ConnInfo;
 use crate::shadow;
@@ -56,13 +55,13 @@ impl Status {
             checkpoint.as_ref().map(|it| it.xid_ceiling.later(it.mark.tracker.xid_ceiling()));
         status.xid_ceiling = Some(seen.later(saved.unwrap_or_default())).filter(|it| it.is_some());
         let troubles = live.map(|live| live.troubles(shadow::is_open(dir))).unwrap_or_default();
+        status.lag_bytes = lag_bytes(durable, end);
         match live {
             Some(live) => status.add_live(live, &troubles, end),
             None => status.add_stopped(),
         }
         status.sum_up_sinks();
         (status.positions.source, status.positions.delivered) = (text(end), text(durable));
-        status.lag_bytes = lag_bytes(durable, end);
         let slot = slot_status.as_ref().and_then(|it| it.slot);
         (status.positions.slot, status.held_bytes) =
             (slot.and_then(text), slot.map(|slot| end - slot));
@@ -135,16 +134,18 @@ impl Status {
         self.positions.received = text(live.stream.received.get());
         self.positions.replayed = text(progress.replayed);
         self.pending_databases = progress.pending.clone();
+        drop(progress);
+        self.lag_seconds = live.longest_lag_seconds(end);
         for status in &mut self.sinks {
             let Some(sink) = sinks.iter().find(|sink| sink.name == status.name) else {
                 status.load.finished = false;
                 continue;
             };
+            status.lag_seconds = live.lag_seconds(sink, end);
             let (load, positions) = (sink.load.get(), sink.positions());
             // The checkpoint learns of a new load only with the next barrier.
             status.load.finished &= load.tables_left == 0 && positions.is_settled;
             status.load.progress = Some(load);
-            status.lag_seconds = progress.lag_seconds(&positions, end);
             status.catching_up = positions.is_catching_up;
             let own = troubles.iter().filter(|trouble| trouble.sink.as_ref() == Some(&sink.name));
             status.problems = own.map(|trouble| trouble.text.clone()).collect();
@@ -152,6 +153,7 @@ impl Status {
     }
 
     fn add_stopped(&mut self) {
+        self.lag_seconds = (self.lag_bytes == Some(0)).then_some(0.0);
         for sink in &mut self.sinks {
             sink.lag_seconds = (sink.lag_bytes == Some(0)).then_some(0.0);
             for it in sink.attention.iter().filter(|it| it.reason == Reason::Suspended).cloned() {
@@ -164,7 +166,6 @@ impl Status {
     }
 
     fn sum_up_sinks(&mut self) {
-        self.lag_seconds = longest_lag(self.sinks.iter().map(|sink| sink.lag_seconds));
         let worst = self.sinks.iter().max_by_key(|sink| (!sink.load.finished, sink.lag_bytes));
         self.load = worst.map(|sink| sink.load.clone()).unwrap_or_default();
         let (all, mut seen) = (self.sinks.iter().flat_map(|sink| &sink.attention), BTreeSet::new());

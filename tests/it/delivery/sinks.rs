@@ -125,6 +125,31 @@ fn a_sink_that_falls_behind_again_and_again_gets_the_same_lines_in_bounded_memor
 }
 
 #[test]
+fn when_only_a_blocked_sink_has_lost_its_wal_the_other_goes_on_without_it() {
+    let (source, dir) = (Source::new(newest()), Scratch::new());
+    source.sql(T);
+    let (follower, blocked) = (Follower::to_file(&source), dir.join("pipe"));
+    nix::unistd::mkfifo(&blocked, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _pipe = fs::File::options().read(true).write(true).open(&blocked).unwrap();
+    let both = || follower.command().option("--sink", &blocked);
+    let mut running = both().spawn().streaming();
+    write_much(&source, 0);
+    running.wait_until("the file is durable", |_| {
+        let status = status(&follower);
+        let mut sinks = status["sinks"].as_array().unwrap().iter();
+        sinks.any(|it| it["lag_bytes"] == 0)
+            && status["positions"]["replayed"] == status["positions"]["source"]
+    });
+    source.sql("SELECT pg_sleep(0.5)");
+    running.kill();
+    source.sql("ALTER SYSTEM SET max_slot_wal_keep_size = '32MB'; ALTER SYSTEM SET wal_keep_size = '32MB'; SELECT pg_reload_conf()");
+    source.sql("CHECKPOINT; INSERT INTO t VALUES (0, 'later'); CHECKPOINT");
+    both().run().exits_with(3).says("pipe needs").says("Start once without that sink");
+    follower.catch_up();
+    follower.assert_equals_source();
+}
+
+#[test]
 fn a_sink_that_is_added_later_is_loaded_alone_and_one_that_is_left_out_is_forgotten() {
     let (source, dir) = (Source::new(newest()), Scratch::new());
     source.sql(&format!("{T} INSERT INTO t VALUES (1, 'one')"));

@@ -86,6 +86,20 @@ fn a_load_behind_a_blocked_reader_shows_and_gives_way_to_ddl() {
 }
 
 #[test]
+fn lag_follows_the_source_while_a_blocked_sink_pauses_the_stream() {
+    let source = Source::new(newest());
+    let follower = Follower::to_file(&source);
+    let _pipe = make_pipe(&follower);
+    let mut running = with_metrics(&follower);
+    source.sql(LARGE);
+    source.sql("UPDATE t SET v = v || 'y'; UPDATE t SET v = v || 'z'");
+    let flushed = source.flush_lsn().0 as f64;
+    running.wait_until("it knows", |it| metric(it, "position_bytes{at=\"source\"}") >= flushed);
+    assert!(metric(&running, "position_bytes{at=\"received\"}") < flushed);
+    running.kill();
+}
+
+#[test]
 fn a_silent_source_shows_and_its_lag_grows() {
     let source = Source::new(newest());
     let follower = Follower::new(&source, "null");
