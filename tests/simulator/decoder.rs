@@ -15,10 +15,10 @@ use walpump::wal::{Lsn, Major};
 
 use crate::copier::{Requests, TableCopy};
 use crate::database::{CALM, DATABASE, id};
+use crate::note;
 use crate::sink::FakeSink;
 use crate::source::Source;
 use crate::wal::{Pump, after};
-use crate::{Dice, note};
 
 pub struct Decoder {
     pub worker: Worker,
@@ -103,10 +103,10 @@ impl Decoder {
             || select.try_ready().is_ok()
     }
 
-    /// `captured` is how far the descriptor log has come.
-    pub fn step(&mut self, dice: &mut Dice, source: &Source, captured: Lsn, now: Instant) {
-        if self.worker.wants_batch() && self.pump.walked < source.flushed {
-            let end = after(self.pump.walked, 1 + dice.below(12)).min(source.flushed);
+    /// It is offered a batch of up to `records`. `captured` is how far the descriptor log has come.
+    pub fn step(&mut self, records: u64, source: &Source, captured: Lsn, now: Instant) {
+        let end = after(self.pump.walked, records).min(source.flushed);
+        if self.worker.wants_batch() && self.pump.walked < end {
             note!("  batch from {} to {end}", self.pump.walked);
             assert!(self.worker.accept(self.pump.batch_to(&source.wal, end)));
         } else if !self.is_woken(now) {

@@ -13,6 +13,7 @@ use walpump::stored::{append_frame, take_frame};
 use walpump::subscribe::{Durable, Position, TableState};
 use walpump::wal::{Lsn, Oid, Timeline};
 
+use crate::copier::TableCopy;
 use crate::database::{DATABASE, id};
 use crate::decoder::Decoder;
 use crate::sink::FakeSink;
@@ -156,12 +157,15 @@ impl Run {
             self.log.head().append(entry.clone()).unwrap();
         }
         self.log.advance(self.captured);
-        self.marks.extend(marks_between(from, self.captured));
     }
 
-    pub fn step(&mut self, name: &str, dice: &mut Dice, source: &Source) {
+    pub fn step(&mut self, name: &str, records: u64, source: &Source) {
         let covered = self.log.head().covered();
-        self.decoders.get_mut(name).unwrap().step(dice, source, covered, self.now);
+        self.decoders.get_mut(name).unwrap().step(records, source, covered, self.now);
+    }
+
+    pub fn copy_of(&mut self, name: &str) -> Option<&mut TableCopy> {
+        self.decoders.get_mut(name)?.copy.as_mut()
     }
 
     /// Returns whether the sink had a new position.
@@ -181,6 +185,9 @@ impl Run {
 
     fn save(&mut self, source: &Source) {
         let covered = self.log.head().covered();
+        // The pump may be well ahead of capture.
+        let pumped = self.marks.back().unwrap_or(&self.checkpoint.mark).position();
+        self.marks.extend(marks_between(pumped, source.flushed));
         let usable = self.checkpoint.usable_marks(&self.marks, covered);
         if let Some(mark) = self.marks.drain(..usable).next_back() {
             self.checkpoint.mark = mark;

@@ -26,6 +26,8 @@ pub enum Step {
     Flush,
     Capture,
     Decode,
+    /// A decoder moves while its pump has nothing for it.
+    Wake,
     Copy,
     AnswerBarrier,
     SavePosition,
@@ -37,7 +39,7 @@ pub enum Step {
     RenameLabel,
     Message,
     OpenOrCloseShadow,
-    /// Some kind of step no longer happens, for one sink or for all, until the next of these.
+    /// Some kind of step stops happening for a sink, or happens again.
     Stall,
     FailCopy,
     LoseRows,
@@ -51,13 +53,14 @@ pub enum Step {
 }
 
 /// Each schedule scales these, and leaves out some of the rare ones altogether.
-const WEIGHTS: [(Step, u64); 27] = [
+const WEIGHTS: [(Step, u64); 28] = [
     (Step::Write, 30),
     (Step::Commit, 16),
     (Step::Reveal, 12),
     (Step::Flush, 12),
     (Step::Capture, 16),
-    (Step::Decode, 60),
+    (Step::Decode, 25),
+    (Step::Wake, 60),
     (Step::Copy, 50),
     (Step::AnswerBarrier, 12),
     (Step::SavePosition, 12),
@@ -69,13 +72,13 @@ const WEIGHTS: [(Step, u64); 27] = [
     (Step::RenameLabel, 2),
     (Step::Message, 2),
     (Step::OpenOrCloseShadow, 3),
-    (Step::Stall, 3),
+    (Step::Stall, 5),
     (Step::FailCopy, 2),
-    (Step::LoseRows, 2),
+    (Step::LoseRows, 4),
     (Step::BreakTable, 2),
     (Step::Reload, 3),
     (Step::AddSink, 1),
-    (Step::Reconnect, 1),
+    (Step::Reconnect, 2),
     (Step::FallBehind, 1),
     (Step::Restart, 1),
     (Step::Crash, 2),
@@ -85,7 +88,7 @@ pub struct Schedule {
     pub source: Source,
     pub run: Run,
     dice: Dice,
-    stalled: Option<(Step, String)>,
+    stalled: Vec<(Step, String)>,
 }
 
 impl Schedule {
@@ -95,7 +98,7 @@ impl Schedule {
         let source = Source::new(seed.is_multiple_of(4));
         let mut run = Run::new(log, &source);
         run.add_sink(&mut dice, &source);
-        Self { source, run, dice, stalled: None }
+        Self { source, run, dice, stalled: Vec::new() }
     }
 
     /// Panics if a check fails. Returns the dice's last state, which depends on all that has happened.
@@ -113,6 +116,8 @@ impl Schedule {
     }
 
     fn with_faults(&mut self) {
+        // Most schedules start with the first loads over.
+        (0..self.dice.below(3) as u32 * 4).for_each(|number| self.turn(number));
         let mut bag = Vec::new();
         for (step, weight) in WEIGHTS {
             let factor = self.dice.below(3) + u64::from(weight >= 10);
@@ -121,7 +126,7 @@ impl Schedule {
         for _ in 0..self.dice.below(MOST_STEPS) {
             let step = bag[self.dice.below(bag.len() as u64) as usize];
             let sink = pick(&mut self.dice, self.run.sinks.keys()).unwrap().clone();
-            if self.stalled.as_ref().is_none_or(|it| (it.0, &it.1) != (step, &sink)) {
+            if self.stalled.iter().all(|it| (it.0, &it.1) != (step, &sink)) {
                 note!("{step:?} ({sink})");
                 self.take(step, &sink);
             }
@@ -135,7 +140,6 @@ impl Schedule {
         let table = |dice: &mut Dice| {
             pick(dice, source.visible.tables.keys().copied().filter(|&oid| oid != CALM))
         };
-        let copy = &mut run.decoders.get_mut(sink).unwrap().copy;
         match step {
             S::Write | S::Savepoint | S::Create | S::Alter | S::RenameLabel | S::Message => {
                 self.statement(step)
@@ -153,21 +157,27 @@ impl Schedule {
             S::OpenOrCloseShadow => source.is_shadow_closed = source.fails_captures,
             S::Flush => source.flushed = source.wal.end(),
             S::Capture => run.capture(1 + dice.below(16), source),
-            S::Decode => run.step(sink, dice, source),
-            S::Copy => copy.iter_mut().for_each(|copy| copy.step(dice, source)),
+            S::Decode => run.step(sink, 1 + dice.below(12), source),
+            S::Wake => run.step(sink, 0, source),
+            S::Copy => run.copy_of(sink).into_iter().for_each(|copy| copy.step(dice, source)),
             S::AnswerBarrier => run.sinks[sink].store().answer_barrier(),
-            S::SavePosition => _ = run.save_position(sink, source),
+            // What a position leaves out matters only until the next one is saved.
+            S::SavePosition if run.save_position(sink, source) && dice.below(8) == 0 => {
+                note!("  crash");
+                run.crash(dice, source);
+            }
             S::Wait => run.now += Duration::from_millis(4 << dice.below(12)),
             S::Stall => {
-                let kinds = [S::Decode, S::Copy, S::AnswerBarrier, S::Capture, S::Reveal, S::Stall];
-                *stalled = pick(dice, kinds).map(|step| (step, sink.into()));
+                let kinds = [S::Decode, S::Copy, S::AnswerBarrier, S::Capture, S::Reveal, S::Flush];
+                stalled.retain(|_| dice.below(3) > 0);
+                stalled.extend(pick(dice, kinds).map(|step| (step, sink.into())));
             }
             S::FailCopy => {
                 // A stream's run stops at an error that will not pass.
                 let is_permanent = is_replica && dice.below(2) == 0;
                 let error =
                     if is_permanent { Error::permanent("refused") } else { Error::retry("cut") };
-                copy.iter_mut().for_each(|copy| copy.fail(error.clone()));
+                run.copy_of(sink).into_iter().for_each(|copy| copy.fail(error.clone()));
             }
             S::LoseRows if is_replica => {
                 table(dice).into_iter().for_each(|oid| run.sinks[sink].store().lose_rows(oid));
@@ -184,7 +194,7 @@ impl Schedule {
             S::FallBehind => run.fall_behind(sink, source),
             S::Restart => run.restart(sink, dice, source),
             S::Crash => run.crash(dice, source),
-            S::LoseRows | S::BreakTable | S::AddSink => {}
+            S::SavePosition | S::LoseRows | S::BreakTable | S::AddSink => {}
         }
     }
 
@@ -201,7 +211,7 @@ impl Schedule {
             Step::Create => source.create(who),
             Step::Alter => source.alter(dice, who, is_read),
             Step::RenameLabel => source.rename_label(who),
-            _ => source.write(dice, who, None),
+            _ => _ = source.write(dice, who, None),
         }
     }
 
@@ -216,7 +226,7 @@ impl Schedule {
                 self.take(Step::Decode, &sink);
             }
             self.take(Step::AnswerBarrier, &sink);
-            self.take(Step::SavePosition, &sink);
+            self.run.save_position(&sink, &self.source);
         }
         // A table may rest for minutes, so time passes faster while no load is under way.
         let is_loading = self.run.decoders.values().any(|it| it.copy.is_some());
@@ -243,7 +253,7 @@ impl Schedule {
             self.reveal_all_but(usize::from(number > 0));
             let (who, tables) = (self.source.begin(), &self.source.visible.tables);
             for oid in Vec::<Oid>::from_iter(tables.keys().copied()) {
-                self.source.write(&mut self.dice, who, Some(oid));
+                while !self.source.write(&mut self.dice, who, Some(oid)) {}
             }
             self.source.commit(who);
         }

@@ -183,18 +183,20 @@ impl Source {
         self.wal.push(top, xid, body, boundary);
     }
 
-    /// Inserts, updates or deletes a row, in any table unless one is given.
-    pub fn write(&mut self, dice: &mut Dice, who: usize, table: Option<Oid>) {
+    /// Inserts, updates or deletes a row, in any table unless one is given. False: it is locked.
+    pub fn write(&mut self, dice: &mut Dice, who: usize, table: Option<Oid>) -> bool {
         let view = self.running[who].view(&self.visible);
         let table = table.or(pick(dice, view.tables.keys().copied())).unwrap();
         let key = 1 + dice.below(KEYS) as u32;
-        if self.lock(who, table, Some(key)) {
+        let is_free = self.lock(who, table, Some(key));
+        if is_free {
             let Table { file, rows, .. } = &view.tables[&table];
             let old = rows.get(&key).copied();
             let value = (old.is_none() || dice.below(3) > 0).then(|| self.number());
             self.log_row(who, Body::row(*file, key, old, value));
             self.running[who].edit(Edit::Row { table, key, value });
         }
+        is_free
     }
 
     pub fn message(&mut self, who: usize, is_transactional: bool) {
