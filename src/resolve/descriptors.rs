@@ -40,6 +40,10 @@ impl Descriptors {
         self.catalogs.databases.get(&database)?.blindness.as_ref()
     }
 
+    pub fn blind_databases(&self) -> Vec<Oid> {
+        self.catalogs.databases.keys().copied().filter(|&it| self.blindness(it).is_some()).collect()
+    }
+
     pub fn relation(&self, id: TableId) -> Option<&Arc<Relation>> {
         self.catalogs.databases.get(&id.database)?.catalog.relation(id.oid)
     }

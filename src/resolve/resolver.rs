@@ -51,21 +51,33 @@ pub struct Resolver<S: Subscriber> {
     next_segment: Lsn,
 }
 
+/// Where among the first `count` entries the database's last blind span ends, if it does.
+fn blind_span_end(entries: &VecDeque<Entry>, count: usize, database: Oid) -> Option<usize> {
+    let start = (entries.range(..count))
+        .rposition(|it| it.database == database && matches!(it.event, Logged::Blind { .. }))?;
+    (start..count).find(|&place| {
+        let entry = &entries[place];
+        entry.database == database && matches!(entry.event, Logged::Commit { top: Xid::NONE, .. })
+    })
+}
+
 impl<S: Subscriber> Resolver<S> {
-    /// `subscribe` is given the descriptors as of `delivered`.
+    /// `subscribe` is given the descriptors as of `delivered`, but for the end of a blind span in
+    /// `blind_databases`, which it has yet to hear of.
     pub fn new(
         log: LogReader,
         databases: Vec<Oid>,
         skipped_origins: Vec<String>,
-        delivered: Lsn,
+        (delivered, blind_databases): (Lsn, &[Oid]),
         stop: Stop,
         subscribe: impl FnOnce(&Descriptors) -> Result<S>,
     ) -> Result<Self> {
         let (mut ahead, mut descriptors) =
             (VecDeque::from_iter(log.take()), Descriptors::default());
-        while let Some(entry) = ahead.pop_front_if(|entry| entry.at <= delivered) {
-            descriptors.catalogs.apply(entry);
-        }
+        let passed = ahead.iter().take_while(|entry| entry.at <= delivered).count();
+        let unheard = blind_databases.iter().filter_map(|&it| blind_span_end(&ahead, passed, it));
+        let heard = unheard.min().unwrap_or(passed);
+        ahead.drain(..heard).for_each(|entry| descriptors.catalogs.apply(entry));
         let is_drain = log.is_read_only();
         let segment_size = log.cluster().segment_size;
         Ok(Self {

@@ -74,24 +74,30 @@ impl Ddl {
         alteration.tables().for_each(|id| stream.tables.forget_plan(id));
         match &alteration.cause {
             Cause::Command { stamp, files, .. } => {
-                self.command(stream, alteration, before, *stamp, files)
+                self.command(stream, alteration, before, *stamp, files)?
             }
             Cause::Discovery => {
-                stream.tables.note_matches(stream.at, database, &alteration.affected);
-                Ok(())
+                stream.tables.note_matches(stream.at, database, &alteration.affected)
             }
             &Cause::Capture { ends_blindness } => {
                 self.is_uncaptured = stream.at.blindness(database).is_some();
-                captured(stream, alteration, before, ends_blindness, databases.contains(&database))
+                captured(stream, alteration, before, ends_blindness, databases.contains(&database))?
             }
             Cause::Detachment => {
                 let tables = Arc::clone(&stream.tables.roster.tables);
                 let detached = tables.iter().filter(|id| id.database == database);
                 detached.for_each(|&id| stream.tables.set_state(id, None));
                 stream.tables.forget_plans();
-                Ok(())
             }
         }
+        // A reload request can enrol a table before it is known that an option leaves it out.
+        for id in alteration.tables() {
+            let is_enrolled = stream.tables.follows(id) && !stream.tables.is_in_sink(id);
+            if is_enrolled && stream.at.is_visible(id) && !stream.is_wanted(id) {
+                stream.tables.set_state(id, None);
+            }
+        }
+        Ok(())
     }
 
     /// Tells the sink of the changes that cannot wait for a row or the commit.

@@ -6,13 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use super::roster::Roster;
 use crate::pump::Mark;
-use crate::wal::Lsn;
+use crate::stored::since;
+use crate::wal::{Lsn, Oid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resume {
     /// The sink has every commit that ends at or before this.
     pub delivered: Lsn,
     pub roster: Roster,
+    /// Those that were in a blind span. Its end may be logged later, at a place before `delivered`.
+    #[serde(deserialize_with = "since::<3, _, _>")]
+    pub blind_databases: Vec<Oid>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +31,8 @@ pub struct Position {
 impl Position {
     /// Of a sink that has had nothing, and takes the commits after `delivered`.
     pub fn new(mark: Mark, delivered: Lsn) -> Self {
-        Self { mark, resume: Resume { delivered, roster: Roster::default() }, sink: None }
+        let (roster, blind_databases) = Default::default();
+        Self { mark, resume: Resume { delivered, roster, blind_databases }, sink: None }
     }
 
     /// Of a sink that has had nothing, and starts where this one is.

@@ -70,7 +70,7 @@ impl Worker {
     ) -> Result<Self> {
         let Surroundings { log, mut reorder, sink, notices, copier, databases, progress, .. } =
             with;
-        let Position { mark, resume: Resume { delivered, roster }, .. } = position;
+        let Position { mark, resume: Resume { delivered, roster, blind_databases }, .. } = position;
         let repair = match (&copier, sink.row_matching()) {
             (None, _) => Repair::Nothing,
             (Some(_), RowMatching::LoggedColumns) => Repair::Load,
@@ -89,7 +89,7 @@ impl Worker {
                 log,
                 databases.clone(),
                 skipped,
-                delivered,
+                (delivered, &blind_databases),
                 with.stop,
                 subscribe,
             )?,
@@ -240,7 +240,11 @@ impl Worker {
         self.last_barrier = now;
         let (mark, is_settled) = (self.mark().clone(), self.is_settled());
         let Subscription { tables, output, .. } = &mut self.resolver.subscriber;
-        let resume = Resume { delivered: self.resolver.delivered, roster: tables.roster.clone() };
+        let resume = Resume {
+            delivered: self.resolver.delivered,
+            roster: tables.roster.clone(),
+            blind_databases: self.resolver.descriptors.blind_databases(),
+        };
         let mut positions = output.progress.positions();
         (positions.oldest, positions.is_settled) = (oldest, is_settled);
         let durable = Durable {
