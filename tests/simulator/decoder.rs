@@ -61,7 +61,7 @@ impl Decoder {
                 exclude: vec!["public.x*".parse().unwrap()],
             },
             emits_commits: true,
-            emits_messages: !sink.store().is_replica,
+            emits_messages: true,
             ..Options::default()
         };
         let mut worker = Worker::new(with, &options, position.clone(), now).unwrap();

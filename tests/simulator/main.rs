@@ -83,7 +83,7 @@ fn play(seeds: impl IntoIterator<Item = u64>) -> Vec<u64> {
 fn every_sink_ends_equal_to_the_source_whatever_the_schedule() {
     let setting = |name, default| env::var(name).map_or(default, |it| it.parse().expect(name));
     let first: u64 = setting("WALPUMP_SEED", 1);
-    play(first..first + setting("WALPUMP_SIMULATOR_ROUNDS", 1000));
+    play(first..first + setting("WALPUMP_SIMULATOR_ROUNDS", 2000));
 }
 
 #[test]

@@ -109,15 +109,20 @@ impl Schedule {
         self.dice.0
     }
 
-    pub fn take_in_all(&mut self, step: Step) {
-        Vec::from_iter(self.run.sinks.keys().cloned())
-            .iter()
-            .for_each(|sink| self.take(step, sink));
+    pub fn take_in_all(&mut self, steps: &[Step]) {
+        for sink in Vec::from_iter(self.run.sinks.keys().cloned()) {
+            steps.iter().for_each(|&step| self.take(step, &sink));
+        }
+    }
+
+    pub fn turns(&mut self, count: u32) {
+        (0..count).for_each(|number| self.turn(number));
     }
 
     fn with_faults(&mut self) {
         // Most schedules start with the first loads over.
-        (0..self.dice.below(3) as u32 * 4).for_each(|number| self.turn(number));
+        let turns = self.dice.below(3) as u32 * 4;
+        self.turns(turns);
         let mut bag = Vec::new();
         for (step, weight) in WEIGHTS {
             let factor = self.dice.below(3) + u64::from(weight >= 10);
@@ -208,7 +213,7 @@ impl Schedule {
         match step {
             Step::Savepoint => source.savepoint(dice, who),
             Step::Message => source.message(who, dice.below(2) == 0),
-            Step::Create => source.create(who),
+            Step::Create => _ = source.create(who),
             Step::Alter => source.alter(dice, who, is_read),
             Step::RenameLabel => source.rename_label(who),
             _ => _ = source.write(dice, who, None),
@@ -216,7 +221,7 @@ impl Schedule {
     }
 
     /// Everything of walpump's moves a little, and time passes.
-    pub fn turn(&mut self, number: u32) {
+    fn turn(&mut self, number: u32) {
         self.source.flushed = self.source.wal.end();
         self.run.capture(64, &self.source);
         for sink in Vec::from_iter(self.run.sinks.keys().cloned()) {

@@ -233,7 +233,7 @@ impl Store {
                     MessagePlace::Alone { lsn, .. } => (lsn, None),
                 };
                 self.count(stamp);
-                self.contents.messages.push(lsn);
+                self.contents.messages.extend((!self.is_replica).then_some(lsn));
             }
             Change::Commit(line) => {
                 line.into_iter().for_each(|line| self.commit(line));

@@ -176,10 +176,7 @@ impl Source {
             }
             (boundary, Event::Command { top, xid, own, discovered: Vec::new() })
         });
-        // Not every sink takes messages.
-        if body.kind != Kind::MESSAGE {
-            transaction.first_row.get_or_insert(at);
-        }
+        transaction.first_row.get_or_insert(at);
         self.wal.push(top, xid, body, boundary);
     }
 
@@ -218,12 +215,20 @@ impl Source {
         }
     }
 
-    pub fn create(&mut self, who: usize) {
+    /// Returns the OID, whether or not there was room for another table.
+    pub fn create(&mut self, who: usize) -> Oid {
         let oid = Oid(self.number());
         if self.running[who].view(&self.visible).tables.len() < MOST_TABLES {
             self.lock(who, oid, None);
             self.running[who].edit(Edit::Table(oid, Some(Table::new(oid))));
         }
+        oid
+    }
+
+    pub fn exclude(&mut self, who: usize, oid: Oid) {
+        let table = self.running[who].view(&self.visible).tables.remove(&oid).unwrap();
+        let name = format!("x{}", self.number());
+        self.running[who].edit(Edit::Table(oid, Some(Table { name, ..table })));
     }
 
     /// `is_read` says which tables a load has locked.
@@ -236,7 +241,7 @@ impl Source {
             0 => return self.running[who].edit(Edit::Table(oid, None)),
             1 | 2 => table.add_column(),
             3 | 4 => table.name = format!("t{number}"),
-            5 => table.name = format!("x{number}"),
+            5 => return self.exclude(who, oid),
             6 | 7 => {
                 let emptied = Table { file: Oid(number), rows: Rows::new(), ..table };
                 self.running[who].edit(Edit::Table(oid, Some(emptied)));

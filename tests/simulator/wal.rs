@@ -20,7 +20,7 @@ const RECORDS_PER_MARK: usize = 4;
 
 /// A record's payload.
 pub struct Body {
-    pub kind: Kind,
+    kind: Kind,
     locator: Locator,
     block: Vec<u8>,
     main: Vec<u8>,
