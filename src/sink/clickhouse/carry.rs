@@ -11,6 +11,10 @@ use super::layout::{Field, Layout};
 use super::sql;
 use crate::error::Result;
 
+/// A NULL in a key matches itself. The index on `_lsn`, or a larger buffer, would only add reading.
+const LOOKUP_SETTINGS: &str =
+    "transform_null_in = 1, use_skip_indexes = 0, max_read_buffer_size_local_fs = 8192";
+
 /// Where a hole's value is.
 #[derive(Clone, Copy)]
 enum Origin {
@@ -91,12 +95,18 @@ fn ask(
     let values = sql::list(fields.iter().map(|&field| sql::name(&layout.fields[field].name)));
     let structure =
         sql::list(layout.key.iter().map(|&it| format!("k{it} {}", layout.fields[it].sent_type())));
+    let (own_rows, structure) = (layout.own_rows(), sql::text(&structure));
+    let keys: String = keys.iter().map(hex::encode).collect();
+    // FINAL would read a granule of values from every part. This reads only keys and versions from
+    // them, and then the values from the one granule that has the newest version. A merge in between
+    // keeps that version, whereas it would change the row's `_part` and `_part_offset`.
+    let newest = format!(
+        "SELECT {key}, max(_lsn) FROM {table} WHERE {own_rows} AND ({key}) IN \
+         (SELECT * FROM format(RowBinary, {structure}, unhex('{keys}'))) GROUP BY {key}"
+    );
     let query = format!(
-        "SELECT {key}, {values} FROM {table} FINAL WHERE {} AND ({key}) IN \
-         (SELECT * FROM format(RowBinary, {}, unhex('{}'))) SETTINGS transform_null_in = 1 FORMAT RowBinary",
-        layout.own_rows(),
-        sql::text(&structure),
-        keys.iter().map(hex::encode).collect::<String>()
+        "SELECT {key}, {values} FROM {table} PREWHERE {own_rows} AND ({key}, _lsn) IN ({newest}) \
+         WHERE _is_deleted = 0 SETTINGS {LOOKUP_SETTINGS} FORMAT RowBinary"
     );
     client.persist(|_| client.run(&query))
 }

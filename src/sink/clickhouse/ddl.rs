@@ -13,8 +13,11 @@ use crate::pgwire::replication::now;
 use crate::wal::SystemId;
 
 /// Versions make a repeated block harmless, and one that is sent again after a TRUNCATE must land.
+/// To carry one large value forward, ClickHouse reads its whole granule, which is 10 MiB by default.
 const TABLE_SETTINGS: &str = "allow_nullable_key = 1, replicated_deduplication_window = 0, \
-    fsync_after_insert = 1, fsync_part_directory = 1";
+    fsync_after_insert = 1, fsync_part_directory = 1, index_granularity_bytes = 131072";
+/// For the key and `_lsn`. Finding a row's newest version reads a block of each from every part.
+const SMALL_BLOCKS: &str = " SETTINGS (min_compress_block_size = 2048)";
 
 /// A statement, and the tables that it changes.
 pub struct Statement(String, [String; 2]);
@@ -272,9 +275,11 @@ impl Ddl {
     /// The name must be free, or a staging table's.
     pub fn create(&mut self, name: &str, layout: &Layout, note: &Note) -> Result<()> {
         let own = OWN_COLUMNS.iter().chain(layout.is_partition().then_some(&LEAF_COLUMN));
-        let columns = layout.fields.iter().map(|field| field.definition(""));
-        let columns =
-            sql::list(columns.chain(own.map(|(name, type_name)| format!("{name} {type_name}"))));
+        let blocks = |is_searched| if is_searched { SMALL_BLOCKS } else { "" };
+        let own = own.map(|(name, kind)| format!("{name} {kind}{}", blocks(*name == "_lsn")));
+        let columns = (layout.fields.iter().enumerate())
+            .map(|(index, field)| field.definition("") + blocks(layout.key.contains(&index)));
+        let columns = sql::list(columns.chain(own));
         // A key that was deleted from one partition must not hide the row that another was loaded with.
         let order = match (layout.key.is_empty(), layout.is_partition()) {
             (false, false) => layout.key_names(),

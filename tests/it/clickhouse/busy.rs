@@ -33,7 +33,7 @@ fn reload_under_writes(definition: &str, table: &str, meanwhile: &str) {
     let (mut running, mut reloads) = (follower.spawn(), 0);
     let installs = || proxy.count("EXCHANGE TABLES") + proxy.count("REPLACE PARTITION");
     while_running(&source, &format!("{WRITE} {meanwhile}"), || {
-        while proxy.count("FINAL WHERE") == proxy.count("`sink`.`t` FINAL WHERE") {
+        while proxy.count("PREWHERE") == proxy.count("`sink`.`t` PREWHERE") {
             assert!(reloads < 20, "no load had changes to catch up with");
             let before = installs();
             Walpump::new("reload").arg(table).option("--state", follower.state()).run().succeeds();

@@ -94,7 +94,7 @@ fn rows_keep_their_identity_and_their_untouched_values() {
     let proxy = Proxy::plain(&server);
     let follower = Follower::new(&source, &proxy.url("http")).with_load();
     check_phases(&follower, &server, &phases(ROWS));
-    let look_ups = proxy.count("`untouched__doc` FINAL");
+    let look_ups = proxy.count("`untouched__doc` PREWHERE");
     assert!((1..30).contains(&look_ups), "{look_ups} look-ups for hundreds of rows");
 }
 

@@ -1,6 +1,7 @@
 //! `SELECT ... FINAL` equals the source, against a real ClickHouse.
 
 mod busy;
+mod carry;
 mod cases;
 mod encoders;
 mod faults;
