@@ -19,7 +19,6 @@ use super::start_up::StartUp;
 use super::subscriptions::Subscriptions;
 use crate::error::{Class, Error, Result};
 use crate::monitor::{Observed, OutageLog};
-use crate::pump::Mark;
 use crate::runtime::Cores;
 use crate::shadow::wal::Compactor;
 use crate::shadow::{self, Walsender};
