@@ -52,7 +52,10 @@ fn a_reload_gets_a_label_that_is_not_yet_visible_although_nothing_is_stale_any_m
         USE_ENUM.into_iter().for_each(|table| schedule.source.rewrite(who, table));
         schedule.source.commit(who);
         schedule.source.reveal(who, true);
-        schedule.turns(5);
+        // Both commits come in one batch, so no load starts between them.
+        let Schedule { source, run, .. } = schedule;
+        run.capture(64, source);
+        run.step(&run.sinks.keys().next().unwrap().clone(), 64, source);
         schedule.run.reload(USE_ENUM[0], "request".into());
     });
 }
