@@ -108,7 +108,7 @@ fn ask(
         "SELECT {key}, {values} FROM {table} PREWHERE {own_rows} AND ({key}, _lsn) IN ({newest}) \
          WHERE _is_deleted = 0 SETTINGS {LOOKUP_SETTINGS} FORMAT RowBinary"
     );
-    client.persist(|_| client.run(&query))
+    client.read(table, &query)
 }
 
 type Stored<'a> = HashMap<(&'a [u8], usize), &'a [u8]>;

@@ -1,14 +1,19 @@
-//! ClickHouse's HTTP interface, and which of its errors are worth waiting out.
+//! ClickHouse's HTTP interface: sends statements one at a time, and tries them again.
 
-use std::io::{Read, Write};
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use base64::Engine;
+use crossbeam::channel::{bounded, select};
 use serde::de::DeserializeOwned;
 use tracing::{info, warn};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
+use super::exceptions::{self, excerpt};
+use super::release::Release;
 use super::settings::Url;
 use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::crypto_provider;
@@ -23,7 +28,6 @@ const SETTINGS: &[(&str, &str)] = &[
     ("alter_sync", "2"),
     ("mutations_sync", "2"),
     ("distributed_ddl_output_mode", "none"),
-    ("select_sequential_consistency", "1"),
     // By default a column that does not match is dropped or converted in silence.
     ("input_format_skip_unknown_fields", "0"),
     ("input_format_native_allow_types_conversion", "0"),
@@ -43,76 +47,53 @@ const SETTINGS: &[(&str, &str)] = &[
 ];
 const QUORUM: &[(&str, &str)] = &[("insert_quorum", "auto"), ("insert_quorum_parallel", "0")];
 
-/// Overload, a restart, a lost replica or Keeper, a full disk, or an answer that says neither way.
-pub const PASSING_ERRORS: &[(u32, &str)] = &[
-    (3, "UNEXPECTED_END_OF_FILE"),
-    (75, "CANNOT_WRITE_TO_FILE_DESCRIPTOR"),
-    (76, "CANNOT_OPEN_FILE"),
-    (95, "CANNOT_READ_FROM_SOCKET"),
-    (96, "CANNOT_WRITE_TO_SOCKET"),
-    (159, "TIMEOUT_EXCEEDED"),
-    (173, "CANNOT_ALLOCATE_MEMORY"),
-    (201, "QUOTA_EXCEEDED"),
-    (202, "TOO_MANY_SIMULTANEOUS_QUERIES"),
-    (203, "NO_FREE_CONNECTION"),
-    (209, "SOCKET_TIMEOUT"),
-    (210, "NETWORK_ERROR"),
-    (216, "QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING"),
-    (225, "NO_ZOOKEEPER"),
-    (234, "NO_REPLICA_HAS_PART"),
-    (236, "ABORTED"),
-    (241, "MEMORY_LIMIT_EXCEEDED"),
-    (242, "TABLE_IS_READ_ONLY"),
-    (243, "NOT_ENOUGH_SPACE"),
-    (244, "UNEXPECTED_ZOOKEEPER_ERROR"),
-    (252, "TOO_MANY_PARTS"),
-    (254, "NO_ACTIVE_REPLICAS"),
-    (265, "NO_AVAILABLE_REPLICA"),
-    (279, "ALL_CONNECTION_TRIES_FAILED"),
-    (285, "TOO_FEW_LIVE_REPLICAS"),
-    (286, "UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE"),
-    (289, "REPLICA_IS_NOT_IN_QUORUM"),
-    (319, "UNKNOWN_STATUS_OF_INSERT"),
-    (341, "UNFINISHED"),
-    (384, "PART_IS_TEMPORARILY_LOCKED"),
-    (394, "QUERY_WAS_CANCELLED"),
-    (416, "REPLICA_STATUS_CHANGED"),
-    (425, "SYSTEM_ERROR"),
-    (439, "CANNOT_SCHEDULE_TASK"),
-    (473, "DEADLOCK_AVOIDED"),
-    (499, "S3_ERROR"),
-    (500, "AZURE_BLOB_STORAGE_ERROR"),
-    (517, "CANNOT_ASSIGN_ALTER"),
-    (529, "NOT_A_LEADER"),
-    (571, "DATABASE_REPLICATION_FAILED"),
-    (667, "NOT_INITIALIZED"),
-    (692, "TOO_MANY_MUTATIONS"),
-    (722, "ASYNC_LOAD_WAIT_FAILED"),
-    (733, "TABLE_IS_BEING_RESTARTED"),
-    (735, "QUERY_WAS_CANCELLED_BY_CLIENT"),
-    (745, "SERVER_OVERLOADED"),
-    (999, "KEEPER_EXCEPTION"),
-    (1000, "POCO_EXCEPTION"),
-];
-/// This comes under the code of whatever step met it.
-const DISK_FULL: &str = "No space left on device";
-const LOGIN_CODES: &[u32] = &[192, 193, 194, 195, 516];
-
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
-/// How long a stop lets a statement be tried again. ClickHouse can answer a statement before it frees
-/// its query id, and so refuse the next. To give up on that would cost the last checkpoint.
+/// How long a stop lets a statement be tried again. One failure is often just a connection that was
+/// closed while idle, and to give up on that would cost the last checkpoint.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a stop waits for an answer. The next opening waits for the statement's id instead.
+const STOP_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A statement that takes longer is not abandoned: its id makes the next attempt wait for it.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
+/// ClickHouse answers a statement before it frees its id, and would refuse the next if that came at
+/// once on another connection. So each success moves on to the next of this many ids.
+const QUERY_IDS: usize = 8;
+
+/// A request's body. It ends in an error once nobody waits for the answer, as a request that got
+/// through later still could land after those of the next opening.
+struct Upload {
+    body: Weak<Vec<u8>>,
+    sent: usize,
+}
+
+impl Read for Upload {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let body = self.body.upgrade().ok_or(io::ErrorKind::ConnectionAborted)?;
+        (&body[self.sent..]).read(buffer).inspect(|count| self.sent += count)
+    }
+}
+
+impl Upload {
+    /// With its length.
+    fn of(body: &Arc<Vec<u8>>) -> (Self, usize) {
+        (Self { body: Arc::downgrade(body), sent: 0 }, body.len())
+    }
+}
+
+type Headers = &'static [(&'static str, &'static str)];
 
 #[derive(Clone)]
 pub struct Client {
     agent: ureq::Agent,
     pub url: Url,
-    /// Statements under one id run one at a time, so one whose answer was lost cannot land late.
+    /// Statements under one id run one at a time, and the id stays after a failure. So a statement
+    /// whose answer was lost cannot land late. Empty: ClickHouse chooses the ids.
     query_id: String,
+    successes: Arc<AtomicUsize>,
     pub wants_quorum: bool,
+    /// A replica refuses to read unless it has all that was inserted.
+    is_sequential: bool,
     waits: Waits,
     stop: Stop,
 }
@@ -138,7 +119,9 @@ impl Client {
             agent: config.into(),
             url: url.clone(),
             query_id,
+            successes: Arc::default(),
             wants_quorum: false,
+            is_sequential: true,
             waits: Waits::default(),
             stop: stop.clone(),
         }
@@ -148,12 +131,12 @@ impl Client {
         Self { waits: waits.clone(), ..self }
     }
 
-    /// Makes sure that it is ClickHouse that answers, and that it takes the login.
-    pub fn greet(&self) -> Result<()> {
-        match self.run("SELECT 1 FORMAT TSV")?.as_slice() {
-            b"1\n" => Ok(()),
-            other => Err(self.unexpected(format_args!("SELECT 1 gave {:?}", excerpt(other)))),
-        }
+    /// Makes sure that it is ClickHouse that answers, that it takes the login, and is new enough.
+    pub fn greet(&self) -> Result<Release> {
+        let version = excerpt(&self.run("SELECT version() FORMAT TSV")?);
+        let release = Release::parse(&version)
+            .ok_or_else(|| self.unexpected(format_args!("its version is {version:?}")))?;
+        release.require_supported(&self.url).map(|()| release)
     }
 
     /// Gives back an error that concerns only its statement or table. Fails if no other statement
@@ -162,19 +145,59 @@ impl Client {
         if error.class() != Class::Permanent {
             return Err(error);
         }
-        self.persist(|_| self.greet()).map(|()| error)
+        self.persist(|_| self.greet()).map(|_| error)
+    }
+
+    /// Waits until whatever an earlier opening sent under this client's ids has ended.
+    pub fn await_earlier_statements(&self) -> Result<()> {
+        (0..QUERY_IDS).try_for_each(|_| self.persist(|_| self.greet()).map(drop))
     }
 
     /// For another thread, once whatever an earlier run sent on this lane has ended.
     pub fn lane(&self, name: &str) -> Result<Self> {
-        let lane = Self { query_id: format!("{}-{name}", self.query_id), ..self.clone() };
-        lane.persist(|_| lane.run("SELECT 1"))?;
-        Ok(lane)
+        let lane = self.under(format!("{}-{name}", self.query_id));
+        lane.await_earlier_statements().map(|()| lane)
+    }
+
+    /// For queries that change nothing, and whose failure is passed over.
+    pub fn unordered(&self) -> Self {
+        self.under(String::new())
+    }
+
+    fn under(&self, query_id: String) -> Self {
+        Self { query_id, successes: Arc::default(), ..self.clone() }
+    }
+
+    /// The first is the one id that version 0.1.0 had.
+    fn next_query_id(&self) -> String {
+        match self.successes.load(Relaxed) % QUERY_IDS {
+            turn if turn == 0 || self.query_id.is_empty() => self.query_id.clone(),
+            turn => format!("{}#{turn}", self.query_id),
+        }
     }
 
     /// One attempt. An error of class `Retry` leaves it open whether the statement ran.
     pub fn run(&self, statement: &str) -> Result<Vec<u8>> {
-        self.post(&[], statement.as_bytes())
+        self.post(&[], &Arc::new(statement.into()))
+    }
+
+    /// One attempt at `read`, which reads the rows of `table`, a qualified name.
+    ///
+    /// `REPLACE PARTITION` leaves Keeper's note of the last inserted part behind. Every replica
+    /// then takes itself to be behind until the partition's next insert, which may never come.
+    pub fn reading<T>(&self, table: &str, read: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        match read(self) {
+            Err(error) if exceptions::lacks_quorum_part(&error) => {
+                self.run(&format!("SYSTEM SYNC REPLICA {table} LIGHTWEIGHT"))?;
+                read(&Self { is_sequential: false, ..self.clone() })
+            }
+            result => result,
+        }
+    }
+
+    /// Repeats a statement that reads the rows of `table` until it has an answer.
+    pub fn read(&self, table: &str, statement: &str) -> Result<Vec<u8>> {
+        self.persist(|_| self.reading(table, |client| client.run(statement)))
     }
 
     pub fn rows<T: DeserializeOwned>(&self, query: &str) -> Result<Vec<T>> {
@@ -186,6 +209,17 @@ impl Client {
         rows.map_err(|error| self.unexpected(error))
     }
 
+    /// The engine of each database that the user can see.
+    pub fn database_engines(&self) -> Result<BTreeMap<String, String>> {
+        #[derive(serde::Deserialize)]
+        struct Database {
+            name: String,
+            engine: String,
+        }
+        let databases: Vec<Database> = self.rows("SELECT name, engine FROM system.databases")?;
+        Ok(databases.into_iter().map(|it| (it.name, it.engine)).collect())
+    }
+
     pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {
         Error::permanent(format!(
             "{} does not answer as ClickHouse does: {what}. Check the URL, and any proxy on the way",
@@ -194,36 +228,51 @@ impl Client {
     }
 
     /// A statement and its data, compressed once for any number of attempts.
-    pub fn pack(parts: &[&[u8]], out: &mut Vec<u8>) {
+    pub fn pack(parts: &[Vec<u8>]) -> Arc<Vec<u8>> {
         let frame =
             lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max256KB);
-        let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(frame, out);
+        let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(frame, Vec::new());
         let written = parts.iter().try_for_each(|part| encoder.write_all(part));
-        written.and_then(|()| Ok(encoder.finish()?)).expect("a Vec takes any bytes");
+        Arc::new(written.and_then(|()| Ok(encoder.finish()?)).expect("a Vec takes any bytes"))
     }
 
-    pub fn insert(&self, packed: &[u8]) -> Result<()> {
+    pub fn insert(&self, packed: &Arc<Vec<u8>>) -> Result<()> {
         self.post(&[("Content-Encoding", "lz4")], packed).map(|_| ())
     }
 
     /// An answer of any length, which may take any time.
-    pub fn stream(&self, query: &str) -> Result<impl Read> {
-        Ok(self.request(&[], query.as_bytes(), None)?.into_reader())
+    pub fn stream(&self, table: &str, query: &str) -> Result<impl Read> {
+        let query = Arc::new(query.into());
+        let answer = self.reading(table, |client| client.request(&[], Upload::of(&query), None));
+        answer.map(ureq::Body::into_reader)
     }
 
     pub fn lost(&self, error: impl std::fmt::Display) -> Error {
         Error::retry(format!("cannot reach ClickHouse at {}: {error}", self.url))
     }
 
-    fn post(&self, headers: &[(&str, &str)], body: &[u8]) -> Result<Vec<u8>> {
-        let answer = self.request(headers, body, Some(ANSWER_TIMEOUT))?;
-        answer.into_with_config().read_to_vec().map_err(|error| self.lost(error))
+    /// The request has a thread of its own, since nothing else would let a stop end the wait.
+    fn post(&self, headers: Headers, body: &Arc<Vec<u8>>) -> Result<Vec<u8>> {
+        let (client, upload, (reply, replied)) = (self.clone(), Upload::of(body), bounded(1));
+        let exchange = move || {
+            _ = reply.send(client.request(headers, upload, Some(ANSWER_TIMEOUT)).and_then(|it| {
+                it.into_with_config().read_to_vec().map_err(|error| client.lost(error))
+            }));
+        };
+        std::thread::Builder::new().spawn(exchange).map_err(|error| self.lost(error))?;
+        let answer = select! {
+            recv(replied) -> answer => answer.expect("the request does not panic"),
+            recv(self.stop.signal()) -> _ => {
+                replied.recv_timeout(STOP_ANSWER_TIMEOUT).unwrap_or(Err(Error::stopped()))
+            }
+        };
+        answer.inspect(|_| _ = self.successes.fetch_add(1, Relaxed))
     }
 
     fn request(
         &self,
-        headers: &[(&str, &str)],
-        body: &[u8],
+        headers: Headers,
+        (mut upload, length): (Upload, usize),
         timeout: Option<Duration>,
     ) -> Result<ureq::Body> {
         let Url { user, password, .. } = &self.url;
@@ -233,13 +282,15 @@ impl Client {
             .agent
             .post(self.url.endpoint())
             .query_pairs(settings)
-            .query("query_id", &self.query_id);
+            .query("select_sequential_consistency", if self.is_sequential { "1" } else { "0" })
+            .query("query_id", self.next_query_id())
+            .header("Content-Length", length)
+            .header("Authorization", format!("Basic {login}"));
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let request = request.config().timeout_per_call(timeout).build();
         let lost = |error| self.unreachable(&error);
-        let mut response =
-            request.header("Authorization", format!("Basic {login}")).send(body).map_err(lost)?;
+        let mut response = request.send(ureq::SendBody::from_reader(&mut upload)).map_err(lost)?;
         let code = response.headers().get("X-ClickHouse-Exception-Code");
         let code = code.and_then(|code| code.to_str().ok()?.parse::<u32>().ok());
         let status = response.status();
@@ -247,21 +298,13 @@ impl Client {
             return Ok(response.into_body());
         }
         let answer = response.body_mut().read_to_vec().map_err(lost)?;
-        let said = excerpt(&answer);
-        let is_passing =
-            |code| PASSING_ERRORS.iter().any(|it| it.0 == code) || said.contains(DISK_FULL);
         Err(match code {
-            Some(code) if LOGIN_CODES.contains(&code) => Error::permanent(format!(
-                "ClickHouse refused the login of {}. Correct the user or password in --sink, or set CLICKHOUSE_PASSWORD",
-                self.url
-            )),
-            Some(code) if is_passing(code) => Error::retry(format!("ClickHouse said: {said}")),
-            Some(code) => Error::permanent(format!("ClickHouse said: {said}{}", remedy(code))),
+            Some(code) => exceptions::classify(&self.url, code, &answer),
             // A proxy in front of it.
             None if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
                 Error::retry(format!("{} answered {status}", self.url))
             }
-            None => self.unexpected(format_args!("{status}: {said}")),
+            None => self.unexpected(format_args!("{status}: {}", excerpt(&answer))),
         })
     }
 
@@ -324,26 +367,6 @@ impl Client {
             backoff = (2 * backoff).clamp(Duration::from_millis(10), LONGEST_BACKOFF);
             self.stop.sleep(backoff);
         }
-    }
-}
-
-fn excerpt(answer: &[u8]) -> String {
-    String::from_utf8_lossy(answer).trim().chars().take(600).collect()
-}
-
-/// What to add to an exception's text.
-fn remedy(code: u32) -> &'static str {
-    const UNKNOWN_SETTING: u32 = 115;
-    const READONLY: u32 = 164;
-    const SETTING_CONSTRAINT_VIOLATION: u32 = 452;
-    const ACCESS_DENIED: u32 = 497;
-    match code {
-        UNKNOWN_SETTING => ". Upgrade ClickHouse",
-        READONLY | SETTING_CONSTRAINT_VIOLATION => {
-            ". Name a user who may write, and may change settings"
-        }
-        ACCESS_DENIED => ". Grant that in ClickHouse",
-        _ => ". Mend that in ClickHouse. If one table causes it, --exclude-table leaves that out",
     }
 }
 

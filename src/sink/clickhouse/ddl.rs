@@ -169,17 +169,9 @@ impl Ddl {
 
     /// Creates the databases if need be, and reads what they have.
     pub fn survey(&mut self) -> Result<()> {
-        #[derive(serde::Deserialize)]
-        struct Database {
-            name: String,
-            engine: String,
-        }
         let client = &self.client;
-        let databases: Vec<Database> =
-            client.persist(|_| client.rows("SELECT name, engine FROM system.databases"))?;
-        let engine = |name: &String| {
-            databases.iter().find(|it| it.name == *name).map(|it| it.engine.as_str())
-        };
+        let engines = client.persist(|_| client.database_engines())?;
+        let engine = |name: &String| engines.get(name).map(String::as_str);
         for name in [&client.url.database]
             .into_iter()
             .chain(&self.views)

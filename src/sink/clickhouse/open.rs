@@ -14,7 +14,7 @@ use crate::sink::opening::Opening;
 impl ClickHouse {
     /// Fails at once, where [`ClickHouse::open`] would wait.
     pub fn check(url: &Url) -> Result<()> {
-        Client::new(url, String::new(), &Stop::default()).greet()
+        Client::new(url, String::new(), &Stop::default()).greet().map(drop)
     }
 
     pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
@@ -22,6 +22,7 @@ impl ClickHouse {
         // Two sinks of one run may be databases of one server.
         let query_id = format!("{}-{}", ownership.name, url.database);
         let client = Client::new(url, query_id, stop).watched_by(waits);
+        client.await_earlier_statements()?;
         let ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
         let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });

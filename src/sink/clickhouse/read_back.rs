@@ -132,7 +132,7 @@ impl ReadBack {
         let leaf = sent.note.is_partitioned.then(|| format!("WHERE _leaf = {}", sent.table.id.oid));
         let leaf = leaf.unwrap_or_default();
         let query = format!("SELECT {names} FROM {table} {modifier} {leaf} FORMAT RowBinary");
-        let (mut answer, mut buffer) = (self.client.stream(&query)?, Vec::new());
+        let (mut answer, mut buffer) = (self.client.stream(&table, &query)?, Vec::new());
         loop {
             // At least doubles what is left over, so a long row is not parsed too often.
             let wanted = buffer.len().max(READ_BYTES) as u64;

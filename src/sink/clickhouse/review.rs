@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::bindings::Bindings;
 use super::client::Client;
 use super::ddl::{FOREIGN_TABLE_REMEDY, foreign_views, require_own_database};
+use super::grants::require_grants;
 use super::inventory::{Existing, Inventory};
 use super::layout::{Layout, Planner};
 use super::settings::{Settings, Url};
@@ -40,6 +41,7 @@ impl Review {
         }
         let client = Client::new(url, String::new(), &Stop::default());
         require_own_database(settings.views.as_deref(), &client)?;
+        require_grants(&client, settings.views.as_deref())?;
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
         let views = settings.views.as_deref().map(|it| client.rows::<Named>(&foreign_views(it)));

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::client::Client;
 use super::sql;
-use crate::decode::{Table, TableId, recycle};
+use crate::decode::{Table, TableId};
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 use crate::runtime::Cores;
@@ -208,7 +208,7 @@ impl Sender {
 
 impl Drop for Sender {
     /// Gives up the queued blocks, and waits for an insert that is under way, which could
-    /// otherwise land after those of the next opening.
+    /// otherwise land after those of the next opening. A stop cuts that wait short.
     fn drop(&mut self) {
         self.shared.state().is_closed = true;
         _ = self.inserts.send(None);
@@ -221,15 +221,15 @@ fn send_all(
     queue: &channel::Receiver<Option<Insert>>,
     shared: &Shared,
 ) -> Result<()> {
-    let (mut packed, mut counted) = (Vec::new(), Instant::now());
+    let (counter, mut counted) = (client.unordered(), Instant::now());
     for mut insert in queue.iter().map_while(|it| it) {
         let earlier = shared.state().refusals.get(&insert.source.id).map(|it| it.error.clone());
         let refusal = match earlier {
-            None => send_one(client, &mut insert, &mut packed, shared)?,
+            None => send_one(client, &mut insert, shared)?,
             earlier => earlier,
         };
         // A count that fails only leaves the pace as it is.
-        let parts = (counted.elapsed() > COUNT_PARTS_EVERY).then(|| count_parts(client).ok());
+        let parts = (counted.elapsed() > COUNT_PARTS_EVERY).then(|| count_parts(&counter).ok());
         let mut state = shared.state();
         if let Some(parts) = parts {
             counted = Instant::now();
@@ -241,24 +241,17 @@ fn send_all(
 }
 
 /// Returns the error, if ClickHouse refuses this block but would take others.
-fn send_one(
-    client: &Client,
-    insert: &mut Insert,
-    packed: &mut Vec<u8>,
-    shared: &Shared,
-) -> Result<Option<Error>> {
+fn send_one(client: &Client, insert: &mut Insert, shared: &Shared) -> Result<Option<Error>> {
     let Insert { source, commit, pieces, .. } = insert;
-    Client::pack(&pieces.iter().map(Vec::as_slice).collect::<Vec<_>>(), packed);
-    pieces.clear();
+    let packed = Client::pack(&std::mem::take(pieces));
     let attempt = |_| {
         let is_closed = shared.state().is_closed;
-        if is_closed { Ok(false) } else { client.insert(packed).map(|()| true) }
+        if is_closed { Ok(false) } else { client.insert(&packed).map(|()| true) }
     };
     let sent = client.persist(attempt).context(|| {
         let place = commit.map_or("in its load".into(), |it| format!("up to the commit at {it}"));
         format!("cannot insert the rows of {source} {place}")
     });
-    recycle(packed);
     match sent {
         Ok(true) => {
             failpoint::reach("sink written");

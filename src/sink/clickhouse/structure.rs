@@ -209,7 +209,7 @@ impl ClickHouse {
             let query = format!(
                 "SELECT max(_lsn) FROM {table} WHERE {rows} AND _lsn >= toUInt128('{from}') FORMAT RowBinary"
             );
-            let answer = self.ddl.client.persist(|_| self.ddl.client.run(&query))?;
+            let answer = self.ddl.client.read(&table, &query)?;
             let last = answer.try_into().map_err(|_| self.ddl.client.unexpected("no version"))?;
             self.checked.insert(id, Version::from_le_bytes(last) + 1);
         }
