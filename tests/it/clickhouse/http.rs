@@ -21,6 +21,8 @@ fn an_answer_is_waited_out_or_has_a_remedy() {
         (200, "241", "Memory limit exceeded", Class::Retry, "Memory limit"),
         (500, "164", "Cannot modify 'async_insert'", Class::Permanent, "may change settings"),
         (404, "115", "Unknown setting", Class::Permanent, "Upgrade"),
+        (404, "115", "Unknown setting (version 23.8.1.2)", Class::Permanent, "needs 24.8 or"),
+        (200, "", "24.3.1.2\n", Class::Permanent, "is version 24.3, and walpump needs 24.8"),
         (502, "", "", Class::Retry, "502"),
         (301, "", "", Class::Permanent, "Check the URL"),
         (200, "", "<html>", Class::Permanent, "does not answer as ClickHouse does"),
@@ -67,6 +69,12 @@ fn the_grants_in_the_manual_are_enough_whatever_the_profile_says() {
          INSERT INTO t SELECT n, n, repeat('b', 9000) FROM generate_series(1, 3) n",
     );
     let url = |database| format!("http://limited@127.0.0.1:{}/{database}", server.port());
+    let check = |database| {
+        let check = Walpump::new("check").args(["--source", &source.url(), "--no-module"]);
+        check.option("--sink", url(database)).option("--pg-bin", pg_bin(newest())).run()
+    };
+    check("sink").succeeds();
+    check("elsewhere").exits_with(3).says("GRANT CREATE DATABASE ON `elsewhere`.* TO `limited`;");
     let follower = Follower::new(&source, &url("elsewhere")).with_load();
     until_current(&follower).run().exits_with(3).says("Grant that");
     let follower = Follower::new(&source, &url("sink")).with_load();

@@ -9,6 +9,7 @@ mod http;
 mod identity;
 pub mod oracle;
 mod proxy;
+mod query_ids;
 mod renames;
 mod repack;
 mod settings;
