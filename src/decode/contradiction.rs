@@ -9,8 +9,7 @@ use crate::catalog::ReplicaIdentity;
 use crate::error::{Error, Result};
 
 impl Table {
-    /// Checks that WAL has as much of the old row as the replica identity promises, and that a sink
-    /// can be given it.
+    /// Checks that WAL has as much of the old row as the replica identity promises.
     #[inline]
     pub fn check_old_row(&self, op: Op, old: OldRow<'_>, stamp: Stamp) -> Result<()> {
         let stop = |cause: &dyn Display| Err(self.contradicted(Some(stamp), cause));
@@ -21,7 +20,6 @@ impl Table {
             (_, ReplicaIdentity::Full, _) => {
                 stop(&"WAL lacks its old row, under REPLICA IDENTITY FULL")
             }
-            (_, ReplicaIdentity::Key, _) if self.is_key_excluded() => Err(self.lacks_key(stamp)),
             // An update logs the old key only if it changes it.
             (Op::Update, ReplicaIdentity::Key, OldRow::None) => Ok(()),
             (Op::Delete, ReplicaIdentity::Key, OldRow::None) => stop(&"WAL lacks its old key"),
@@ -33,17 +31,6 @@ impl Table {
                 }
             }
         }
-    }
-
-    /// What is left of the key would name other rows too.
-    #[cold]
-    fn lacks_key(&self, stamp: Stamp) -> Error {
-        self.cannot_decode(
-            None,
-            Some(stamp),
-            "only its key says which row changed, and a rule excludes a column of that. Move the \
-             column from exclude_columns to hash_columns, and start again",
-        )
     }
 
     #[cold]

@@ -28,7 +28,7 @@ pub use foreign::{ForeignBatch, ForeignPrinter};
 pub use origin::Origin;
 pub(crate) use quote::{Within, quote};
 pub use reader::RowReader;
-pub use row::{Message, MessagePlace, NewRow, OldRow, Op, Row, Stamp};
+pub use row::{Message, MessagePlace, NewRow, OldRow, Op, Row, Stamp, Tids};
 pub use scalar::BadValue;
 pub use table::{Shape, Table, TableColumn, TableId};
 pub use toast::{Toast, recycle};

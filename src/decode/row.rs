@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Origin, Toast};
 use crate::catalog::Database;
 pub use crate::wal::heap::OldRow;
-use crate::wal::{Lsn, Xid};
+use crate::wal::{Ctid, Lsn, Oid, Xid};
 
 /// Where a streamed change stands in WAL. A row from an initial load has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,12 +38,25 @@ pub enum NewRow<'a> {
     Text(&'a [u8]),
 }
 
+/// A change's tuple ids. An id is a `ctid` and a file's number, since a `ctid` means another row
+/// once VACUUM FULL has given the table another file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tids {
+    pub file: Oid,
+    /// None in a delete, and in a load that did not read it.
+    pub new: Ctid,
+    /// Of the row that an update or a delete changes. A replica gets none if it may have that row
+    /// under another id.
+    pub old: Ctid,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Row<'a> {
     pub op: Op,
     pub stamp: Option<Stamp>,
     pub new: NewRow<'a>,
     pub old: OldRow<'a>,
+    pub tids: Tids,
     pub toast: &'a Toast,
 }
 

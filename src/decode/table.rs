@@ -11,7 +11,7 @@ use super::type_name::type_name;
 use super::withheld::{Withheld, Withholding};
 use super::{Codec, Stamp};
 use crate::advice::TableName;
-use crate::catalog::{Catalog, Charset, Missing, Relation, Storage};
+use crate::catalog::{Catalog, Charset, Missing, Relation, ReplicaIdentity, Storage};
 use crate::error::{Error, Result};
 use crate::wal::Oid;
 
@@ -119,6 +119,12 @@ impl Table {
     #[inline]
     pub fn is_key_excluded(&self) -> bool {
         self.key.is_empty() && !self.relation.key.is_empty()
+    }
+
+    /// Whether it has a key, and WAL says which key an update or a delete is about.
+    #[inline]
+    pub fn has_usable_key(&self) -> bool {
+        !self.key.is_empty() && self.relation.identity != ReplicaIdentity::Nothing
     }
 
     pub fn shape(&self) -> Shape {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Boundary, Head, Mark, Record};
 use crate::runtime::prefetch;
+use crate::wal::heap::Pages;
 use crate::wal::{Lsn, OriginId, Xid};
 
 const PREFETCH_BYTES: usize = 1024;
@@ -16,8 +17,11 @@ enum Entry {
         head: Head,
         top: Xid,
         origin: OriginId,
-        offset: usize,
-        block_bytes: u32,
+        pages: Pages,
+        /// The arena has one chunk's records, of which the first may have 1 GiB.
+        offset: u32,
+        /// WAL has 16 bits for it.
+        block_bytes: u16,
         main_bytes: u32,
     },
     Boundary {
@@ -53,12 +57,13 @@ impl Batch {
     #[inline]
     fn resolve<'a>(&'a self, entry: &'a Entry) -> Queued<'a> {
         match *entry {
-            Entry::Record { head, top, origin, offset, block_bytes, main_bytes } => {
-                let (block, rest) = self.arena[offset..].split_at(block_bytes as usize);
+            Entry::Record { head, top, origin, pages, offset, block_bytes, main_bytes } => {
+                let (block, rest) = self.arena[offset as usize..].split_at(block_bytes as usize);
                 Queued::Record(Record {
                     head,
                     top,
                     origin,
+                    pages,
                     block,
                     main: &rest[..main_bytes as usize],
                 })
@@ -71,8 +76,8 @@ impl Batch {
     pub fn iter_from(&self, first: usize) -> impl Iterator<Item = Queued<'_>> {
         self.entries[first..].iter().map(|entry| {
             prefetch::for_read::<2, _>(entry, PREFETCH_BYTES);
-            if let Entry::Record { offset, .. } = entry {
-                prefetch::for_read::<4, _>(self.arena.as_ptr(), offset + PREFETCH_BYTES);
+            if let Entry::Record { offset, .. } = *entry {
+                prefetch::for_read::<4, _>(self.arena.as_ptr(), offset as usize + PREFETCH_BYTES);
             }
             self.resolve(entry)
         })
@@ -89,14 +94,23 @@ impl Batch {
 
     #[inline(always)]
     pub(super) fn push_record(&mut self, record: &Record<'_>) {
-        let Record { head, top, origin, block, main } = *record;
+        let Record { head, top, origin, pages, block, main } = *record;
         let offset = self.arena.len();
         prefetch::for_write::<4, _>(self.arena.as_ptr(), offset + PREFETCH_BYTES);
         prefetch::for_write::<2, _>(self.entries.as_ptr_range().end, PREFETCH_BYTES);
         self.arena.extend_from_slice(block);
         self.arena.extend_from_slice(main);
-        let (block_bytes, main_bytes) = (block.len() as u32, main.len() as u32);
-        self.entries.push(Entry::Record { head, top, origin, offset, block_bytes, main_bytes });
+        let (offset, block_bytes, main_bytes) =
+            (offset as u32, block.len() as u16, main.len() as u32);
+        self.entries.push(Entry::Record {
+            head,
+            top,
+            origin,
+            pages,
+            offset,
+            block_bytes,
+            main_bytes,
+        });
     }
 
     pub(super) fn push_boundary(&mut self, boundary: &Arc<Boundary>) {

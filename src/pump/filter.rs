@@ -11,6 +11,7 @@ use crate::telemetry::PumpStats;
 use crate::wal::cluster_records::MAIN_FORK;
 use crate::wal::crc::Crc;
 use crate::wal::frame::{Cursor, Records, Rejected, Span};
+use crate::wal::heap::Pages;
 use crate::wal::noop::Rewriter;
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{self, Block, Layout, Malformed, RecordHeader};
@@ -133,7 +134,7 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
         if !routes.header_only[kind.index()] {
             return Ok(None);
         }
-        let (layout, first, kept) = walk(tracker, bytes)?;
+        let (layout, first, _, kept) = walk(tracker, bytes)?;
         if kept {
             return Ok(None);
         }
@@ -153,7 +154,7 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
         span: Span,
     ) -> Result<Option<Reason>, Malformed> {
         let PumpState { cluster, tracker, sink, dated, .. } = &mut *self.state;
-        let (layout, first, kept) = walk(tracker, bytes)?;
+        let (layout, first, pages, kept) = walk(tracker, bytes)?;
         let head = head(header, span, first, kept);
         tracker.note(head.kind, head.xid, layout.top_xid, head.locator);
         let block = first.filter(|block| block.id == 0);
@@ -161,6 +162,7 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
             head,
             top: tracker.top_of(head.xid),
             origin: layout.origin,
+            pages,
             block: block.map_or(&[], |block| layout.data(bytes, &block)),
             main: layout.main(bytes),
         };
@@ -182,7 +184,7 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
                 self.crc.seal(self.crc.body(bytes), bytes);
             }
             sink.kept(
-                &Record { head, top, origin, block: &[], main: layout.main(bytes) },
+                &Record { head, top, origin, pages, block: &[], main: layout.main(bytes) },
                 bytes,
                 tracker,
             );
@@ -192,19 +194,23 @@ impl<C: Crc, S: RecordSink> RecordFilter<'_, C, S> {
     }
 }
 
-/// Also gives the first block, and whether the shadow keeps the file of any.
+/// Also gives the first block, the pages, and whether the shadow keeps the file of any.
 #[inline(always)]
-fn walk(tracker: &Tracker, bytes: &[u8]) -> Result<(Layout, Option<Block>, bool), Malformed> {
-    let (mut first, mut kept) = (None, false);
+fn walk(
+    tracker: &Tracker,
+    bytes: &[u8],
+) -> Result<(Layout, Option<Block>, Pages, bool), Malformed> {
+    let (mut first, mut second, mut kept) = (None, 0, false);
     let layout = record::walk(
         bytes,
         #[inline(always)]
         |block| {
             kept |= tracker.files.keeps(block.locator);
             first.get_or_insert(block);
+            second = if block.id <= 1 { block.number } else { second };
         },
     )?;
-    Ok((layout, first, kept))
+    Ok((layout, first, Pages { first: first.map_or(0, |block| block.number), second }, kept))
 }
 
 #[inline(always)]

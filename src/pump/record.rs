@@ -1,6 +1,7 @@
 //! A record as the pump passes it on, with the verdict on where it goes.
 
 use crate::wal::frame::Span;
+use crate::wal::heap::Pages;
 use crate::wal::{Kind, Locator, OriginId, Xid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +64,7 @@ pub struct Record<'a> {
     pub top: Xid,
     /// That of the session which wrote a row, a message or a commit.
     pub origin: OriginId,
+    pub pages: Pages,
     /// The data of block 0.
     pub block: &'a [u8],
     pub main: &'a [u8],

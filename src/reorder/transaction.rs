@@ -14,6 +14,7 @@ use crate::error::{Context, Result};
 use crate::pump::{Batch, Boundary, BoundaryKind, Record};
 use crate::savepoint;
 use crate::wal::frame::Span;
+use crate::wal::heap::Pages;
 use crate::wal::xact::Outcome;
 use crate::wal::{Kind, Locator, Lsn, Oid, OriginId, Xid};
 
@@ -28,6 +29,7 @@ pub struct RowRecord<'a> {
     pub end: Lsn,
     pub kind: Kind,
     pub locator: Locator,
+    pub pages: Pages,
     pub block: &'a [u8],
     pub main: &'a [u8],
 }
@@ -38,6 +40,7 @@ struct Stored {
     lsn: Lsn,
     wal_bytes: u32,
     locator: Locator,
+    pages: Pages,
     block_bytes: u32,
     main_bytes: u32,
     kind: Kind,
@@ -51,7 +54,15 @@ impl Stored {
     fn with<'a>(&self, payload: &'a [u8]) -> RowRecord<'a> {
         let (block, main) = payload.split_at(self.block_bytes as usize);
         let (lsn, end) = (self.lsn, self.lsn + self.wal_bytes as usize);
-        RowRecord { lsn, end, kind: self.kind, locator: self.locator, block, main }
+        RowRecord {
+            lsn,
+            end,
+            kind: self.kind,
+            locator: self.locator,
+            pages: self.pages,
+            block,
+            main,
+        }
     }
 }
 
@@ -108,6 +119,7 @@ impl Transaction {
             lsn: head.span.start,
             wal_bytes: (head.span.end - head.span.start) as u32,
             locator: head.locator,
+            pages: record.pages,
             block_bytes: record.block.len() as u32,
             main_bytes: record.main.len() as u32,
             kind: head.kind,
@@ -201,12 +213,13 @@ impl Committed<'_> {
             visit(stored.with(payload))?;
         }
         waiting.iter().try_for_each(|&index| {
-            let Record { head, block, main, .. } = self.batch.record(index);
+            let Record { head, pages, block, main, .. } = self.batch.record(index);
             visit(RowRecord {
                 lsn: head.span.start,
                 end: head.span.end,
                 kind: head.kind,
                 locator: head.locator,
+                pages,
                 block,
                 main,
             })

@@ -1,12 +1,14 @@
 //! What the resolver tells a subscriber, and what it asks of one.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::descriptors::Descriptors;
 use crate::decode::{Message, Row, Stamp, TableId};
 use crate::error::{Error, Result};
+use crate::pump::Boundary;
 use crate::telemetry::RowSkip;
 use crate::wal::{Locator, Lsn, Oid};
 
@@ -25,6 +27,7 @@ pub enum Event<'a, Route> {
     /// The table's rows follow as `Op::Load`, since it is being written anew.
     Rewrite {
         id: TableId,
+        file: Oid,
         stamp: Stamp,
     },
     Truncate {
@@ -73,6 +76,7 @@ pub struct NewFiles<'a> {
     pub copied: &'a BTreeSet<Oid>,
     /// A table may have been made unlogged, emptied and logged again between two boundaries.
     pub has_unlogged: bool,
+    pub(super) boundaries: &'a [Arc<Boundary>],
     pub(super) rewritten: &'a BTreeSet<Oid>,
     pub(super) rewritten_behind_fence: &'a HashMap<Locator, Lsn>,
 }
@@ -82,6 +86,15 @@ impl NewFiles<'_> {
         self.rewritten.contains(&file.file)
             || self.copied.contains(&file.file)
             || self.rewritten_behind_fence.contains_key(&file)
+    }
+
+    /// Whether `new` is a copy of `old` page by page, as SET TABLESPACE makes it. CLUSTER writes page
+    /// images too, but into the file of a transient relation, which has that file's number.
+    pub fn is_plain_copy(&self, old: Locator, new: Locator) -> bool {
+        let mut named = self.boundaries.iter().flat_map(|it| &it.changes.relations);
+        old.tablespace != new.tablespace
+            && self.copied.contains(&new.file)
+            && !named.any(|oid| self.copied.contains(oid))
     }
 }
 

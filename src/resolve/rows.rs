@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::decode::{NewRow, Op, Row, Stamp, Toast};
+use crate::decode::{NewRow, Op, Row, Stamp, Tids, Toast};
 use crate::error::{Error, Result};
 use crate::wal::Lsn;
 use crate::wal::heap::{OldRow, RowChange};
@@ -22,18 +22,21 @@ impl RowAssembler {
         change: RowChange<'_>,
         insert: Op,
         stamp: Stamp,
+        mut tids: Tids,
         mut emit: impl FnMut(&Row<'_>) -> Result<()>,
     ) -> Result<()> {
         let toast = &self.toast;
-        let mut emit = |op, new, old| emit(&Row { op, stamp: Some(stamp), new, old, toast });
+        let mut emit =
+            |op, new, old, tids| emit(&Row { op, stamp: Some(stamp), new, old, tids, toast });
         match change {
-            RowChange::Insert(new) => emit(insert, NewRow::Tuple(new), OldRow::None)?,
-            RowChange::Update { new, old } => emit(Op::Update, NewRow::Tuple(new), old)?,
-            RowChange::Delete(old) => emit(Op::Delete, NewRow::None, old)?,
-            RowChange::MultiInsert { tuples, ends_batch } => {
-                for tuple in tuples {
+            RowChange::Insert(new) => emit(insert, NewRow::Tuple(new), OldRow::None, tids)?,
+            RowChange::Update { new, old } => emit(Op::Update, NewRow::Tuple(new), old, tids)?,
+            RowChange::Delete(old) => emit(Op::Delete, NewRow::None, old, tids)?,
+            RowChange::MultiInsert { tuples, offsets, ends_batch } => {
+                for (index, tuple) in tuples.enumerate() {
                     let tuple = tuple.map_err(|why| damaged(stamp.lsn, why))?;
-                    emit(insert, NewRow::Tuple(tuple), OldRow::None)?;
+                    tids.new.offset = offsets.of(index);
+                    emit(insert, NewRow::Tuple(tuple), OldRow::None, tids)?;
                 }
                 if !ends_batch {
                     return Ok(());
@@ -43,7 +46,9 @@ impl RowAssembler {
                 new.clone_into(&mut self.speculative);
                 return Ok(());
             }
-            RowChange::Confirm => emit(insert, NewRow::Tuple(&self.speculative), OldRow::None)?,
+            RowChange::Confirm => {
+                emit(insert, NewRow::Tuple(&self.speculative), OldRow::None, tids)?
+            }
             RowChange::Retract => {}
             RowChange::ToastChunk(_) | RowChange::Truncate(_) => {
                 return Err(damaged(stamp.lsn, "it is not a row, though its file holds rows"));

@@ -11,7 +11,7 @@ use super::origins::{Provenance, Provenances};
 use super::rows::{RowAssembler, damaged};
 use super::steps::CatalogSteps;
 use crate::catalog::{Change, FileRole};
-use crate::decode::{Message, MessagePlace, Op, Origin, Row, Stamp, TableId};
+use crate::decode::{Message, MessagePlace, Op, Origin, Row, Stamp, TableId, Tids};
 use crate::error::{Error, Result};
 use crate::reorder::{Committed, RowRecord};
 use crate::runtime::Stop;
@@ -81,7 +81,7 @@ impl<S: Subscriber> Walk<'_, S> {
 
     #[inline]
     fn record(&mut self, record: &RowRecord<'_>) -> Result<()> {
-        let &RowRecord { lsn, kind, locator, block, main, .. } = record;
+        let &RowRecord { lsn, kind, locator, pages, block, main, .. } = record;
         while let Some((_, own)) = self.provenances.switches.pop_front_if(|(at, _)| *at <= lsn) {
             self.provenance = own;
         }
@@ -123,7 +123,7 @@ impl<S: Subscriber> Walk<'_, S> {
             // A rewrite is never skipped: its rows replace all that the sink has of the table.
             (&Target::Rows(id, ref route) | &Target::Rewrite(id, ref route), change) => {
                 if self.rewritten.insert(locator.file) {
-                    self.subscriber.take(at, Event::Rewrite { id, stamp })?;
+                    self.subscriber.take(at, Event::Rewrite { id, file: locator.file, stamp })?;
                 }
                 (route, Op::Load, change)
             }
@@ -149,7 +149,8 @@ impl<S: Subscriber> Walk<'_, S> {
             }
         };
         let emit = |row: &Row<'_>| self.subscriber.take(at, Event::Row { route, row });
-        self.rows.assemble(change, insert, stamp, emit)
+        let (new, old) = heap::ctids(kind, pages, main);
+        self.rows.assemble(change, insert, stamp, Tids { file: locator.file, new, old }, emit)
     }
 
     #[inline(never)]
@@ -173,6 +174,7 @@ impl<S: Subscriber> Walk<'_, S> {
         let files = NewFiles {
             copied: &transaction.copied_files,
             has_unlogged: self.has_unlogged_file,
+            boundaries: &transaction.boundaries,
             rewritten: &self.rewritten,
             rewritten_behind_fence: &self.steps.rewritten_until,
         };
@@ -198,7 +200,7 @@ fn skip_rows(
     stamp: Stamp,
     mut skip: impl FnMut() -> Result<()>,
 ) -> Result<()> {
-    rows.assemble(change, Op::Insert, stamp, |_| skip())
+    rows.assemble(change, Op::Insert, stamp, Tids::default(), |_| skip())
 }
 
 #[cold]

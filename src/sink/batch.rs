@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Table, Toast};
+use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Table, Tids, Toast};
 
 /// Entries in order. Each has a tag that only its sink understands, and most have a row.
 pub struct RowBatch<Tag> {
@@ -21,6 +21,7 @@ struct CopiedRow {
     /// Each says what kind of row its bytes are.
     new: (NewRow<'static>, Range<usize>),
     old: (OldRow<'static>, Range<usize>),
+    tids: Tids,
     toast: usize,
 }
 
@@ -47,7 +48,10 @@ impl<Tag> RowBatch<Tag> {
         });
         let toast = if row.toast.is_empty() { 0 } else { self.keep_toast(table, row) };
         let (new, old) = ((with_new(row.new, &[]), new), (with_old(row.old, &[]), old));
-        self.entries.push((tag, Some(CopiedRow { op: row.op, stamp: row.stamp, new, old, toast })));
+        self.entries.push((
+            tag,
+            Some(CopiedRow { op: row.op, stamp: row.stamp, new, old, tids: row.tids, toast }),
+        ));
         self.bytes += row_bytes(table, row);
     }
 
@@ -77,11 +81,12 @@ impl<Tag> RowBatch<Tag> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&Tag, Option<Row<'_>>)> {
         self.entries.iter().map(|(tag, copied)| {
-            let row = copied.as_ref().map(|CopiedRow { op, stamp, new, old, toast }| Row {
+            let row = copied.as_ref().map(|CopiedRow { op, stamp, new, old, tids, toast }| Row {
                 op: *op,
                 stamp: *stamp,
                 new: with_new(new.0, &self.tuples[new.1.clone()]),
                 old: with_old(old.0, &self.tuples[old.1.clone()]),
+                tids: *tids,
                 toast: &self.toasts[*toast],
             });
             (tag, row)

@@ -1,20 +1,24 @@
-//! Says why a sink cannot tell which row an update or a delete is about, and what mends that.
+//! Says why a sink must tell a table's rows apart by tuple id, what that costs, and what avoids it.
 
 use crate::advice::Problem;
 use crate::catalog::{RelationKind, ReplicaIdentity};
 use crate::decode::Table;
 
+/// Why a table is loaded again.
+pub const STALE_TIDS: &str =
+    "an update or a delete named its row by a tuple id that the sink may lack";
+
 /// How a sink finds the row that a change is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowMatching {
-    /// By whatever WAL has of the old row.
+    /// By whatever WAL has of the old row, or by tuple id.
     LoggedColumns,
-    /// By the table's key, which for a partition is its root's. Otherwise the table is loaded again.
+    /// By the table's key, which for a partition is its root's. Otherwise by tuple id.
     Key,
 }
 
 impl RowMatching {
-    /// `None` if the sink can match the table's rows.
+    /// `None` if the sink can match the table's rows without tuple ids.
     pub fn problem(self, table: &Table) -> Option<Problem> {
         match self {
             Self::LoggedColumns => unlogged_identity(table),
@@ -25,7 +29,7 @@ impl RowMatching {
 
 fn unlogged_identity(table: &Table) -> Option<Problem> {
     const FAULT: &str =
-        "with no replica identity, updates and deletes do not say which row they change";
+        "with no replica identity, updates and deletes name their row only by `old_tid`";
     let (remedy, identity) = match &table.relation {
         relation if relation.identity != ReplicaIdentity::Nothing => return None,
         _ if !table.key.is_empty() => ("To have the primary key logged, run:", "DEFAULT"),
@@ -41,8 +45,8 @@ fn unlogged_identity(table: &Table) -> Option<Problem> {
 }
 
 fn missing_key(table: &Table) -> Option<Problem> {
-    const FAULT: &str =
-        "with no key to sort by in ClickHouse, each update or delete has all rows loaded again";
+    const FAULT: &str = "with no key, ClickHouse tells rows apart by tuple id, so the first update or \
+                         delete after a VACUUM FULL, CLUSTER or pg_repack has all rows loaded again";
     let owner = table.root.as_deref().unwrap_or(table);
     let remedy = match &owner.relation {
         _ if !owner.key.is_empty() => return None,
@@ -50,7 +54,7 @@ fn missing_key(table: &Table) -> Option<Problem> {
             "A rule excludes a column of its key. Move that from exclude_columns to hash_columns"
         }
         relation if relation.kind == RelationKind::MaterializedView => {
-            "In a materialized view they come from REFRESH CONCURRENTLY. A plain REFRESH is streamed"
+            "A materialized view cannot have one. After such a command, a plain REFRESH spares the load"
         }
         relation if relation.has_deferrable_key() => {
             "A deferrable primary key does not tell rows apart. Make it again as NOT DEFERRABLE, or \
@@ -69,8 +73,9 @@ fn missing_key(table: &Table) -> Option<Problem> {
 }
 
 fn unlogged_key(table: &Table) -> Option<Problem> {
-    const FAULT: &str = "the replica identity leaves out ClickHouse's sort key, so each update or \
-                         delete has all rows loaded again";
+    const FAULT: &str = "the replica identity leaves out the key, so ClickHouse tells rows apart by \
+                         tuple id, and the first update or delete after a VACUUM FULL, CLUSTER or \
+                         pg_repack has all rows loaded again";
     // A partition numbers its columns in its own way.
     let owner = table.root.as_deref().unwrap_or(table);
     let is_in_key =

@@ -9,7 +9,7 @@ mod name;
 mod opening;
 mod pool;
 
-pub use self::identity::RowMatching;
+pub use self::identity::{RowMatching, STALE_TIDS};
 pub use self::interface::{Change, Commit, Notice, Notices, Sink};
 pub use self::json::{JsonLines, Target};
 pub use self::name::SinkName;

@@ -8,6 +8,7 @@ use tracing::warn;
 use super::output::Stream;
 use super::table_state::LoadReason;
 use super::tables::Repair;
+use super::tids::SinkTids;
 use crate::catalog::RelationKind;
 use crate::decode::{Stamp, Table, TableId};
 use crate::error::{Error, Result};
@@ -20,6 +21,8 @@ use crate::wal::Oid;
 struct Before {
     followed: BTreeMap<TableId, Arc<Table>>,
     visible: BTreeSet<TableId>,
+    /// The files of `visible`.
+    files: BTreeSet<Oid>,
     dropped_roots: Vec<TableId>,
     left_out: BTreeSet<String>,
 }
@@ -49,7 +52,10 @@ impl Ddl {
             return Ok(());
         }
         for id in alteration.tables() {
-            before.visible.extend(at.is_visible(id).then_some(id));
+            if let Some(relation) = at.relation(id).filter(|it| is_visible(it)) {
+                before.visible.insert(id);
+                before.files.extend(relation.file.map(|it| it.file));
+            }
             if at.relation(id).is_some() && stream.tables.follows(id) {
                 before.followed.insert(id, stream.plan(id)?);
             }
@@ -137,12 +143,13 @@ impl Ddl {
         }
         for id in alteration.tables() {
             if let Some(old) = before.followed.get(&id).filter(|_| stream.tables.follows(id)) {
+                follow_file(stream, old, files, &before.files)?;
                 self.alter(stream, old, stamp, files)?;
             } else if at.is_visible(id) && stream.is_wanted(id) {
                 // A table that was asked for before it existed keeps its need of a load. A rename or
                 // an attach can bring one with rows into the selection.
                 if !stream.tables.follows(id) {
-                    stream.tables.enrol(id, before.visible.contains(&id));
+                    stream.tables.enrol(at, id, before.visible.contains(&id));
                 }
                 self.altered.insert(id);
             }
@@ -173,8 +180,10 @@ impl Ddl {
             // A load has its rows, but may have been given the table's old name.
             self.altered.insert(id);
             return Ok(());
-        } else if self.was_emptied(old, new, files) {
-            return self.rewrite(stream, id, commit);
+        } else if let Some(file) = new.relation.file
+            && self.was_emptied(old, new, files)
+        {
+            return self.rewrite(stream, id, file.file, commit);
         }
         // A copy of the table stores the missing values in the rows, and the catalog forgets them.
         let is_copied = new.relation.file != old.relation.file
@@ -189,7 +198,7 @@ impl Ddl {
         }
         // This schedules a reload. A later rewrite in the transaction cancels it.
         if !prints_alike || is_copied && new.relation.columns.len() > old.relation.columns.len() {
-            stream.tables.make_stale(id);
+            stream.tables.make_stale(id, LoadReason::StaleValues);
         }
         match (&old.schema, &old.name) == (&new.schema, &new.name) {
             true => Ok(()),
@@ -210,12 +219,19 @@ impl Ddl {
             && matters
     }
 
-    /// The rows that follow replace all of the table's.
-    pub fn rewrite(&mut self, stream: &mut Stream<'_>, id: TableId, stamp: Stamp) -> Result<()> {
+    /// The rows that follow, in `file`, replace all of the table's.
+    pub fn rewrite(
+        &mut self,
+        stream: &mut Stream<'_>,
+        id: TableId,
+        file: Oid,
+        stamp: Stamp,
+    ) -> Result<()> {
         stream.tables.loaded(stream.at, id, None);
         self.retyped.remove(&id);
         self.altered.insert(id);
         let table = &stream.plan(id)?;
+        stream.renew_tids(table, file);
         stream.output.write(Change::BeginLoad { table, stamp: Some(stamp) })
     }
 
@@ -247,6 +263,29 @@ impl Ddl {
     }
 }
 
+/// Keeps the sink's tuple ids exact through a new file that moves no row. Any other leaves them stale.
+/// `former_files` are those that tables had before, which is where pg_repack takes its new one from.
+fn follow_file(
+    stream: &mut Stream<'_>,
+    old: &Table,
+    files: &NewFiles<'_>,
+    former_files: &BTreeSet<Oid>,
+) -> Result<()> {
+    let (id, new) = (old.id, stream.at.relation(old.id).and_then(|it| it.file));
+    let Some((from, to)) = old.relation.file.zip(new) else { return Ok(()) };
+    if from.file == to.file || !stream.tables.streams(id) {
+        return Ok(());
+    } else if !files.is_filled(to) && !former_files.contains(&to.file) {
+        let emptied = stream.plan(id)?;
+        stream.renew_tids(&emptied, to.file);
+    } else if let Some(alias) = stream.tables.roster.tids(id).alias_of(from.file)
+        && files.is_plain_copy(from, to)
+    {
+        stream.tables.roster.set_tids(id, SinkTids::Exact { file: to.file, alias });
+    }
+    Ok(())
+}
+
 fn drop_table(
     stream: &mut Stream<'_>,
     table: &Arc<Table>,
@@ -275,7 +314,7 @@ fn captured(
             stream.commit()?;
         } else if ends_blindness {
             // What the change did to the rows went unseen.
-            stream.tables.make_stale(id);
+            stream.tables.make_stale(id, LoadReason::StaleValues);
         }
     }
     if is_followed {
@@ -312,7 +351,7 @@ pub(super) fn enrol_all(stream: &mut Stream<'_>, database: Oid) {
     let visible = stream.at.catalog(database).relations().filter(|(_, it)| is_visible(it));
     for id in visible.map(|(oid, _)| TableId { database, oid }) {
         if !stream.tables.follows(id) && stream.is_wanted(id) {
-            stream.tables.enrol(id, true);
+            stream.tables.enrol(stream.at, id, true);
         }
     }
 }

@@ -13,11 +13,12 @@ use super::output::Stream;
 use super::select_list::{is_same, select_list};
 use super::spool::{Spool, Spooled};
 use super::table_state::TableState;
-use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Table, TableId, Toast};
+use super::tids::SinkTids;
+use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Table, TableId, Tids, Toast};
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::sink::Change;
-use crate::source::reading::{Copied, Snapshot, SourceTable};
+use crate::source::reading::{Copied, Select, Snapshot, SourceTable};
 use crate::wal::{Lsn, Oid, Xid};
 
 /// How much shorter each step of a catch-up leaves the spool, however much has been added to it.
@@ -60,6 +61,8 @@ pub(super) struct Group {
     pub copied: Vec<Arc<Table>>,
     /// How many spooled transactions have lines in the sink, but not yet their `commit` line.
     pub owed_commits: usize,
+    /// For each of them, the file that its `ctid`s are in, if they are read.
+    ctid_files: Vec<Option<Oid>>,
     stage: Stage,
     snapshot: Option<Arc<Snapshot>>,
     /// Commits from before the start that the snapshot must see.
@@ -77,6 +80,7 @@ impl Group {
             is_interrupted: false,
             copied: Vec::new(),
             owed_commits: 0,
+            ctid_files: Vec::new(),
             stage: Stage::Preparing { unspooled: Vec::new() },
             snapshot: None,
             staling_commits: stream.tables.roster.staling_commits.clone(),
@@ -280,13 +284,23 @@ impl Group {
                 false => return Ok(Outcome::Retry(changed())),
             };
             match select {
-                Ok(select) => selects.push(select),
+                Ok(select) => {
+                    let has_ctid = source.may_read_ctid && stream.takes_tids(&table);
+                    selects.push(Select { has_ctid, ..select });
+                }
                 Err(error) => return Ok(Outcome::Failed(error)),
             }
             tables.push(table);
         }
+        let files =
+            selects.iter().zip(sources).map(|(it, source)| it.has_ctid.then_some(source.file));
+        self.ctid_files = files.collect();
         _ = self.job.go.send(selects);
-        for table in &tables {
+        for (table, source) in tables.iter().zip(sources) {
+            match source.may_read_ctid {
+                true => stream.renew_tids(table, source.file),
+                false => stream.tables.roster.set_tids(table.id, SinkTids::Unreadable),
+            }
             let reason = stream.tables.roster.state(table.id).and_then(TableState::load_reason);
             info!(%table, "loading {table}, as {}", reason.unwrap_or_default());
             stream.tables.advance_load(table.id, TableState::Copying);
@@ -298,24 +312,22 @@ impl Group {
         stream.commit().map(|()| Outcome::Progress)
     }
 
-    fn write_rows(
-        &self,
-        stream: &mut Stream<'_>,
-        Copied { table, lines, blocks }: Copied,
-    ) -> Result<()> {
-        let (table, toast, before) = (&self.copied[table], &Toast::default(), stream.output.rows);
-        if stream.tables.loading.contains(&table.id) && !lines.is_empty() {
-            let (destination, mut start) = (&stream.output.destination(Arc::clone(table)), 0);
-            for end in memchr::memchr_iter(b'\n', &lines) {
-                let new = NewRow::Text(&lines[start..end]);
-                let row = &Row { op: Op::Load, stamp: None, new, old: OldRow::None, toast };
+    fn write_rows(&self, stream: &mut Stream<'_>, copied: Copied) -> Result<()> {
+        let (table, file) = (&self.copied[copied.table], self.ctid_files[copied.table]);
+        let (toast, before) = (&Toast::default(), stream.output.rows);
+        if stream.tables.loading.contains(&table.id) && !copied.lines.is_empty() {
+            let destination = &stream.destination(Arc::clone(table));
+            for row in copied.rows(file.is_some()) {
+                let (ctid, line) = row?;
+                let tids = Tids { file: file.unwrap_or_default(), new: ctid, ..Tids::default() };
+                let (new, old) = (NewRow::Text(line), OldRow::None);
+                let row = &Row { op: Op::Load, stamp: None, new, old, tids, toast };
                 stream.output.row(stream.at, stream.tables, destination, row)?;
-                start = end + 1;
             }
         }
         stream.commit()?;
         let rows = stream.output.rows - before;
-        stream.output.progress.load.update(|load| load.copied(table, rows, blocks));
+        stream.output.progress.load.update(|load| load.copied(table, rows, copied.blocks));
         failpoint::reach("rows loaded");
         Ok(())
     }
@@ -325,14 +337,14 @@ impl Group {
     pub fn replay(&mut self, stream: &mut Stream<'_>, keep_bytes: usize) -> Result<()> {
         while let Some(entry) = self.spool.pop()? {
             match entry {
-                Spooled::Row { table, op, stamp, new, old, toast } => {
+                Spooled::Row { table, op, stamp, new, old, tids, toast } => {
                     let is_seen = |it: &Arc<Snapshot>| it.sees(stamp.xid, stamp.commit_lsn);
                     if let Some(table) = self.copied.iter().find(|it| it.id.oid == table)
                         && stream.tables.loading.contains(&table.id)
                         && !self.snapshot.as_ref().is_some_and(is_seen)
                     {
-                        let destination = &stream.output.destination(Arc::clone(table));
-                        let row = &Row { op, stamp: Some(stamp), new, old, toast: &toast };
+                        let destination = &stream.destination(Arc::clone(table));
+                        let row = &Row { op, stamp: Some(stamp), new, old, tids, toast: &toast };
                         stream.output.row(stream.at, stream.tables, destination, row)?;
                     }
                 }

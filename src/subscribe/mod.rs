@@ -18,6 +18,7 @@ mod spool;
 mod subscription;
 mod table_state;
 mod tables;
+mod tids;
 mod worker;
 
 pub use copier::{Copier, CopyJob, CopyNews, CopyRequest};

@@ -10,19 +10,21 @@ use tracing::warn;
 use super::position::Durable;
 use super::table_state::{LoadReason, TableState};
 use super::tables::{Repair, Tables};
-use crate::catalog::ReplicaIdentity;
-use crate::decode::{Op, Row, Stamp, Table, TableId};
+use super::tids::SinkTids;
+use crate::decode::{Row, Stamp, Table, TableId, Tids};
 use crate::error::{Error, Result};
 use crate::resolve::Descriptors;
-use crate::sink::{Change, Commit, Notice, RowMatching, Sink};
+use crate::sink::{Change, Commit, Notice, RowMatching, STALE_TIDS, Sink};
 use crate::telemetry::{RowCounts, SinkProgress, Wait};
-use crate::wal::Oid;
+use crate::wal::{Ctid, Oid};
 
 /// A table as its rows are decoded and counted.
 #[derive(Clone)]
 pub struct Destination {
     pub(super) table: Arc<Table>,
     counts: Arc<RowCounts>,
+    /// `None` if the sink ignores the table's tuple ids.
+    tids: Option<SinkTids>,
 }
 
 pub(super) struct Output {
@@ -43,7 +45,7 @@ pub(super) struct Output {
     /// Those that it has answered.
     pub durable: VecDeque<Durable>,
     destinations: HashMap<TableId, Destination>,
-    warned_of_identity: HashSet<TableId>,
+    warned_of_tids: HashSet<TableId>,
 }
 
 impl Output {
@@ -65,17 +67,19 @@ impl Output {
             pending: VecDeque::new(),
             durable: VecDeque::new(),
             destinations: HashMap::default(),
-            warned_of_identity: HashSet::default(),
+            warned_of_tids: HashSet::default(),
         }
     }
 
-    pub fn destination(&mut self, table: Arc<Table>) -> Destination {
+    fn destination(&mut self, table: Arc<Table>, tids: Option<SinkTids>) -> Destination {
         match self.destinations.get(&table.id) {
-            Some(known) if Arc::ptr_eq(&known.table, &table) => known.clone(),
+            Some(known) if Arc::ptr_eq(&known.table, &table) => {
+                Destination { tids, ..known.clone() }
+            }
             _ => {
                 let counts = self.progress.tables.of(&table.database, &table.to_string());
                 let entry = self.destinations.entry(table.id);
-                entry.insert_entry(Destination { table, counts }).get().clone()
+                entry.insert_entry(Destination { table, counts, tids }).get().clone()
             }
         }
     }
@@ -101,20 +105,58 @@ impl Output {
         &mut self,
         at: &Descriptors,
         tables: &mut Tables,
-        Destination { table, counts }: &Destination,
+        Destination { table, counts, tids }: &Destination,
         row: &Row<'_>,
     ) -> Result<()> {
-        if table.relation.identity == ReplicaIdentity::Nothing
-            && matches!(row.op, Op::Update | Op::Delete)
-        {
-            self.warn_of_nameless_change(table);
-        }
         if let Some(Err(error)) = row.stamp.map(|it| table.check_old_row(row.op, row.old, it)) {
             return tables.fail(at, table.id, error);
         }
         counts.count(row.op as usize);
         (self.rows, self.changes, self.is_in_transaction) = (self.rows + 1, self.changes + 1, true);
-        self.sink.write(Change::Row { table, row })
+        let file = row.tids.file;
+        match *tids {
+            Some(known) if known != SinkTids::exact(file) => {
+                let tids = self.translate_tids(tables, table, known, row.tids);
+                self.sink.write(Change::Row { table, row: &Row { tids, ..*row } })
+            }
+            _ => self.sink.write(Change::Row { table, row }),
+        }
+    }
+
+    /// A row's ids as the sink is to have them, where they may not be those of WAL.
+    #[inline(never)]
+    fn translate_tids(
+        &mut self,
+        tables: &mut Tables,
+        table: &Table,
+        known: SinkTids,
+        tids: Tids,
+    ) -> Tids {
+        if let Some(file) = known.alias_of(tids.file) {
+            return Tids { file, ..tids };
+        } else if self.sink.row_matching() == RowMatching::Key {
+            // It asks for a load by itself if it needs the id.
+            return Tids { old: Ctid::NONE, ..tids };
+        } else if tids.old.is_some() {
+            self.repair_tids(tables, table, known);
+        }
+        tids
+    }
+
+    /// A stream gets the change in any case, as its history would otherwise have a hole.
+    fn repair_tids(&mut self, tables: &mut Tables, table: &Table, known: SinkTids) {
+        let may_load = tables.loads_at_first.contains(&table.id.database);
+        if may_load && known != SinkTids::Unreadable {
+            tables.make_stale(table.id, LoadReason::StaleTids);
+        } else if self.warned_of_tids.insert(table.id) {
+            let reload = table.full_name().reload_command();
+            let remedy = match known {
+                _ if tables.repair == Repair::Nothing => "A drain cannot load it".into(),
+                SinkTids::Unreadable => format!("Grant SELECT (ctid) on it, and run {reload}"),
+                _ => format!("Under --initial-load none it is loaded only if you run {reload}"),
+            };
+            warn!(%table, "a consumer that keys {table} by `tid` needs its rows again, as {STALE_TIDS}. {remedy}");
+        }
     }
 
     /// Ends the transaction of `database` that commits at `stamp`, and hears what the sink says to it.
@@ -196,20 +238,9 @@ impl Output {
         Ok(())
     }
 
-    /// A sink that matches rows by key warns by itself, as it knows what that costs it.
-    #[cold]
-    fn warn_of_nameless_change(&mut self, table: &Table) {
-        if self.sink.row_matching() == RowMatching::LoggedColumns
-            && !self.warned_of_identity.contains(&table.id)
-        {
-            self.warn_of_identity(table);
-        }
-    }
-
-    pub fn warn_of_identity(&mut self, table: &Table) {
+    pub fn warn_of_identity(&self, table: &Table) {
         if let Some(problem) = self.sink.row_matching().problem(table) {
             warn!(%table, "{problem}");
-            self.warned_of_identity.insert(table.id);
         }
     }
 }
@@ -224,6 +255,28 @@ pub(super) struct Stream<'a> {
 impl Stream<'_> {
     pub fn plan(&mut self, id: TableId) -> Result<Arc<Table>> {
         self.tables.plan(self.at, id)
+    }
+
+    /// For rows that are about to be written.
+    pub fn destination(&mut self, table: Arc<Table>) -> Destination {
+        let takes_tids = self.takes_tids(&table);
+        if !takes_tids {
+            self.tables.roster.set_tids(table.id, SinkTids::Stale);
+        }
+        let tids = takes_tids.then(|| self.tables.roster.tids(table.id));
+        self.output.destination(table, tids)
+    }
+
+    /// A replica stores ids even while it has a key, so that it can do without that later.
+    pub fn takes_tids(&self, table: &Table) -> bool {
+        self.output.sink.row_matching() == RowMatching::Key || !table.has_usable_key()
+    }
+
+    /// The sink is left with none of the table's rows, and the next ones are in `file`.
+    pub fn renew_tids(&mut self, table: &Table, file: Oid) {
+        let tids = if self.takes_tids(table) { SinkTids::exact(file) } else { SinkTids::Stale };
+        self.tables.roster.set_tids(table.id, tids);
+        self.tables.is_rerouted = true;
     }
 
     pub fn is_wanted(&self, id: TableId) -> bool {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::table_state::TableState;
+use super::tids::SinkTids;
 use crate::catalog::{Catalog, Hierarchy};
 use crate::decode::TableId;
 use crate::rules::Bindings;
@@ -36,6 +37,9 @@ pub struct Roster {
     /// What the sink's rows were withheld by.
     #[serde(deserialize_with = "since::<3, _, _>")]
     pub rules: Bindings,
+    /// A table that is not listed has stale ids.
+    #[serde(deserialize_with = "since::<3, _, _>")]
+    tids: Arc<BTreeMap<TableId, SinkTids>>,
 }
 
 impl Roster {
@@ -49,6 +53,7 @@ impl Roster {
             Arc::make_mut(&mut self.tables).remove(&id);
             Arc::make_mut(&mut self.loaded_at).remove(&id);
             Arc::make_mut(&mut self.with_skipped_origin).remove(&id);
+            Arc::make_mut(&mut self.tids).remove(&id);
         } else if !self.tables.contains(&id) {
             Arc::make_mut(&mut self.tables).insert(id);
         }
@@ -59,6 +64,16 @@ impl Roster {
                 unsynced.remove(&id);
                 Arc::make_mut(&mut self.load_snapshots).remove(&id);
             }
+        }
+    }
+
+    pub(super) fn tids(&self, id: TableId) -> SinkTids {
+        self.tids.get(&id).copied().unwrap_or_default()
+    }
+
+    pub(super) fn set_tids(&mut self, id: TableId, tids: SinkTids) {
+        if self.tids(id) != tids && self.tables.contains(&id) {
+            Arc::make_mut(&mut self.tids).insert(id, tids);
         }
     }
 

@@ -28,6 +28,7 @@ pub fn select_list(catalog: &Catalog, table: &Table) -> Result<Select, Problem> 
     Ok(Select {
         list: table.columns.iter().map(select).collect::<Result<Vec<_>, _>>()?.join(","),
         reads_withheld: table.columns.iter().any(|column| column.codec.withholds()),
+        has_ctid: false,
     })
 }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Toast};
+use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Tids, Toast};
 use crate::error::{Context, Result};
 use crate::wal::Oid;
 
@@ -24,6 +24,7 @@ pub(super) enum Spooled<'a> {
         new: NewRow<'a>,
         #[serde(borrow)]
         old: OldRow<'a>,
+        tids: Tids,
         toast: Cow<'a, Toast>,
     },
     /// `changes` of this transaction went straight to the sink.
@@ -31,9 +32,9 @@ pub(super) enum Spooled<'a> {
 }
 
 impl<'a> Spooled<'a> {
-    pub fn row(table: Oid, &Row { op, stamp, new, old, toast }: &Row<'a>) -> Self {
+    pub fn row(table: Oid, &Row { op, stamp, new, old, tids, toast }: &Row<'a>) -> Self {
         let stamp = stamp.expect("it comes from the stream");
-        Self::Row { table, op, stamp, new, old, toast: Cow::Borrowed(toast) }
+        Self::Row { table, op, stamp, new, old, tids, toast: Cow::Borrowed(toast) }
     }
 }
 
@@ -121,7 +122,7 @@ mod tests {
                 if let Some(length) = step {
                     model.push_back(vec![number as u8; length]);
                     let (new, toast) = (NewRow::Tuple(model.back().unwrap()), &Toast::default());
-                    let row = Row { op: Op::Insert, stamp: Some(stamp), new, old: OldRow::None, toast };
+                    let row = Row { op: Op::Insert, stamp: Some(stamp), new, old: OldRow::None, tids: Tids::default(), toast };
                     spool.push(&Spooled::row(Oid(1), &row)).unwrap();
                 } else {
                     let popped = spool.pop().unwrap().map(|entry| match entry {

@@ -87,10 +87,11 @@ impl Subscription {
             {
                 Ok(())
             }
-            Event::Rewrite { id, stamp } => self.ddl.rewrite(stream, id, stamp),
+            Event::Rewrite { id, file, stamp } => self.ddl.rewrite(stream, id, file, stamp),
             Event::Truncate { id, stamp } => match stream.tables.why_skipped(id) {
                 None => {
                     let table = &stream.plan(id)?;
+                    table.relation.file.inspect(|file| stream.renew_tids(table, file.file));
                     stream.output.write(Change::Truncate { table, stamp: Some(stamp) })
                 }
                 Some(reason) => {
@@ -139,7 +140,7 @@ impl Subscriber for Subscription {
         let joins = || at.relation(id).is_some_and(|it| it.file.is_none()) && stream.is_wanted(id);
         match stream.tables.why_skipped(id) {
             Some(reason) if reason != RowSkip::UnselectedTable || !joins() => Ok(Err(reason)),
-            _ => stream.plan(id).map(|table| Ok(Route::Sink(stream.output.destination(table)))),
+            _ => stream.plan(id).map(|table| Ok(Route::Sink(stream.destination(table)))),
         }
     }
 

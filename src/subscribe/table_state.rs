@@ -4,13 +4,15 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use crate::sink::STALE_TIDS;
 use crate::stored::since;
 
 /// The order of the first two is that of version 1 of the checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TableState {
-    /// The sink has the rows, but they would print differently now. Changes stream until the load.
-    Stale,
+    /// The sink has the rows, but they would print differently now, or have other tuple ids. Changes
+    /// stream until the load.
+    Stale(#[serde(deserialize_with = "since::<3, _, _>")] LoadReason),
     /// Changes are left out, as the load will have them.
     NeedsCopy(#[serde(deserialize_with = "since::<3, _, _>")] LoadReason),
     /// Its load has begun. Changes are spooled.
@@ -35,6 +37,7 @@ pub enum LoadReason {
     /// With the error.
     Failed(String),
     OtherRules,
+    StaleTids,
 }
 
 impl TableState {
@@ -42,15 +45,16 @@ impl TableState {
     pub fn load_reason(&self) -> Option<LoadReason> {
         match self {
             Self::Streaming => None,
-            Self::Stale => Some(LoadReason::StaleValues),
-            Self::NeedsCopy(it) | Self::Copying(it) | Self::CatchingUp(it) => Some(it.clone()),
+            Self::Stale(it) | Self::NeedsCopy(it) | Self::Copying(it) | Self::CatchingUp(it) => {
+                Some(it.clone())
+            }
             Self::Suspended(error) => Some(LoadReason::Failed(error.clone())),
         }
     }
 
     /// Whether the sink has the table's rows, and takes its changes.
     pub fn is_in_sink(&self) -> bool {
-        matches!(self, Self::Streaming | Self::Stale)
+        matches!(self, Self::Streaming | Self::Stale(_))
     }
 
     pub fn is_spooling(&self) -> bool {
@@ -80,6 +84,7 @@ impl Display for LoadReason {
             Self::Sink(why) => why,
             Self::Failed(_) => "it is suspended",
             Self::OtherRules => "its rules, or the hash key, are not those of the last run",
+            Self::StaleTids => STALE_TIDS,
         })
     }
 }

@@ -9,6 +9,7 @@ use tracing::{info, warn};
 use super::roster::Roster;
 use super::schedule::Schedule;
 use super::table_state::{LoadReason, TableState};
+use super::tids::SinkTids;
 use crate::catalog::Hierarchy;
 use crate::decode::{Table, TableId};
 use crate::error::{Class, Error, Result};
@@ -101,7 +102,8 @@ impl Tables {
 
     /// `None` unfollows the table.
     pub fn set_state(&mut self, id: TableId, state: Option<TableState>) {
-        if !state.as_ref().is_some_and(|it| it.is_spooling() || *it == TableState::Stale) {
+        if !state.as_ref().is_some_and(|it| it.is_spooling() || matches!(it, TableState::Stale(_)))
+        {
             self.loading.remove(&id);
         }
         if state.is_none() {
@@ -135,12 +137,16 @@ impl Tables {
         self.why_skipped(id).is_none()
     }
 
-    pub fn enrol(&mut self, id: TableId, has_rows: bool) {
+    pub fn enrol(&mut self, at: &Descriptors, id: TableId, has_rows: bool) {
         let state = match has_rows && self.loads_at_first.contains(&id.database) {
             true => TableState::NeedsCopy(LoadReason::New),
             false => TableState::Streaming,
         };
         self.set_state(id, Some(state));
+        // The sink has no rows yet, so it has none under a wrong id.
+        if let Some(file) = at.relation(id).and_then(|it| it.file) {
+            self.roster.set_tids(id, SinkTids::exact(file.file));
+        }
     }
 
     /// The table need not exist yet: it may be one that a stuck transaction creates.
@@ -157,9 +163,9 @@ impl Tables {
         self.set_state(id, Some(state));
     }
 
-    pub fn make_stale(&mut self, id: TableId) {
+    pub fn make_stale(&mut self, id: TableId, reason: LoadReason) {
         if self.roster.state(id) == Some(&TableState::Streaming) {
-            self.set_state(id, Some(TableState::Stale));
+            self.set_state(id, Some(TableState::Stale(reason)));
         }
     }
 

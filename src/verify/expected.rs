@@ -6,7 +6,7 @@ use super::differences::{Differences, key};
 use super::multimap::{DiskMultimap, MultimapStore};
 use super::subject::{Found, SinkRows, Subject, Values};
 use crate::catalog::Catalog;
-use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Toast, Value};
+use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Tids, Toast, Value};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::rules::Bindings;
@@ -79,7 +79,14 @@ impl Expected {
         let mut reader = RowReader::default();
         for line in lines.split_inclusive(|&byte| byte == b'\n') {
             let new = NewRow::Text(&line[..line.len() - 1]);
-            let row = Row { op: Op::Load, stamp: None, new, old: OldRow::None, toast };
+            let row = Row {
+                op: Op::Load,
+                stamp: None,
+                new,
+                old: OldRow::None,
+                tids: Tids::default(),
+                toast,
+            };
             let mut values = Values::new();
             reader.read_new(table, &row, |_, value| {
                 values.push(match value {

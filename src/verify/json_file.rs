@@ -16,6 +16,9 @@ use crate::wal::Oid;
 
 const LINES_OF_NO_TABLE: [&str; 2] = [r#"{"op":"commit","#, r#"{"op":"message","#];
 
+/// The number under which a row has its tuple id, which is that of `ctid`.
+const TID: i16 = -1;
+
 pub struct JsonFile(pub PathBuf);
 
 type Named = HashMap<String, Option<String>>;
@@ -30,6 +33,8 @@ struct Line<'a> {
     oid: &'a str,
     xid: Option<&'a str>,
     commit_lsn: Option<&'a str>,
+    tid: Option<&'a str>,
+    old_tid: Option<&'a str>,
     new: Option<Named>,
     old: Option<Named>,
     #[serde(default)]
@@ -49,8 +54,12 @@ struct Column {
 struct Replay {
     rows: DiskMultimap,
     attnums: HashMap<String, i16>,
-    /// The key, or every column where there is none.
+    /// What `rows` are found by: [`TID`] or `naming_columns`.
     identity: Vec<i16>,
+    /// The key, or every column where there is none.
+    naming_columns: Vec<i16>,
+    /// A change has named a tuple id that no row had.
+    has_stale_tids: bool,
     has_key: bool,
     /// For each column, the value of rows that are older than it.
     missing: Row,
@@ -153,7 +162,18 @@ impl Replay {
     fn new(rows: DiskMultimap) -> Self {
         let (attnums, identity, has_key, missing, has_load, has_nameless_change) =
             Default::default();
-        Self { rows, attnums, identity, has_key, missing, has_load, has_nameless_change }
+        let (naming_columns, has_stale_tids) = Default::default();
+        Self {
+            rows,
+            attnums,
+            identity,
+            naming_columns,
+            has_stale_tids,
+            has_key,
+            missing,
+            has_load,
+            has_nameless_change,
+        }
     }
 
     fn apply(
@@ -168,11 +188,11 @@ impl Replay {
         };
         match line.op {
             // Rows of other transactions rely on it, whichever one it came with.
-            "schema" => return self.describe(line, store),
+            "schema" => return self.describe(line),
             "truncate" | "drop" | "insert" | "load" | "update" | "delete" if !is_seen => {}
             "truncate" | "drop" => {
                 (self.rows, self.has_load) = (store.new_map(), true);
-                self.has_nameless_change = false;
+                (self.has_nameless_change, self.has_stale_tids) = (false, false);
             }
             "insert" | "load" | "update" | "delete" => self.change(line, store)?,
             _ => return Err(foreign_line()),
@@ -180,7 +200,7 @@ impl Replay {
         Ok(())
     }
 
-    fn describe(&mut self, line: Line<'_>, store: &mut MultimapStore) -> Result<()> {
+    fn describe(&mut self, line: Line<'_>) -> Result<()> {
         self.attnums.clear();
         let mut all = Vec::new();
         for Column { attnum, name, missing } in line.columns {
@@ -191,9 +211,14 @@ impl Replay {
         }
         let key = line.key.iter().map(|name| self.attnum(name)).collect::<Result<Vec<_>>>()?;
         self.has_key = !key.is_empty();
-        let identity = if self.has_key { key } else { all };
+        self.naming_columns = if self.has_key { key } else { all };
+        Ok(())
+    }
+
+    fn index_rows(&mut self, by_tid: bool, store: &mut MultimapStore) -> Result<()> {
+        let identity = if by_tid { &[TID] } else { &self.naming_columns[..] };
         if identity != self.identity {
-            self.identity = identity;
+            self.identity = identity.to_vec();
             let mut before = std::mem::replace(&mut self.rows, store.new_map());
             while let Some(row) = store.pop(&mut before)? {
                 self.put(&row, store)?;
@@ -204,15 +229,25 @@ impl Replay {
 
     fn change(&mut self, line: Line<'_>, store: &mut MultimapStore) -> Result<()> {
         let (new, old) = (self.row(line.new)?, self.row(line.old)?);
-        let mut row = Row::new();
-        if matches!(line.op, "update" | "delete") {
-            match old.as_ref().or(new.as_ref().filter(|_| self.has_key)) {
-                Some(named) => row = store.take(&self.rows, &self.key(named))?.unwrap_or(row),
+        let with_tid = |tid: &str| Row::from([(TID, Some(tid.to_owned()))]);
+        self.index_rows(line.tid.or(line.old_tid).is_some() && !self.has_stale_tids, store)?;
+        let mut row = None;
+        if let Some(tid) = line.old_tid.filter(|_| !self.has_stale_tids) {
+            row = store.take::<Row>(&self.rows, &self.key(&with_tid(tid)))?;
+            self.has_stale_tids = row.is_none();
+        }
+        if row.is_none() && matches!(line.op, "update" | "delete") {
+            self.index_rows(false, store)?;
+            // A key that WAL does not log may have been changed by this very update.
+            let has_usable_key = self.has_key && line.old_tid.is_none();
+            match old.as_ref().or(new.as_ref().filter(|_| has_usable_key)) {
+                Some(named) => row = store.take(&self.rows, &self.key(named))?,
                 None => self.has_nameless_change = true,
             }
         }
-        let Some(new) = new else { return Ok(()) };
-        row.extend(new);
+        let (Some(new), mut row) = (new, row.unwrap_or_default()) else { return Ok(()) };
+        row.remove(&TID);
+        row.extend(new.into_iter().chain(line.tid.into_iter().flat_map(with_tid)));
         self.put(&row, store)
     }
 
@@ -241,8 +276,8 @@ impl Replay {
     fn explanation(&self) -> Option<&'static str> {
         if self.has_nameless_change {
             return Some(
-                "It has updates or deletes that name no row, so it cannot be replayed. Give it a \
-                 replica identity, such as REPLICA IDENTITY FULL, and reload it",
+                "It has updates or deletes that name no row of the file, so it cannot be replayed. \
+                 Run `walpump reload` for it, which gives every row its present tuple id",
             );
         }
         (!self.has_load).then_some(

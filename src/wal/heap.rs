@@ -2,8 +2,10 @@
 //!
 //! A tuple here is `t_infomask2`, `t_infomask` and `t_hoff`, then its bytes from offset 23 on.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::record::{Fields, Malformed};
-use super::{Kind, Oid};
+use super::{Ctid, Kind, Oid};
 
 const TUPLE_HEADER_BYTES: usize = 5;
 
@@ -72,6 +74,7 @@ pub enum RowChange<'a> {
     /// Out-of-line values last until a record that `ends_batch`.
     MultiInsert {
         tuples: Tuples<'a>,
+        offsets: Offsets<'a>,
         ends_batch: bool,
     },
     Update {
@@ -106,7 +109,11 @@ pub fn parse<'a>(kind: Kind, block: &'a [u8], main: &'a [u8]) -> Result<RowChang
         Kind::MULTI_INSERT => {
             let ([flags, _], left): ([u8; 2], u16) = (fields.take()?, fields.take()?);
             let tuples = Tuples { rest: block, left };
-            RowChange::MultiInsert { tuples, ends_batch: flags & INSERT_LAST_IN_MULTI != 0 }
+            // A record that initialises its page lists none.
+            let listed =
+                if fields.0.is_empty() { &[] } else { fields.bytes(2 * usize::from(left))? };
+            let (offsets, ends_batch) = (Offsets(listed), flags & INSERT_LAST_IN_MULTI != 0);
+            RowChange::MultiInsert { tuples, offsets, ends_batch }
         }
         Kind::UPDATE | Kind::HOT_UPDATE => match fields.bytes(UPDATE_BYTES)?[7] {
             flags if flags & UPDATE_PARTIAL != 0 => {
@@ -128,6 +135,44 @@ pub fn parse<'a>(kind: Kind, block: &'a [u8], main: &'a [u8]) -> Result<RowChang
         }
         _ => return Err(Malformed("it changes no rows")),
     })
+}
+
+/// The block numbers of a record's first two references.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Pages {
+    pub first: u32,
+    /// That of reference 1, or else `first`. In an update it has the old row. In other heap records
+    /// it may be a page of the visibility map.
+    pub second: u32,
+}
+
+/// Where a record puts its new tuple, and where the tuple is that it replaces or deletes. The offsets
+/// of a multi-insert come from [`parse`] instead.
+#[inline(always)]
+pub fn ctids(kind: Kind, pages: Pages, main: &[u8]) -> (Ctid, Ctid) {
+    let at = |block, start: usize| {
+        let offset = main.get(start..).and_then(|rest| rest.first_chunk());
+        Ctid { block, offset: offset.map_or(0, |bytes| u16::from_le_bytes(*bytes)) }
+    };
+    match kind {
+        Kind::INSERT | Kind::CONFIRM => (at(pages.first, 0), Ctid::NONE),
+        Kind::UPDATE | Kind::HOT_UPDATE => (at(pages.first, 12), at(pages.second, 4)),
+        Kind::DELETE => (Ctid::NONE, at(pages.first, 4)),
+        _ => (Ctid { block: pages.first, offset: 0 }, Ctid::NONE),
+    }
+}
+
+/// Where the tuples of a multi-insert are in their page.
+#[derive(Clone, Copy, Debug)]
+pub struct Offsets<'a>(&'a [u8]);
+
+impl Offsets<'_> {
+    /// A new page is filled in order.
+    #[inline]
+    pub fn of(self, index: usize) -> u16 {
+        self.0.as_chunks().0.get(index).map_or(index as u16 + 1, |it| u16::from_le_bytes(*it))
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -127,3 +127,20 @@ impl fmt::Display for Locator {
         write!(f, "{}/{}/{}", self.tablespace, self.database, self.file)
     }
 }
+
+/// A tuple's place in its table's file, as the system column `ctid` shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ctid {
+    pub block: u32,
+    /// Counts from 1.
+    pub offset: u16,
+}
+
+impl Ctid {
+    pub const NONE: Self = Self { block: 0, offset: 0 };
+
+    #[inline]
+    pub fn is_some(self) -> bool {
+        self.offset != 0
+    }
+}

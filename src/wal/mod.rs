@@ -23,7 +23,7 @@ pub mod xact;
 
 pub use fingerprint::{Fingerprint, Landmark};
 pub use history::History;
-pub use ids::{Locator, Oid, OriginId, SystemId, Timeline, Xid};
+pub use ids::{Ctid, Locator, Oid, OriginId, SystemId, Timeline, Xid};
 pub use limits::Limits;
 pub use lsn::{Lsn, SegmentName, SegmentSize};
 pub use major::Major;

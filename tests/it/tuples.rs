@@ -220,7 +220,7 @@ fn joined(chunks: &[Vec<u8>]) -> Toast {
 }
 
 fn insert<'a>(new: NewRow<'a>, toast: &'a Toast) -> Row<'a> {
-    Row { op: Op::Insert, stamp: None, new, old: OldRow::None, toast }
+    Row { op: Op::Insert, stamp: None, new, old: OldRow::None, tids: Default::default(), toast }
 }
 
 fn of_columns(schema: &Value, field: &str) -> Vec<Value> {

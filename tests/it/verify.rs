@@ -92,9 +92,9 @@ fn what_cannot_be_compared_is_explained() {
     follower.catch_up();
     verify(&follower).run().succeeds();
 
-    source.sql("DELETE FROM t");
+    source.sql("VACUUM FULL t; DELETE FROM t");
     follower.catch_up();
-    shows(&verify(&follower).run().exits_with(3), &["REPLICA IDENTITY FULL"]);
+    shows(&verify(&follower).run().exits_with(3), &["its present tuple id"]);
     source.sql("INSERT INTO t VALUES (2)");
     follower.catch_up();
     fs::rename(follower.sink_file(), follower.sink_file().with_extension("1")).unwrap();

@@ -152,8 +152,15 @@ impl Pump {
                 verdict: Verdict::Decoder(Reason::UserRelation),
                 locator: body.locator,
             };
-            let (top, origin) = (*top, Default::default());
-            self.queue.record(&Record { head, top, origin, block: &body.block, main: &body.main });
+            let (top, origin, pages) = (*top, Default::default(), Default::default());
+            self.queue.record(&Record {
+                head,
+                top,
+                origin,
+                pages,
+                block: &body.block,
+                main: &body.main,
+            });
             self.walked = head.span.end;
         }
         let (fingerprint, tracker) = (Default::default(), &self.tracker);

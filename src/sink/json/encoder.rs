@@ -6,9 +6,10 @@ use super::block::{Block, Marks};
 use super::layout::{Layout, StampText, put_origin};
 use super::value::{self, Way};
 use crate::decode::escape::push_string;
-use crate::decode::scalar::put_lsn;
+use crate::decode::scalar::{put_integer, put_lsn};
 use crate::decode::{
-    BadValue, Message, MessagePlace, NewRow, OldRow, Op, OutputCursor, Row, RowReader, Stamp, Value,
+    BadValue, Message, MessagePlace, NewRow, OldRow, Op, OutputCursor, Row, RowReader, Stamp, Tids,
+    Value,
 };
 use crate::error::Result;
 use crate::sink::interface::Commit;
@@ -142,6 +143,9 @@ impl Encoder {
         let Self { reader, scratch, unchanged, .. } = self;
         let (table, stamp) = (&*layout.table, row.stamp);
         unchanged.clear();
+        if !table.has_usable_key() {
+            put_tids(row.tids, &mut OutputCursor::new(&mut block.bytes));
+        }
         if !matches!(row.new, NewRow::None) {
             let start = open(br#","new":"#, &mut block.bytes);
             let mut values = Values::new(layout, stamp, scratch, block);
@@ -154,7 +158,13 @@ impl Encoder {
             drop(values);
             close(start, *b"{}", &mut block.bytes);
         }
-        if !matches!(row.old, OldRow::None) {
+        let has_old = match row.old {
+            OldRow::None => false,
+            // What a rule leaves of the key would name other rows too.
+            OldRow::Key(_) => !table.is_key_excluded(),
+            OldRow::Full(_) => true,
+        };
+        if has_old {
             let start = open(br#","old":"#, &mut block.bytes);
             let mut values = Values::new(layout, stamp, scratch, block);
             reader.read_old(
@@ -260,6 +270,19 @@ impl<'a> Values<'a> {
             Value::Null | Value::Unchanged(_) => {
                 self.cursor.put(b"null");
                 Ok(())
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn put_tids(Tids { file, new, old }: Tids, cursor: &mut OutputCursor<'_>) {
+    for (key, ctid) in [(&br#","tid":""#[..], new), (br#","old_tid":""#, old)] {
+        if ctid.is_some() {
+            cursor.put_slice(key);
+            for (number, end) in [(file.0, b"."), (ctid.block, b"."), (ctid.offset.into(), b"\"")] {
+                put_integer(number.into(), cursor);
+                cursor.put(end);
             }
         }
     }

@@ -149,7 +149,17 @@ impl Opened {
 fn insert(sink: &mut JsonLines, table: &Arc<Table>, number: i32) -> Result<()> {
     let tuple = [&[1, 0, 0, 0, 24, 0], &number.to_le_bytes()[..]].concat();
     let (new, toast) = (NewRow::Tuple(&tuple), &Toast::default());
-    sink.row(table, &Row { op: Op::Insert, stamp: STAMP, new, old: OldRow::None, toast })
+    sink.row(
+        table,
+        &Row {
+            op: Op::Insert,
+            stamp: STAMP,
+            new,
+            old: OldRow::None,
+            tids: Default::default(),
+            toast,
+        },
+    )
 }
 
 /// Commits one row, and returns the state of a barrier after it.
@@ -212,7 +222,11 @@ fn lines_have_the_documented_fields() {
     });
     sink.write(Change::BeginLoad { table: &table, stamp: None }).unwrap();
     let (new, old, toast) = (NewRow::None, OldRow::None, &Toast::default());
-    sink.row(&table, &Row { op: Op::Delete, stamp: STAMP, new, old, toast }).unwrap();
+    sink.row(
+        &table,
+        &Row { op: Op::Delete, stamp: STAMP, new, old, tids: Default::default(), toast },
+    )
+    .unwrap();
     sink.barrier().unwrap();
     let names = r#""db":"app","schema":"public","table":"a\"b","oid":1"#;
     let expected = [

@@ -9,6 +9,7 @@ use super::{BEGIN, LOCK_NOT_AVAILABLE, Reading, SourceTable, explain};
 use crate::error::{Error, Result};
 use crate::pgwire::{Connection, PgError, Reply, quote_literal};
 use crate::source::session;
+use crate::wal::Ctid;
 
 const PIECE_BLOCKS: u32 = 2048;
 const MOST_SESSIONS: usize = 4;
@@ -21,6 +22,8 @@ pub struct Select {
     pub list: String,
     /// It reads values that a rule withholds, which no error may quote.
     pub reads_withheld: bool,
+    /// Each row's `ctid` comes before the list.
+    pub has_ctid: bool,
 }
 
 /// One for each of the reading's tables.
@@ -34,6 +37,29 @@ pub struct Copied {
     pub lines: Vec<u8>,
     /// How many of the table's blocks this finishes.
     pub blocks: u32,
+}
+
+impl Copied {
+    /// Each line without its newline. `has_ctid` is that of the table's [`Select`].
+    pub fn rows(&self, has_ctid: bool) -> impl Iterator<Item = Result<(Ctid, &[u8])>> {
+        let mut start = 0;
+        memchr::memchr_iter(b'\n', &self.lines).map(move |end| {
+            let line = &self.lines[std::mem::replace(&mut start, end + 1)..end];
+            match has_ctid {
+                true => split_ctid(line).ok_or_else(session::unexpected_answer),
+                false => Ok((Ctid::NONE, line)),
+            }
+        })
+    }
+}
+
+/// Takes a first field such as `(12,3)` off a line.
+#[inline]
+fn split_ctid(line: &[u8]) -> Option<(Ctid, &[u8])> {
+    let end = line.iter().position(|&byte| byte == b')')?;
+    let (block, offset) = str::from_utf8(line[..end].strip_prefix(b"(")?).ok()?.split_once(',')?;
+    let ctid = Ctid { block: block.parse().ok()?, offset: offset.parse().ok()? };
+    Some((ctid, line.get(end + 2..).unwrap_or_default()))
 }
 
 struct Work<'a> {
@@ -147,9 +173,14 @@ impl Work<'_> {
             true => format!("WHERE ctid >= '({},0)' AND ctid < '({},0)'", blocks.start, blocks.end),
             false => String::new(),
         };
-        let list = &self.selects[table].list;
+        let Select { list, has_ctid, .. } = &self.selects[table];
+        let ctid = match has_ctid {
+            true if list.is_empty() => "ctid",
+            true => "ctid,",
+            false => "",
+        };
         session.send(&format!(
-            "COPY (SELECT {list} FROM ONLY {name} t {aliases} {range}) TO STDOUT"
+            "COPY (SELECT {ctid}{list} FROM ONLY {name} t {aliases} {range}) TO STDOUT"
         ))?;
         let mut lines = Vec::with_capacity(2 * LINES_BYTES);
         loop {

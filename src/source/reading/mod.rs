@@ -55,8 +55,8 @@ pub struct SourceTable {
     is_view: bool,
     /// LOCK takes no materialized view, and is not covered by grants on columns.
     may_lock: bool,
-    /// Otherwise the table cannot be read in ranges of blocks.
-    may_read_ctid: bool,
+    /// Otherwise the table cannot be read in ranges of blocks, and its rows get no tuple ids.
+    pub may_read_ctid: bool,
     /// The rest is known once the snapshot is taken.
     pub file: Oid,
     /// By column number, with [`Oid::NONE`] for a dropped column.

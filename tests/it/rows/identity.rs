@@ -55,13 +55,10 @@ fn lines_name_their_row_and_never_lose_a_large_value() {
         let follower = attached(&source);
         source.sql(CHANGES);
         source.sql(if major >= Major::V18 { VIRTUAL } else { "" });
-        let stderr = follower.catch_up().stderr;
-        let warnings: Vec<_> =
-            stderr.lines().filter(|it| it.contains("replica identity")).collect();
-        assert_eq!(warnings.len(), 1, "{stderr}");
-        source.sql(stderr.lines().find(|it| it.starts_with("    ALTER TABLE")).unwrap());
-        source.sql(r#"DELETE FROM "no ""key" WHERE v = 'c'"#);
-        assert!(!follower.catch_up().stderr.contains("replica identity"));
+        source.sql(
+            r#"ALTER TABLE "no ""key" REPLICA IDENTITY FULL; DELETE FROM "no ""key" WHERE v = 'c'"#,
+        );
+        assert!(!follower.catch_up().stderr.contains("warning"));
 
         let changes = follower.changes();
         let rows = |table| changes.of(table).row_summaries();
@@ -79,7 +76,7 @@ fn lines_name_their_row_and_never_lose_a_large_value() {
         let keyless = ["delete no \"key", "update no \"key B", "delete no \"key old c"];
         assert_eq!(rows("no \"key")[3..], keyless);
 
-        let is_whole = |name: &str| !["early", "no \"key"].contains(&name);
+        let is_whole = |name: &str| name != "early";
         changes
             .only(|line| is_whole(&line.name()))
             .replay()

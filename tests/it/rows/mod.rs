@@ -7,6 +7,7 @@ mod offline;
 mod oracle;
 mod origins;
 pub mod reuse;
+mod tids;
 mod transactions;
 pub mod types;
 mod unlocked;

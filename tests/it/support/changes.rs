@@ -100,9 +100,9 @@ impl Line {
     fn check_keys(&self) {
         let (required, optional): (&[&str], &[&str]) = match self.op() {
             "schema" => (&["columns", "key"], &["root"]),
-            "insert" | "load" => (&["new"], &[]),
-            "update" => (&["new"], &["old", "unchanged"]),
-            "delete" => (&[], &["old"]),
+            "insert" | "load" => (&["new"], &["tid"]),
+            "update" => (&["new"], &["old", "unchanged", "tid", "old_tid"]),
+            "delete" => (&[], &["old", "old_tid"]),
             "truncate" | "drop" => (&[], &[]),
             "commit" => (&["xid", "commit_lsn", "commit_time", "changes"], &[]),
             "message" => {

@@ -37,8 +37,11 @@ struct Table {
     schema: Line,
     attnums: HashMap<String, u64>,
     key: Vec<u64>,
-    /// By key, or by the whole row where there is none.
-    rows: HashMap<String, Vec<Row>>,
+    /// With their tuple ids. By those, or else by key, or by the whole row where there is none.
+    rows: HashMap<String, Vec<(Option<String>, Row)>>,
+    is_by_tid: bool,
+    /// A change has named a tuple id that no row had, so a load must follow.
+    has_stale_tids: bool,
 }
 
 impl Replica {
@@ -46,11 +49,12 @@ impl Replica {
         let id = line.table_id();
         match (line.op(), self.tables.get_mut(&id)) {
             ("schema", _) => {
-                let before = self.tables.remove(&id).map(|table| table.rows).unwrap_or_default();
-                self.tables.insert(id, Table::new(line, before.into_values().flatten()));
+                let before = self.tables.remove(&id);
+                self.tables.insert(id, Table::new(line, before));
             }
             ("drop", _) => _ = self.tables.remove(&id),
-            ("truncate", table) => table.into_iter().for_each(|table| table.rows.clear()),
+            ("truncate", Some(table)) => (table.rows, table.has_stale_tids) = Default::default(),
+            ("truncate", None) => {}
             (_, table) => table.expect("a schema line comes first").change(line),
         }
     }
@@ -65,7 +69,13 @@ impl Replica {
         };
         let table = self.tables.get(&(database.to_owned(), oid));
         let rows = table.into_iter().flat_map(|table| table.rows.values().flatten());
-        rows.map(|row| row.values().map(printed).collect()).collect()
+        rows.map(|(_, row)| row.values().map(printed).collect()).collect()
+    }
+
+    /// The tuple id and the first value of each of a table's rows.
+    pub fn by_tid(&self, database: &str, oid: u64) -> Vec<(String, Value)> {
+        let rows = self.tables[&(database.to_owned(), oid)].rows.values().flatten();
+        rows.map(|(tid, row)| (tid.clone().expect("a tuple id"), row[&1].clone())).collect()
     }
 
     /// Compares names, columns and rows of the tables whose [`Line::name`] is `followed`.
@@ -91,28 +101,46 @@ impl Replica {
                 assert_eq!(schema.column_names(), table.column_names(), "of {}", table.name());
             }
             let found = replayed.into_iter().flat_map(|table| table.rows.values().flatten());
-            assert_same_rows(&table.name(), found.cloned().collect(), expected);
+            assert_same_rows(&table.name(), found.map(|(_, row)| row.clone()).collect(), expected);
         }
     }
 }
 
 impl Table {
-    fn new(schema: &Line, older_rows: impl Iterator<Item = Row>) -> Self {
+    fn new(schema: &Line, before: Option<Self>) -> Self {
         let columns = schema.list("columns");
         let names = schema.column_names().into_iter().map(str::to_owned);
         let attnums: HashMap<_, _> = names.zip(columns.iter().map(attnum)).collect();
         let key = schema.list("key").iter().map(|name| attnums[name.as_str().unwrap()]).collect();
-        let mut table = Self { schema: schema.clone(), attnums, key, rows: HashMap::new() };
-        for mut older in older_rows {
+        let (older_rows, is_by_tid, has_stale_tids) =
+            before.map(|it| (it.rows, it.is_by_tid, it.has_stale_tids)).unwrap_or_default();
+        let (schema, rows) = (schema.clone(), HashMap::new());
+        let mut table = Self { schema, attnums, key, rows, is_by_tid, has_stale_tids };
+        for (tid, mut older) in older_rows.into_values().flatten() {
             let value = |column: &Value| {
                 let kept = older.remove(&attnum(column));
                 (attnum(column), kept.unwrap_or_else(|| column["missing"].clone()))
             };
             // The rows of a rewrite are about to be truncated, and need not fit the new key.
-            let row = columns.iter().map(value).collect();
-            table.rows.entry(table.identity(&row)).or_default().push(row);
+            table.put(tid, columns.iter().map(value).collect());
         }
         table
+    }
+
+    /// Returns how many rows are then found by the same name.
+    fn put(&mut self, tid: Option<String>, row: Row) -> usize {
+        let name =
+            if self.is_by_tid { tid.clone().unwrap_or_default() } else { self.identity(&row) };
+        let same = self.rows.entry(name).or_default();
+        same.push((tid, row));
+        same.len()
+    }
+
+    fn index_rows(&mut self, is_by_tid: bool) {
+        if std::mem::replace(&mut self.is_by_tid, is_by_tid) != is_by_tid {
+            let rows = std::mem::take(&mut self.rows).into_values().flatten();
+            rows.for_each(|(tid, row)| _ = self.put(tid, row));
+        }
     }
 
     fn identity(&self, row: &Row) -> String {
@@ -129,20 +157,32 @@ impl Table {
 
     fn change(&mut self, line: &Line) {
         let (new, old) = (self.row(&line["new"]), self.row(&line["old"]));
-        let mut row = Row::new();
-        if matches!(line.op(), "update" | "delete") {
-            let named = old.as_ref().or(new.as_ref().filter(|_| !self.key.is_empty()));
+        let (tid, old_tid) = (line["tid"].as_str(), line["old_tid"].as_str());
+        let has_tids = tid.or(old_tid).is_some();
+        self.index_rows(has_tids && !self.has_stale_tids);
+        let mut row = None;
+        if let Some(tid) = old_tid.filter(|_| !self.has_stale_tids) {
+            row = self.rows.get_mut(tid).and_then(Vec::pop);
+            self.has_stale_tids = row.is_none();
+        }
+        if row.is_none() && matches!(line.op(), "update" | "delete") {
+            self.index_rows(false);
+            let named = old.as_ref().or(new.as_ref().filter(|_| !has_tids && !self.key.is_empty()));
             let identity = named.map(|named| self.identity(named));
-            let taken = identity.and_then(|identity| self.rows.get_mut(&identity)?.pop());
-            row = taken.unwrap_or_else(|| panic!("there is no such row: {}", line.0));
-            let is_true = old.iter().flatten().all(|(attnum, value)| row[attnum] == *value);
-            assert!(is_true, "the old row was {row:?}: {}", line.0);
+            row = identity.and_then(|identity| self.rows.get_mut(&identity)?.pop());
+            assert!(row.is_some() || self.has_stale_tids, "there is no such row: {}", line.0);
+        }
+        if let Some((_, row)) = &row {
+            let is_true =
+                old.iter().flatten().all(|(attnum, value)| row.get(attnum) == Some(value));
+            assert!(is_true || self.has_stale_tids, "the old row was {row:?}: {}", line.0);
         }
         if let Some(new) = new {
+            let (_, mut row) = row.unwrap_or_default();
             row.extend(new);
-            let same = self.rows.entry(self.identity(&row)).or_default();
-            assert!(same.is_empty() || self.key.is_empty(), "duplicate key: {}", line.0);
-            same.push(row);
+            let is_unique = self.is_by_tid || !self.key.is_empty() && !self.has_stale_tids;
+            let same = self.put(tid.map(str::to_owned), row);
+            assert!(same == 1 || !is_unique, "duplicate key or tuple id: {}", line.0);
         }
     }
 }

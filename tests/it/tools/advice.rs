@@ -34,17 +34,17 @@ const UPDATES: &str = "
     UPDATE bare SET id = id + 1; UPDATE seat SET id = id + 1; UPDATE muted SET id = id + 1;
     UPDATE visit SET id = id + 1; REFRESH MATERIALIZED VIEW CONCURRENTLY total";
 
-/// What `check`, a run that meets updates, and `status` say. All must give each table's advice.
+/// What `check` says. It and `status` must give each table's advice, and a run needs none.
 #[track_caller]
 fn advice_of_all(follower: &Follower, sink: &str, expected: &[(&str, &str)]) -> String {
     let source = follower.source();
     let checked = check(source, &source.url()).option("--sink", sink).run().succeeds().stderr;
     source.sql(UPDATES);
-    let warned = follower.catch_up().stderr;
+    follower.catch_up();
     let attention = status(follower)["attention"].as_array().unwrap().clone();
     let shown: Vec<_> = attention.iter().map(|it| it["advice"].as_str().unwrap()).collect();
     assert_eq!(shown.len(), expected.len());
-    for message in [&checked, &warned, &shown.join("\n")] {
+    for message in [&checked, &shown.join("\n")] {
         for (table, advice) in expected {
             let line = line_with(message, &format!("public.{table} in database app"));
             assert!(line.contains(advice), "{line}");
@@ -87,7 +87,7 @@ fn advice_for_clickhouse_fits_the_table_and_ends_the_reloads() {
         ("seat", "NOT DEFERRABLE"),
         ("muted", "Run:"),
         ("visit", "Its partitions have keys"),
-        ("total", "A plain REFRESH"),
+        ("total", "a plain REFRESH"),
     ];
     server.allow_reloads("*", 1);
     paste_sql(&source, &advice_of_all(&follower, &server.url("sink"), &expected));
