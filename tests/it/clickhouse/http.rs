@@ -7,6 +7,7 @@ use walpump::error::Class;
 use walpump::sink::clickhouse::ClickHouse as Sink;
 
 use super::oracle::assert_equal;
+use super::proxy::Proxy;
 use super::until_current;
 use crate::support::{ClickHouse, Follower, Scratch, Source, Walpump, newest, pg_bin};
 
@@ -83,4 +84,24 @@ fn the_grants_in_the_manual_are_enough_whatever_the_profile_says() {
     assert!(!follower.catch_up().stderr.contains("load"));
     assert_equal(&source, &server);
     Walpump::new("verify").option("--state", follower.state()).run().succeeds();
+}
+
+#[test]
+fn a_replica_that_takes_itself_to_be_behind_is_synced_and_then_read() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, body text);
+         ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
+         INSERT INTO t VALUES (1, 1, repeat('b', 9000))",
+    );
+    let proxy = Proxy::lacking_quorum_part(&server);
+    let follower = Follower::new(&source, &proxy.url("http")).with_load();
+    follower.catch_up();
+    source.sql("UPDATE t SET n = 0");
+    follower.catch_up();
+    assert_equal(&source, &server);
+    let verify = Walpump::new("verify").option("--state", follower.state());
+    verify.env("CLICKHOUSE_PASSWORD", ClickHouse::PASSWORD).run().succeeds();
+    let reads = proxy.count("FROM `sink`.`t`");
+    assert!(reads > 0 && reads == 2 * proxy.count("SYSTEM SYNC REPLICA `sink`.`t`"));
 }

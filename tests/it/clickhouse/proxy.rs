@@ -10,14 +10,26 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use super::DATABASE;
 use crate::support::ClickHouse;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Quirk {
+    None,
+    /// The first reply to each statement that changes something is lost.
+    Lossy,
+    /// It answers as a replica does after `REPLACE PARTITION`.
+    LacksQuorumPart,
+}
+
+const NOT_IN_QUORUM: &str = "HTTP/1.1 500 Internal Server Error\r\nX-ClickHouse-Exception-Code: 289\r\n\
+    Connection: close\r\n\r\nCode: 289. Replica doesn't have part '1_0_0_1'. (REPLICA_IS_NOT_IN_QUORUM)";
+const DONE: &str = "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
+
 #[derive(Clone)]
 pub struct Proxy {
     port: u16,
     upstream: u16,
     /// Each statement, with the data of an insert.
     seen: Arc<Mutex<Vec<String>>>,
-    /// The first reply to each statement that changes something is lost.
-    is_lossy: bool,
+    quirk: Quirk,
     /// The query id of each statement.
     ids: Arc<Mutex<Vec<String>>>,
     /// A statement that holds this text is neither passed on nor answered.
@@ -26,15 +38,19 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn plain(server: &ClickHouse) -> Self {
-        Self::start(server, false, None)
+        Self::start(server, Quirk::None, None)
     }
 
     pub fn lossy(server: &ClickHouse) -> Self {
-        Self::start(server, true, None)
+        Self::start(server, Quirk::Lossy, None)
+    }
+
+    pub fn lacking_quorum_part(server: &ClickHouse) -> Self {
+        Self::start(server, Quirk::LacksQuorumPart, None)
     }
 
     pub fn secure(server: &ClickHouse, tls: ServerConfig) -> Self {
-        Self::start(server, false, Some(Arc::new(tls)))
+        Self::start(server, Quirk::None, Some(Arc::new(tls)))
     }
 
     pub fn url(&self, scheme: &str) -> String {
@@ -57,11 +73,11 @@ impl Proxy {
         *self.hangs_at.lock().unwrap() = text;
     }
 
-    fn start(server: &ClickHouse, is_lossy: bool, tls: Option<Arc<ServerConfig>>) -> Self {
+    fn start(server: &ClickHouse, quirk: Quirk, tls: Option<Arc<ServerConfig>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
         let (seen, ids, hangs_at) = Default::default();
-        let proxy = Self { port, upstream: server.port(), seen, is_lossy, ids, hangs_at };
+        let proxy = Self { port, upstream: server.port(), seen, quirk, ids, hangs_at };
         let worker = proxy.clone();
         thread::spawn(move || {
             for client in listener.incoming().map_while(Result::ok) {
@@ -73,6 +89,20 @@ impl Proxy {
             }
         });
         proxy
+    }
+
+    fn own_reply(&self, head: &str, statement: &str) -> Option<&'static str> {
+        let reads_rows = statement.contains("SELECT")
+            && statement.contains(&format!("FROM `{DATABASE}`."))
+            && !statement.starts_with("CREATE");
+        if self.quirk != Quirk::LacksQuorumPart {
+            None
+        } else if statement.starts_with("SYSTEM SYNC REPLICA") {
+            Some(DONE)
+        } else {
+            (reads_rows && head.contains("select_sequential_consistency=1"))
+                .then_some(NOT_IN_QUORUM)
+        }
     }
 
     /// One request, after which both connections close.
@@ -95,15 +125,18 @@ impl Proxy {
             lz4_flex::frame::FrameDecoder::new(body.as_slice()).read_to_end(&mut unpacked).is_ok();
         let statement = String::from_utf8_lossy(if is_packed { &unpacked } else { &body });
         let hangs = self.hangs_at.lock().unwrap().is_some_and(|text| statement.contains(text));
-        if !hangs {
+        if let Some(own) = self.own_reply(&head, &statement) {
+            reply = own.into();
+        } else if !hangs {
             let mut server = TcpStream::connect(("127.0.0.1", self.upstream))?;
             server.write_all(&[head.as_bytes(), b"Connection: close\r\n\r\n", &body].concat())?;
             server.read_to_end(&mut reply)?;
         }
         let statement = statement.into_owned();
         let mut seen = self.seen.lock().unwrap();
-        let is_lost =
-            self.is_lossy && !statement.starts_with("SELECT") && !seen.contains(&statement);
+        let is_lost = self.quirk == Quirk::Lossy
+            && !statement.starts_with("SELECT")
+            && !seen.contains(&statement);
         seen.push(statement);
         let id = head.split(['?', '&', ' ']).find_map(|it| it.strip_prefix("query_id="));
         self.ids.lock().unwrap().push(id.unwrap_or_default().into());
