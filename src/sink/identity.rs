@@ -18,6 +18,13 @@ pub enum RowMatching {
 }
 
 impl RowMatching {
+    pub fn needs_tids(self, table: &Table) -> bool {
+        match self {
+            Self::LoggedColumns => !table.has_usable_key(),
+            Self::Key => self.problem(table).is_some(),
+        }
+    }
+
     /// `None` if the sink can match the table's rows without tuple ids.
     pub fn problem(self, table: &Table) -> Option<Problem> {
         match self {

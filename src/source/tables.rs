@@ -19,7 +19,8 @@ const TABLES: &str = "
            relispartition, CASE WHEN is_logged THEN method END,
            CASE WHEN NOT has_table_privilege(c.oid, 'SELECT') THEN array_to_string(ARRAY(
                SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
-               AND NOT has_column_privilege(c.oid, attnum, 'SELECT')), ' ') END
+               AND NOT has_column_privilege(c.oid, attnum, 'SELECT')), ' ') END,
+           has_column_privilege(c.oid, -1::int2, 'SELECT') IS TRUE
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
         SELECT relkind IN ('r', 'm') AND relpersistence = 'p' AS is_logged,
                (SELECT amname FROM pg_am WHERE oid = relam
@@ -38,6 +39,7 @@ pub struct Listed {
     pub may_select: bool,
     /// The numbers of those that it may not.
     pub unreadable_columns: Vec<i16>,
+    pub may_read_ctid: bool,
     pub has_row_security: bool,
     /// It is unlogged or foreign: it has rows, but WAL does not.
     pub is_unfollowable: bool,
@@ -62,6 +64,7 @@ impl Listed {
             has_rows: row.flag(4)?,
             may_select: row.flag(5)?,
             unreadable_columns: words(row, 10)?,
+            may_read_ctid: row.flag(11)?,
             has_row_security: row.flag(6)?,
             is_unfollowable: row.flag(7)?,
             is_partition: row.flag(8)?,

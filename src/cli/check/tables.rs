@@ -66,9 +66,7 @@ impl TableCheck {
         let unreadable: Vec<_> = unreadable.map(|column| quote_ident(&column.name)).collect();
         // A grant on the whole table would cover the columns that rules exclude.
         if !unreadable.is_empty() && unreadable.len() < listed.unreadable_columns.len() {
-            let [schema, name, role] = [&table.schema, &table.name, source.user()].map(quote_ident);
-            let sql =
-                format!("GRANT SELECT ({}) ON {schema}.{name} TO {role};", unreadable.join(", "));
+            let sql = grant_columns(source, table, &unreadable.join(", "));
             add(Problem::new("the role may not read a column that is sent", "Run:"), Some(sql));
         } else if !unreadable.is_empty() || !listed.may_select {
             add(Problem::new(UNREADABLE, grant_read_all(source)), None);
@@ -76,6 +74,12 @@ impl TableCheck {
         if listed.has_row_security {
             let remedy = format!("Run:\n    ALTER ROLE {} BYPASSRLS;", quote_ident(source.user()));
             add(Problem::new("row security may hide rows from a load", remedy), None);
+        }
+        if listed.may_select && !listed.may_read_ctid && self.row_matching.needs_tids(table) {
+            let fault = "the role may not read `ctid`, so loaded rows get no tuple id, which a table \
+                         without a usable key needs for its updates and deletes";
+            let sql = Some(grant_columns(source, table, "ctid"));
+            self.warnings.push(Problem::new(fault, "Run:").of(source.database(), listed, sql));
         }
     }
 
@@ -122,6 +126,11 @@ impl TableCheck {
             }
         }
     }
+}
+
+fn grant_columns(source: &ConnInfo, table: &Table, columns: &str) -> String {
+    let [schema, name, role] = [&table.schema, &table.name, source.user()].map(quote_ident);
+    format!("GRANT SELECT ({columns}) ON {schema}.{name} TO {role};")
 }
 
 fn grant_read_all(source: &ConnInfo) -> String {

@@ -6,7 +6,7 @@ use walpump::wal::Lsn;
 
 use crate::ddl;
 use crate::load::writers::while_running;
-use crate::support::{Follower, Line, Source, Walpump, each_major, newest, stdout_of};
+use crate::support::{Follower, Line, Source, Walpump, each_major, newest, pg_bin, stdout_of};
 
 /// Each way in which WAL puts a row somewhere. VACUUM frees places for later rows, and makes updates
 /// and deletes name a page of the visibility map too.
@@ -166,6 +166,8 @@ fn where_a_load_is_unwanted_or_useless_the_log_says_what_to_run() {
     unloaded.catch_up();
     source.sql("INSERT INTO t VALUES (1), (2), (3); DELETE FROM t WHERE n = 1");
     let url = source.url().replace("postgres@", "cdc@");
+    let check = Walpump::new("check").args(["--source", &url, "--no-module"]);
+    let advice = check.option("--pg-bin", pg_bin(newest())).run().succeeds().stderr;
     let restricted = Follower::to_file(&source).with_load().with_url(url);
     restricted.catch_up();
     assert!(!unloaded.catch_up().stderr.contains("warning"));
@@ -174,7 +176,7 @@ fn where_a_load_is_unwanted_or_useless_the_log_says_what_to_run() {
     unloaded.catch_up().says("Under --initial-load none");
     restricted.catch_up().says("Grant SELECT (ctid)");
     assert_eq!([&unloaded, &restricted].map(|it| loads(it, "t")), [0, 1]);
-    source.sql("GRANT SELECT (ctid) ON t TO cdc");
+    source.sql(advice.lines().find(|line| line.contains("GRANT SELECT (ctid)")).expect(&advice));
     for follower in [unloaded, restricted] {
         crate::load::reload(&follower, "t").succeeds();
         follower.catch_up();

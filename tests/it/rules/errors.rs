@@ -45,7 +45,7 @@ fn a_value_that_cannot_be_converted_is_not_quoted_and_its_row_is_named_by_its_ha
 }
 
 #[test]
-fn a_key_that_comes_to_have_an_excluded_column_stops_the_run_at_a_change_that_needs_it() {
+fn a_key_that_comes_to_have_an_excluded_column_gives_way_to_tuple_ids() {
     let source = Source::new(newest());
     source.sql(&format!("{} CREATE TABLE users (id int, ssn text, email text)", oracle(KEY)));
     let follower = Follower::to_file(&source);
@@ -55,10 +55,13 @@ fn a_key_that_comes_to_have_an_excluded_column_stops_the_run_at_a_change_that_ne
          INSERT INTO users VALUES (1, 's3cret', NULL), (1, 's3cret too', NULL);
          DELETE FROM users WHERE ssn = 's3cret'; ALTER TABLE users DROP CONSTRAINT users_pkey",
     );
-    let stopped = catch_up(&follower, USERS_RULE).run().exits_with(3).says("to hash_columns");
-    assert_no_secret(&stopped.stderr);
+    assert_no_secret(&catch_up(&follower, USERS_RULE).run().succeeds().stderr);
     let changes = follower.changes();
-    assert_eq!(changes.row_summaries(), ["insert users 1,null"; 2]);
+    assert_eq!(
+        changes.row_summaries(),
+        ["insert users 1,null", "insert users 1,null", "delete users"]
+    );
+    assert_replays_to(&follower, "users", "id, email");
     assert!(changes.lines.iter().all(|line| line.list("key").is_empty()));
 
     let hashed = "[rules.'public.users']\nhash_columns = ['ssn', 'email']";
