@@ -7,7 +7,7 @@ use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::codec::{Compared, Resolver};
-use super::type_name::type_name;
+use super::type_name::{modifier, type_name};
 use super::withheld::{Withheld, Withholding};
 use super::{Codec, Stamp};
 use crate::advice::TableName;
@@ -42,6 +42,8 @@ pub struct TableColumn {
     pub attnum: i16,
     pub name: String,
     pub type_name: String,
+    /// Its own, or else that of its domain or of its elements' domain.
+    pub modifier: i32,
     pub nullable: bool,
     pub missing: Option<Missing>,
     pub storage: Storage,
@@ -87,6 +89,7 @@ impl Table {
                     Codec::Hashed(..) => "text".into(),
                     _ => type_name(catalog, column),
                 },
+                modifier: modifier(catalog, column),
                 nullable: column.nullable,
                 missing: column.missing.clone().map(|missing| codec.reprint_missing(missing)),
                 storage: column.storage,

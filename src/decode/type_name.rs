@@ -1,5 +1,6 @@
 //! Names a column's type as `format_type` does with `search_path=public`.
 
+use super::limits::MAX_NESTING;
 use crate::catalog::{Catalog, Column, Type, TypeForm};
 
 /// The keywords that are not unreserved, as of PostgreSQL 18.
@@ -46,6 +47,17 @@ pub(super) fn type_name(catalog: &Catalog, column: &Column) -> String {
         }
     };
     column.builtin_type_name.clone().or_else(from_catalog).unwrap_or_else(|| "???".into())
+}
+
+/// The first modifier on the way from the column through its domains and arrays, or -1.
+pub(super) fn modifier(catalog: &Catalog, column: &Column) -> i32 {
+    let inner = |&(oid, _): &_| match catalog.type_(oid)?.form {
+        TypeForm::Domain { base, modifier } => Some((base, modifier)),
+        TypeForm::Array { element } => Some((element, -1)),
+        _ => None,
+    };
+    let types = std::iter::successors(Some((column.type_oid, column.type_modifier)), inner);
+    types.take(MAX_NESTING).map(|it| it.1).find(|&modifier| modifier >= 0).unwrap_or(-1)
 }
 
 fn qualified(catalog: &Catalog, type_: &Type) -> Option<String> {

@@ -214,7 +214,7 @@ impl Metrics {
         by_sink("subscription_catching_up", "1 while the sink reads WAL by itself", &|sink| {
             u8::from(sink.positions().is_catching_up).into()
         });
-        let (mut rows, mut suspended) = (Vec::new(), Vec::new());
+        let (mut rows, mut inexact, mut suspended) = (Vec::new(), Vec::new(), Vec::new());
         for sink in &sinks {
             let of = |database: &str, table: &str| {
                 [label("sink", &sink.name), label("database", database), label("table", table)]
@@ -223,11 +223,15 @@ impl Metrics {
             for (database, table, op, count) in sink.tables.all() {
                 rows.push(([of(&database, &table), label("op", op)].concat(), count));
             }
+            for ([database, table, column], count) in sink.inexact.all() {
+                inexact.push(([of(&database, &table), label("column", column)].concat(), count));
+            }
             let positions = sink.positions();
             let named = positions.suspended.iter().take(MOST_NAMED_TABLES);
             suspended.extend(named.map(|it| (of(&it.database, &it.table), 1.0)));
         }
         self.counters("table_rows", "Rows given to the sink, by table", rows);
+        self.counters("inexact_values", "Values that their column does not hold exactly", inexact);
         self.gauges("table_suspended", "1 for a table that the sink cannot be given", suspended);
     }
 

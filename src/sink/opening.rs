@@ -10,7 +10,7 @@ use crate::decode::ForeignPrinter;
 use crate::error::{Error, Result};
 use crate::runtime::Stop;
 use crate::stored::Format;
-use crate::telemetry::Waits;
+use crate::telemetry::{ColumnCounts, Waits};
 use crate::wal::{Oid, SystemId};
 
 pub struct Opening<'a> {
@@ -22,6 +22,7 @@ pub struct Opening<'a> {
     pub notices: Notices,
     pub stop: &'a Stop,
     pub waits: &'a Waits,
+    pub inexact_counts: &'a ColumnCounts,
 }
 
 /// Whose tables they are.

@@ -78,6 +78,7 @@ impl Wiring {
             notices,
             stop,
             waits: &progress.waits,
+            inexact_counts: &progress.inexact,
         })?;
         let copier = live.map(|Live { source, names, .. }| -> Box<dyn Copier> {
             let databases = names.iter().map(|(oid, name)| (*oid, source.with_database(name)));

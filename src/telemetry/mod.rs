@@ -14,5 +14,5 @@ pub use load_progress::{Load, LoadProgress};
 pub use pump_stats::{Counters, PumpStats};
 pub use row_skips::{RowSkip, RowSkips};
 pub use sink_progress::{SinkPositions, SinkProgress, Suspension};
-pub use table_counts::{MOST_NAMED_TABLES, RowCounts, TableCounts};
+pub use table_counts::{ColumnCounts, MOST_NAMED_TABLES, RowCounts, TableCounts};
 pub use waits::{Wait, Waits};

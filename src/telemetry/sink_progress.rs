@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::load_progress::LoadProgress;
 use super::row_skips::RowSkips;
-use super::table_counts::TableCounts;
+use super::table_counts::{ColumnCounts, TableCounts};
 use super::waits::Waits;
 use crate::wal::{Lsn, Xid};
 
@@ -17,6 +17,8 @@ pub struct SinkProgress {
     pub waits: Waits,
     pub load: LoadProgress,
     pub tables: TableCounts,
+    /// Values that their column in the sink does not hold exactly.
+    pub inexact: ColumnCounts,
     positions: Mutex<SinkPositions>,
 }
 

@@ -1,4 +1,4 @@
-//! Counts a sink's rows by table, under a bounded number of names.
+//! Counts a sink's rows by table and values by column, under a bounded number of names.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -44,5 +44,24 @@ impl TableCounts {
             all.extend(counts.map(|(op, count)| (database.clone(), table.clone(), op, count)));
         }
         all
+    }
+}
+
+/// By database, `schema.table` and column. Clones share their counts.
+#[derive(Clone, Default)]
+pub struct ColumnCounts(Arc<Mutex<BTreeMap<[String; 3], u64>>>);
+
+impl ColumnCounts {
+    pub fn add(&self, name: [&str; 3], count: u64) {
+        let (mut columns, mut name) =
+            (self.0.lock().expect("no holder panics"), name.map(String::from));
+        if columns.len() >= MOST_NAMED_TABLES && !columns.contains_key(&name) {
+            name = ["", "other", ""].map(String::from);
+        }
+        *columns.entry(name).or_default() += count;
+    }
+
+    pub fn all(&self) -> BTreeMap<[String; 3], u64> {
+        self.0.lock().expect("no holder panics").clone()
     }
 }

@@ -29,7 +29,7 @@ name = "renamed"
 columns = ["price", "tag"]
 types = { price = "Decimal(12, 2)", tag = "LowCardinality(String)" }"#;
 
-fn verify(follower: &Follower) -> Walpump {
+pub fn verify(follower: &Follower) -> Walpump {
     let command = Walpump::new("verify").option("--state", follower.state());
     command.env("CLICKHOUSE_PASSWORD", ClickHouse::PASSWORD)
 }

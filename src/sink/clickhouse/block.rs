@@ -2,13 +2,20 @@
 
 use std::sync::Arc;
 
-use super::cell::{self, EPOCH_MICROS, Fault, Source, Way};
+use super::calendar::EPOCH_MICROS;
+use super::cell::{self, Fit, Source, Way};
+use super::exact::{ExactTexts, Inexact, Place};
+use super::field::Field;
 use super::inventory::Version;
 use super::kind::{Kind, push_length, push_string, take_length};
-use super::layout::{Field, LEAF_COLUMN, Layout, OWN_COLUMNS};
+use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
+use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN};
 use crate::decode::{BadValue, ForeignBatch, ForeignPrinter, Row, RowReader, Stamp, Value};
 use crate::error::Result;
 use crate::wal::Lsn;
+
+/// The first word of a `JSON` column that is sent as text.
+const JSON_AS_STRINGS: u64 = 1;
 
 #[derive(Default)]
 pub struct Column {
@@ -17,15 +24,15 @@ pub struct Column {
     pub cells: Vec<u8>,
 }
 
-/// A cell that is blank for now: its row and its field.
-pub type Hole = (usize, usize);
+/// A cell that is blank for now.
+pub type Hole = Place;
 
-/// A value that the field's type cannot hold.
-pub struct Misfit {
-    pub field: usize,
-    pub text: String,
-    /// Such as " in the row with id = 3", or empty.
-    pub row: String,
+/// What goes into a hole.
+#[derive(Clone)]
+pub enum Filling {
+    Cell(Vec<u8>),
+    /// As PostgreSQL prints the value.
+    Text(Vec<u8>),
 }
 
 /// The versions that a change adds. An update that changes the key adds both.
@@ -40,6 +47,7 @@ pub struct Block {
     pub rows: usize,
     pub columns: Vec<Column>,
     own: [Vec<u8>; OWN_COLUMNS.len()],
+    pub exact: ExactTexts,
     /// Values that an update left alone, in row order.
     pub unchanged: Vec<Hole>,
     /// The rows whose key changed. Each follows the row that deletes its old key.
@@ -89,7 +97,7 @@ impl Block {
         }
     }
 
-    /// After an error or a misfit the block is of no use.
+    /// After an error the block is of no use.
     #[inline]
     pub fn push(
         &mut self,
@@ -97,23 +105,16 @@ impl Block {
         row: &Row<'_>,
         Versions { deleted, new }: Versions,
         scratch: &mut Scratch,
-    ) -> Result<Option<Misfit>> {
+    ) -> Result<()> {
         if deleted.is_some() && new.is_some() {
             self.moved.push(self.rows + 1);
         }
         for (is_deleted, version) in [(true, deleted), (false, new)] {
-            if let Some(version) = version
-                && let Some((field, text)) =
-                    self.push_version(layout, row, is_deleted, version, scratch)?
-            {
-                return Ok(Some(Misfit {
-                    field,
-                    text,
-                    row: scratch.reader.name_row(&layout.table, row),
-                }));
+            if let Some(version) = version {
+                self.push_version(layout, row, is_deleted, version, scratch)?;
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     /// Moves the other block's rows to the end of this one.
@@ -127,6 +128,7 @@ impl Block {
         self.unchanged.extend(other.unchanged.into_iter().map(shift));
         self.foreign_holes.extend(other.foreign_holes.into_iter().map(shift));
         self.moved.extend(other.moved.iter().map(|row| self.rows + row));
+        self.exact.append(&other.exact, self.rows);
         self.foreign.append(&mut other.foreign);
         self.rows += other.rows;
         self.bytes += other.bytes;
@@ -138,7 +140,7 @@ impl Block {
         Some(Lsn(u64::from_le_bytes(*self.own[0].last_chunk()?))).filter(|&lsn| lsn != Lsn::NONE)
     }
 
-    /// Adds the new row, or the old row's key as deleted. Returns the field and text of a misfit.
+    /// Adds the new row, or the old row's key as deleted.
     #[inline]
     fn push_version(
         &mut self,
@@ -147,20 +149,15 @@ impl Block {
         is_deleted: bool,
         version: Version,
         scratch: &mut Scratch,
-    ) -> Result<Option<(usize, String)>> {
-        let (Scratch { reader, text, .. }, mut misfit) = (scratch, None);
+    ) -> Result<()> {
+        let Scratch { reader, text, .. } = scratch;
         let mut visit = |index: usize, value: Value<'_>| {
             let Some(field) =
                 layout.field_of[index].filter(|it| !is_deleted || layout.key.contains(it))
             else {
                 return Ok(());
             };
-            match self.push_value(layout, field, value, row.stamp, text) {
-                Ok(()) => {}
-                Err(Fault::Bad(bad)) => return Err(bad),
-                Err(Fault::Misfit) => misfit = Some((field, value.excerpt(&layout.table, index))),
-            }
-            Ok::<(), BadValue>(())
+            self.push_value(layout, field, value, row.stamp, text)
         };
         if is_deleted {
             reader.read_old(&layout.table, row, &mut visit)?;
@@ -178,9 +175,9 @@ impl Block {
         self.own[1].extend(xid.to_le_bytes());
         self.own[2].extend(time.to_le_bytes());
         self.own[3].push(is_deleted.into());
-        self.bytes += 32 + layout.fields.len();
+        self.bytes += 40 + layout.fields.len();
         self.rows += 1;
-        Ok(misfit)
+        Ok(())
     }
 
     #[inline(always)]
@@ -191,35 +188,42 @@ impl Block {
         value: Value<'_>,
         stamp: Option<Stamp>,
         scratch: &mut Vec<u8>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BadValue> {
         let (field, column, table) =
             (&layout.fields[index], &mut self.columns[index], &layout.table);
         let before = column.cells.len();
-        match value {
+        let (fit, text) = match value {
             Value::Datum(datum) if field.way == Way::Foreign => {
-                self.foreign.push(table, field.column, stamp, datum).map_err(Fault::Bad)?;
+                self.foreign.push(table, field.column, stamp, datum)?;
                 self.foreign_holes.push((self.rows, index));
                 self.bytes += 3 * datum.len() + 128;
                 field.kind.push_blank(&mut column.cells);
+                (Fit::Exact, None)
             }
             Value::Datum(datum) => {
-                let source = Source {
-                    codec: &table.columns[field.column].codec,
-                    charset: &table.charset,
-                    scratch,
-                };
-                cell::from_datum(field.way, &field.kind, datum, source, &mut column.cells)?;
+                let codec = &table.columns[field.column].codec;
+                let source = Source { codec, charset: &table.charset, text: scratch };
+                let target = (&field.kind, field.style);
+                let fit = cell::from_datum(field.way, target, datum, source, &mut column.cells)?;
+                (fit, Some(scratch.as_slice()))
             }
             Value::Text(text) => {
-                cell::from_text(&field.kind, text, &mut column.cells).ok_or(Fault::Misfit)?
+                (cell::from_text(&field.kind, field.style, text, &mut column.cells), Some(text))
             }
             Value::Unchanged(bytes) => {
                 self.unchanged.push((self.rows, index));
                 self.bytes += bytes;
                 field.kind.push_blank(&mut column.cells);
+                (Fit::Exact, None)
             }
-            Value::Null if field.nullable => field.kind.push_blank(&mut column.cells),
-            Value::Null => return Err(Fault::Misfit),
+            Value::Null if field.nullable => {
+                field.kind.push_blank(&mut column.cells);
+                (Fit::Exact, None)
+            }
+            Value::Null => (cell::from_null(&field.kind, &mut column.cells), None),
+        };
+        if fit != Fit::Exact {
+            self.bytes += self.exact.push((self.rows, index), fit, text);
         }
         if field.nullable {
             column.nulls.push(matches!(value, Value::Null).into());
@@ -233,24 +237,27 @@ impl Block {
         &mut self,
         layout: &Layout,
         printer: &mut dyn ForeignPrinter,
-    ) -> Result<Option<Misfit>> {
-        let (holes, mut cells, mut misfit) =
-            (std::mem::take(&mut self.foreign_holes), Vec::new(), None);
-        self.foreign.print(printer, |text| {
-            let (field, mut cell) = (holes[cells.len()].1, Vec::new());
-            if cell::from_text(&layout.fields[field].kind, text, &mut cell).is_none() {
-                misfit = Some(Misfit {
-                    field,
-                    text: Value::Text(text).excerpt(&layout.table, 0),
-                    row: String::new(),
-                });
+    ) -> Result<()> {
+        let (holes, mut texts) = (std::mem::take(&mut self.foreign_holes), Vec::new());
+        self.foreign.print(printer, |text| texts.push(Filling::Text(text.into())))?;
+        self.fill(layout, holes.into_iter().zip(texts).collect());
+        Ok(())
+    }
+
+    /// Flags as null the cells that have no honest value, also in fields that have become nullable
+    /// since they were added. Returns such a value whose field is not nullable.
+    pub fn flag_nulls(&mut self, layout: &Layout) -> Option<Inexact<'_>> {
+        let columns = self.columns.iter_mut().zip(&layout.fields);
+        columns.filter(|it| it.1.nullable).for_each(|(it, _)| it.nulls.resize(self.rows, 0));
+        let mut left = None;
+        for value in self.exact.iter().filter(|it| it.fit == Fit::Null) {
+            let (row, field) = value.place;
+            match self.columns[field].nulls.get_mut(row) {
+                Some(flag) => *flag = 1,
+                None => left = left.or(Some(value)),
             }
-            cells.push(cell);
-        })?;
-        if misfit.is_none() {
-            self.fill(layout, holes.into_iter().zip(cells.iter().map(Vec::as_slice)).collect());
         }
-        Ok(misfit)
+        left
     }
 
     /// Each row's cell in one field.
@@ -263,43 +270,59 @@ impl Block {
         self.own[3][row] != 0
     }
 
-    pub fn fill(&mut self, layout: &Layout, mut fillings: Vec<(Hole, &[u8])>) {
+    pub fn fill(&mut self, layout: &Layout, mut fillings: Vec<(Hole, Filling)>) {
         fillings.sort_by_key(|&((row, field), _)| (field, row));
         for fillings in fillings.chunk_by(|one, other| one.0.1 == other.0.1) {
-            let (field, mut fillings) = (fillings[0].0.1, fillings.iter().peekable());
-            let mut cells = Vec::new();
-            for (row, cell) in self.cells(layout, field).enumerate() {
-                cells.extend_from_slice(
-                    fillings.next_if(|it| it.0.0 == row).map_or(cell, |it| it.1),
-                );
+            let (index, mut fillings) = (fillings[0].0.1, fillings.iter().peekable());
+            let (field, cells) = (&layout.fields[index], &mut self.columns[index].cells);
+            let before = std::mem::take(cells);
+            let mut rest = before.as_slice();
+            for (row, cell) in std::iter::from_fn(|| field.kind.take_cell(&mut rest)).enumerate() {
+                match fillings.next_if(|it| it.0.0 == row) {
+                    None => cells.extend_from_slice(cell),
+                    Some((_, Filling::Cell(cell))) => cells.extend_from_slice(cell),
+                    Some((hole, Filling::Text(text))) => {
+                        let fit = cell::from_text(&field.kind, field.style, text, cells);
+                        if fit != Fit::Exact {
+                            self.exact.push(*hole, fit, Some(text));
+                        }
+                    }
+                }
             }
-            self.columns[field].cells = cells;
         }
+        self.exact.sort();
     }
 
     /// The block in the Native format, in pieces.
-    pub fn into_native(self, layout: &Arc<Layout>) -> Vec<Vec<u8>> {
+    pub fn into_native(mut self, layout: &Arc<Layout>) -> Vec<Vec<u8>> {
+        self.flag_nulls(layout);
         let heading = |name: &str, type_name: &str| {
             let mut heading = Vec::new();
             [name, type_name].iter().for_each(|text| push_string(text.as_bytes(), &mut heading));
             heading
         };
         let mut counts = Vec::new();
-        push_length(
-            layout.fields.len() + OWN_COLUMNS.len() + usize::from(layout.is_partition()),
-            &mut counts,
-        );
+        let others = 1 + usize::from(layout.is_partition()) + usize::from(layout.has_exact_key());
+        push_length(layout.fields.len() + OWN_COLUMNS.len() + others, &mut counts);
         push_length(self.rows, &mut counts);
         let mut pieces = vec![counts];
         for (field, Column { nulls, cells }) in layout.fields.iter().zip(self.columns) {
             pieces.push(heading(&field.name, &field.sent_type()));
             match &field.kind {
-                Kind::Array(element) => pieces.extend(transpose(element, &cells)),
+                Kind::Array(_) | Kind::Vector => pieces.extend(transpose(&field.kind, &cells)),
+                Kind::Json => pieces.extend([JSON_AS_STRINGS.to_le_bytes().into(), cells]),
                 _ => pieces.extend([nulls, cells]),
             }
         }
         for ((name, type_name), cells) in OWN_COLUMNS.into_iter().zip(self.own) {
             pieces.extend([heading(name, type_name), cells]);
+        }
+        pieces.push(heading(EXACT_COLUMN.0, EXACT_COLUMN.1));
+        pieces.extend(self.exact.to_native(&layout.fields, self.rows));
+        if layout.has_exact_key() {
+            let mut cells = Vec::new();
+            self.exact.key_cells(&layout.key, self.rows, |_, cell| cells.extend_from_slice(cell));
+            pieces.extend([heading(EXACT_KEY_COLUMN.0, EXACT_KEY_COLUMN.1), cells]);
         }
         if layout.is_partition() {
             let leaf = layout.table.id.oid.0.to_le_bytes().repeat(self.rows);
@@ -316,18 +339,20 @@ impl Column {
     }
 }
 
-/// Native has all arrays' ends, then all elements' null flags, then all elements.
-fn transpose(element: &Kind, mut arrays: &[u8]) -> [Vec<u8>; 3] {
+/// Native has all arrays' ends, then all elements' null flags if they can be null, then all elements.
+fn transpose(kind: &Kind, mut arrays: &[u8]) -> [Vec<u8>; 3] {
     let [mut ends, mut nulls, mut cells] = [Vec::new(), Vec::new(), Vec::new()];
+    let mut end = 0;
     while let Some(count) = take_length(&mut arrays) {
-        for cell in (0..count).filter_map(|_| element.take_nullable(&mut arrays)) {
-            nulls.push(cell.is_none().into());
+        for cell in (0..count).filter_map(|_| kind.take_element(&mut arrays)) {
+            nulls.extend((*kind != Kind::Vector).then_some(u8::from(cell.is_none())));
             match cell {
                 Some(cell) => cells.extend_from_slice(cell),
-                None => element.push_blank(&mut cells),
+                None => kind.element().push_blank(&mut cells),
             }
         }
-        ends.extend((nulls.len() as u64).to_le_bytes());
+        end += count as u64;
+        ends.extend(end.to_le_bytes());
     }
     [ends, nulls, cells]
 }

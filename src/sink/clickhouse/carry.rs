@@ -5,9 +5,13 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::block::Block;
+use super::block::{Block, Filling};
 use super::client::Client;
-use super::layout::{Field, Layout};
+use super::exact::take_texts;
+use super::field::Field;
+use super::kind::Kind;
+use super::layout::Layout;
+use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN};
 use super::sql;
 use crate::error::Result;
 
@@ -62,12 +66,20 @@ pub fn carry_forward(
     let holed: BTreeSet<_> = block.unchanged.iter().map(|&(_, field)| field).collect();
     let cells: HashMap<_, Vec<_>> =
         holed.into_iter().map(|it| (it, block.cells(layout, it).collect())).collect();
-    let fillings = origins.into_iter().map(|(hole @ (_, field), origin)| match origin {
-        Origin::Row(row) => Some((hole, cells[&field][row].to_vec())),
-        Origin::Table(row) => Some((hole, stored.get(&(keys[row].as_slice(), field))?.to_vec())),
+    let texts: HashMap<_, _> =
+        block.exact.iter().filter_map(|it| Some((it.place, it.text?))).collect();
+    let fillings = origins.into_iter().map(|(hole @ (_, field), origin)| {
+        let filling = match origin {
+            Origin::Row(row) => match texts.get(&(row, field)) {
+                Some(text) => Filling::Text(text.to_vec()),
+                None => Filling::Cell(cells[&field][row].to_vec()),
+            },
+            Origin::Table(row) => stored.get(&(keys[row].as_slice(), field))?.clone(),
+        };
+        Some((hole, filling))
     });
     let Some(fillings) = fillings.collect::<Option<Vec<_>>>() else { return Ok(false) };
-    block.fill(layout, fillings.iter().map(|(hole, cell)| (*hole, cell.as_slice())).collect());
+    block.fill(layout, fillings);
     Ok(true)
 }
 
@@ -81,6 +93,11 @@ fn keys(block: &Block, layout: &Layout) -> Vec<Vec<u8>> {
             key.extend_from_slice(if null_flag == Some(&1) { &[] } else { cell });
         }
     }
+    if layout.has_exact_key() {
+        block
+            .exact
+            .key_cells(&layout.key, block.rows, |row, cell| keys[row].extend_from_slice(cell));
+    }
     keys
 }
 
@@ -91,10 +108,13 @@ fn ask(
     keys: &BTreeSet<&[u8]>,
     fields: &BTreeSet<usize>,
 ) -> Result<Vec<u8>> {
-    let key = layout.key_names();
-    let values = sql::list(fields.iter().map(|&field| sql::name(&layout.fields[field].name)));
-    let structure =
-        sql::list(layout.key.iter().map(|&it| format!("k{it} {}", layout.fields[it].sent_type())));
+    let exact_key = layout.has_exact_key().then_some(EXACT_KEY_COLUMN);
+    let key = sql::list([layout.key_names()].into_iter().chain(exact_key.map(|it| it.0.into())));
+    let values = fields.iter().map(|&it| layout.fields[it].kind.selection(&layout.fields[it].name));
+    let exact = has_texts(layout, fields).then(|| EXACT_COLUMN.0.into());
+    let values = sql::list(exact.into_iter().chain(values));
+    let structure = layout.key.iter().map(|&it| format!("k{it} {}", layout.fields[it].sent_type()));
+    let structure = sql::list(structure.chain(exact_key.map(|it| format!("k {}", it.1))));
     let (own_rows, structure) = (layout.own_rows(), sql::text(&structure));
     let keys: String = keys.iter().map(hex::encode).collect();
     // FINAL would read a granule of values from every part. This reads only keys and versions from
@@ -111,7 +131,12 @@ fn ask(
     client.read(table, &query)
 }
 
-type Stored<'a> = HashMap<(&'a [u8], usize), &'a [u8]>;
+/// Whether `_exact` may have a value of one of these fields.
+fn has_texts(layout: &Layout, fields: &BTreeSet<usize>) -> bool {
+    fields.iter().any(|&field| layout.fields[field].can_be_inexact())
+}
+
+type Stored<'a> = HashMap<(&'a [u8], usize), Filling>;
 
 fn parse<'a>(
     layout: &Layout,
@@ -129,10 +154,19 @@ fn parse<'a>(
             .key
             .iter()
             .try_for_each(|&field| take(&layout.fields[field], &mut answer).map(|_| ()))?;
+        if layout.has_exact_key() {
+            Kind::String.take_cell(&mut answer)?;
+        }
         let key = &row[..row.len() - answer.len()];
-        for &field in fields {
-            stored
-                .extend(take(&layout.fields[field], &mut answer)?.map(|cell| ((key, field), cell)));
+        let texts = if has_texts(layout, fields) { take_texts(&mut answer)? } else { Vec::new() };
+        for &index in fields {
+            let field = &layout.fields[index];
+            let cell = take(field, &mut answer)?;
+            let filling = match texts.iter().find(|it| it.0 == field.name.as_bytes()) {
+                Some((_, text)) => text.map(|text| Filling::Text(text.into())),
+                None => cell.map(|cell| Filling::Cell(cell.into())),
+            };
+            stored.extend(filling.map(|filling| ((key, index), filling)));
         }
     }
     Some(stored)

@@ -1,25 +1,45 @@
-//! Turns a source value into a cell: exactly, or not at all.
+//! Turns a source value into the nearest cell that is honest, and says how near that is.
 
-use std::fmt::LowerExp;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::net::IpAddr;
 use std::ops::Range;
-use std::str::FromStr;
 
+use serde_json::Value as Json;
+
+use super::calendar::{DAY_MICROS, EPOCH_DAYS, EPOCH_MICROS, Span, moment};
 use super::kind::{Kind, push_length, push_string};
+use super::number::{Scaled, float, parse};
+use super::print::print;
+use super::style::{Notation, Style};
 use crate::catalog::Charset;
-use crate::decode::scalar::{Scalar, TextClass};
-use crate::decode::{BadValue, Codec};
+use crate::decode::scalar::TextClass;
+use crate::decode::{BadValue, Codec, recycle};
 
-/// From 1970 to PostgreSQL's epoch.
-pub const EPOCH_DAYS: i64 = 10_957;
-const DAY_MICROS: i64 = 86_400_000_000;
-pub const EPOCH_MICROS: i64 = EPOCH_DAYS * DAY_MICROS;
-/// The years 1900 to 2299, for which ClickHouse's date functions are right.
-const DAYS: Range<i64> = -25_567..120_530;
+/// 1000 hours, where `Time64` ends.
+const TIME_MICROS: i128 = 3_600_000_000_000;
 
-pub enum Fault {
-    /// The value is sound, but the type cannot hold it.
-    Misfit,
-    Bad(BadValue),
+thread_local! {
+    /// A cell's text, while it is compared with the source's.
+    static PRINTED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// How well a cell holds a value, from best to worst. All but the first need the text kept beside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    Exact,
+    /// The same value, which the cell would print otherwise, like 1.50 as 1.5.
+    Respelled,
+    Nearest,
+    /// Any value of the type would be made up. The cell is blank.
+    Null,
+}
+
+impl Fit {
+    fn nearest_if(is_other: bool) -> Self {
+        if is_other { Self::Nearest } else { Self::Exact }
+    }
 }
 
 /// How a column's datums become cells. The short cuts give what printing and parsing would.
@@ -42,8 +62,9 @@ impl Way {
         };
         match kind {
             Kind::String if scalar.text_class() == TextClass::Verbatim => Self::Verbatim,
-            _ if *kind == Kind::String || *kind != Kind::natural(codec, -1) => Self::Print,
-            _ if *scalar == Scalar::Date => Self::Date,
+            Kind::String | Kind::Decimal { .. } => Self::Print,
+            _ if *kind != Kind::natural(codec, -1) => Self::Print,
+            Kind::Date32 => Self::Date,
             Kind::DateTime64 => Self::Timestamp,
             Kind::Uuid => Self::Uuid,
             _ => Self::SameBytes,
@@ -54,169 +75,166 @@ impl Way {
 pub struct Source<'a> {
     pub codec: &'a Codec,
     pub charset: &'a Charset,
-    pub scratch: &'a mut Vec<u8>,
+    /// Has the value's text afterwards, unless the fit is exact.
+    pub text: &'a mut Vec<u8>,
 }
 
 #[inline(always)]
 pub fn from_datum(
     way: Way,
-    kind: &Kind,
+    (kind, style): (&Kind, Style),
     datum: &[u8],
     source: Source<'_>,
     out: &mut Vec<u8>,
-) -> Result<(), Fault> {
+) -> Result<Fit, BadValue> {
+    let days = || EPOCH_DAYS + i64::from(i32::from_le_bytes(datum.as_chunks().0[0]));
+    let micros = || i64::from_le_bytes(datum.as_chunks().0[0]).saturating_add(EPOCH_MICROS);
     match (way, datum.len()) {
         (Way::SameBytes, 4) => out.extend_from_slice(&datum[..4]),
         (Way::SameBytes, 8) => out.extend_from_slice(&datum[..8]),
         (Way::SameBytes, 1 | 2) => out.extend_from_slice(datum),
-        (Way::Date, 4) => {
-            let days = i64::from(i32::from_le_bytes(datum.as_chunks().0[0]));
-            push_days(EPOCH_DAYS + days, out).ok_or(Fault::Misfit)?;
+        (Way::Date, 4) if style.years.days().contains(&days()) => {
+            out.extend((days() as i32).to_le_bytes());
         }
-        (Way::Timestamp, 8) => {
-            let micros = i64::from_le_bytes(datum.as_chunks().0[0]);
-            push_micros(micros.saturating_add(EPOCH_MICROS), out).ok_or(Fault::Misfit)?;
+        (Way::Timestamp, 8) if style.years.micros().contains(&micros()) => {
+            out.extend(micros().to_le_bytes());
         }
         (Way::Uuid, 16) => push_uuid(u128::from_be_bytes(datum.as_chunks().0[0]), out),
         (Way::Verbatim, _) if let Some(text) = source.charset.borrow_utf8(datum) => {
             push_string(text.as_bytes(), out);
         }
         _ => {
-            source.scratch.clear();
-            source.codec.print(datum, source.charset, source.scratch).map_err(Fault::Bad)?;
-            from_text(kind, source.scratch, out).ok_or(Fault::Misfit)?;
+            source.text.clear();
+            source.codec.print(datum, source.charset, source.text)?;
+            return Ok(from_text(kind, style, source.text, out));
         }
     }
-    Ok(())
+    Ok(Fit::Exact)
 }
 
-/// `text` is as PostgreSQL prints it. After `None`, `out` may end with a part of a cell.
+/// `text` is as PostgreSQL prints it.
 #[inline]
-pub fn from_text(kind: &Kind, text: &[u8], out: &mut Vec<u8>) -> Option<()> {
-    match *kind {
+pub fn from_text(kind: &Kind, style: Style, text: &[u8], out: &mut Vec<u8>) -> Fit {
+    let start = out.len();
+    match convert(kind, style, text, out) {
+        Some(Fit::Exact) if style.checks_spelling => {
+            let is_same = PRINTED.with_borrow_mut(|printed| {
+                recycle(printed);
+                print(kind, style.notation, &out[start..], printed).is_some() && printed == text
+            });
+            if is_same { Fit::Exact } else { Fit::Respelled }
+        }
+        Some(fit) => fit,
+        None => {
+            out.truncate(start);
+            from_null(kind, out)
+        }
+    }
+}
+
+/// For a null, where the column is not `Nullable`.
+pub fn from_null(kind: &Kind, out: &mut Vec<u8>) -> Fit {
+    kind.push_blank(out);
+    if kind.can_be_nullable() { Fit::Null } else { Fit::Nearest }
+}
+
+/// `None`: the type has nothing like the value, and `out` may end with a part of a cell.
+#[inline]
+fn convert(kind: &Kind, style: Style, text: &[u8], out: &mut Vec<u8>) -> Option<Fit> {
+    match kind {
         Kind::String => push_string(text, out),
         Kind::Bool => out.push([&b"f"[..], b"t"].iter().position(|it| *it == text)? as u8),
-        Kind::Integer { bytes, signed } => {
-            let (value, bits) = (parse::<i128>(text)?, 8 * u32::from(bytes));
-            let range = if signed { -(1 << (bits - 1))..1 << (bits - 1) } else { 0..1 << bits };
-            range
-                .contains(&value)
-                .then(|| out.extend_from_slice(&value.to_le_bytes()[..bytes.into()]))?;
+        Kind::Integer { .. } | Kind::Float32 | Kind::Float64 | Kind::Decimal { .. } => {
+            return quantity(kind, style.notation, text, out);
         }
-        Kind::Float32 => out.extend(exact_float::<f32>(text)?.to_le_bytes()),
-        Kind::Float64 => out.extend(exact_float::<f64>(text)?.to_le_bytes()),
-        Kind::Decimal { precision, scale } => {
-            out.extend_from_slice(&decimal(text, precision.into(), scale.into())?[..kind.width()?]);
+        Kind::Date32 => {
+            let exact = moment(text)?;
+            let days = clamp(exact.div_euclid(DAY_MICROS), style.years.days());
+            out.extend((days as i32).to_le_bytes());
+            return Some(Fit::nearest_if(days * DAY_MICROS != exact));
         }
-        Kind::Date32 => push_days(days(text)?, out)?,
-        Kind::DateTime64 => push_micros(micros(text)?, out)?,
+        Kind::DateTime64 => {
+            let exact = moment(text)?;
+            let micros = clamp(exact, style.years.micros());
+            out.extend(micros.to_le_bytes());
+            return Some(Fit::nearest_if(micros != exact));
+        }
+        Kind::Time64 => {
+            let micros = Span::parse(text)?.total_micros();
+            out.extend((micros.abs() < TIME_MICROS).then_some(micros as i64)?.to_le_bytes());
+        }
         Kind::Uuid => {
-            let digits = text
-                .iter()
-                .filter(|&&byte| byte != b'-')
-                .map(|&byte| char::from(byte).to_digit(16));
-            let value = digits
-                .into_iter()
-                .try_fold(0u128, |value, digit| Some(value << 4 | u128::from(digit?)));
-            push_uuid(value.filter(|_| text.len() == 36)?, out);
+            let mut digits = text.iter().filter(|&&byte| byte != b'-');
+            let is_whole = digits.clone().count() == 32;
+            let value = digits.try_fold(0u128, |value, &digit| {
+                Some(value << 4 | u128::from(char::from(digit).to_digit(16)?))
+            });
+            push_uuid(value.filter(|_| is_whole)?, out);
         }
-        Kind::Array(ref element) => array(element, text, out)?,
+        Kind::Ipv4 | Kind::Ipv6 => return address(kind, text, out),
+        Kind::Json => return json(text, out),
+        Kind::Array(_) | Kind::Vector => return array(kind, style, text, out),
     }
-    Some(())
+    Some(Fit::Exact)
 }
 
-fn parse<T: FromStr>(text: &[u8]) -> Option<T> {
-    str::from_utf8(text).ok()?.parse().ok()
+fn clamp(value: i64, range: Range<i64>) -> i64 {
+    value.clamp(range.start, range.end - 1)
 }
 
-/// A float's own text comes back as it is, but another type's may have too many digits.
-fn exact_float<T: FromStr + zmij::Float + LowerExp + Copy>(text: &[u8]) -> Option<T> {
-    fn digits(text: &[u8]) -> impl Iterator<Item = &u8> {
-        let mantissa = text.split(|&byte| byte == b'e').next().unwrap_or_default();
-        let end = mantissa
-            .iter()
-            .rposition(|digit| (b'1'..=b'9').contains(digit))
-            .map_or(0, |last| last + 1);
-        mantissa[..end]
-            .iter()
-            .filter(|byte| byte.is_ascii_digit())
-            .skip_while(|&&digit| digit == b'0')
-    }
-    let value: T = parse(text)?;
-    let is_like = |printed: &str| digits(printed.as_bytes()).eq(digits(text));
-    // PostgreSQL's shortest form is now and then a digit longer than need be.
-    let places = digits(text).count().saturating_sub(1);
-    (is_like(zmij::Buffer::new().format(value))
-        || places < 17 && is_like(&format!("{value:.places$e}")))
-    .then_some(value)
-}
-
-/// The value times ten to the `scale`, in 256 bits of two's complement.
-fn decimal(text: &[u8], precision: usize, scale: usize) -> Option<[u8; 32]> {
-    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
-    let point = unsigned.iter().position(|&byte| byte == b'.').unwrap_or(unsigned.len());
-    let (whole, fraction) = (&unsigned[..point], unsigned.get(point + 1..).unwrap_or_default());
-    let (fraction, excess) = fraction.split_at(fraction.len().min(scale));
-    let whole_digits = whole.len() - whole.iter().take_while(|&&digit| digit == b'0').count();
-    if whole.is_empty()
-        || whole_digits > precision - scale
-        || excess.iter().any(|&digit| digit != b'0')
-    {
-        return None;
-    }
-    let padding = std::iter::repeat_n(&b'0', scale - fraction.len());
-    let mut limbs = [0u64; 4];
-    let used = precision.div_ceil(19);
-    for digit in whole.iter().chain(fraction).chain(padding) {
-        let mut carry = u128::from(char::from(*digit).to_digit(10)?);
-        for limb in &mut limbs[..used] {
-            carry += u128::from(*limb) * 10;
-            (*limb, carry) = (carry as u64, carry >> 64);
+/// A number, an amount of money or a number of seconds.
+fn quantity(kind: &Kind, notation: Notation, text: &[u8], out: &mut Vec<u8>) -> Option<Fit> {
+    const ROOM: usize = 48;
+    let mut plain = [0; ROOM];
+    let mut rest = &mut plain[..];
+    let fit = match notation {
+        Notation::Plain | Notation::Zoned | Notation::Vector => return number(kind, text, out),
+        Notation::Trimmed => {
+            let is_padded = text.ends_with(b"0") && text.contains(&b'.');
+            let spelling = if is_padded { Fit::Respelled } else { Fit::Exact };
+            return Some(number(kind, text, out)?.max(spelling));
         }
-    }
-    if unsigned.len() < text.len() {
-        let mut carry = true;
-        limbs.iter_mut().for_each(|limb| (*limb, carry) = (!*limb).overflowing_add(carry.into()));
-    }
-    Some(zerocopy::transmute!(limbs))
-}
-
-fn number(digits: &[u8]) -> Option<i64> {
-    digits
-        .iter()
-        .try_fold(0, |sum, &digit| Some(10 * sum + i64::from(char::from(digit).to_digit(10)?)))
-}
-
-/// From `YYYY-MM-DD`, since 1970. Years start in March here, so that a leap day comes last.
-fn days(text: &[u8]) -> Option<i64> {
-    let [year @ .., b'-', m1, m2, b'-', d1, d2] = <&[u8; 10]>::try_from(text).ok()? else {
-        return None;
+        Notation::Money(_) => {
+            let mut parts = text.split(|byte| b"$,".contains(byte));
+            parts.try_for_each(|part| rest.write_all(part)).ok()?;
+            Fit::Exact
+        }
+        Notation::Clock | Notation::Interval => {
+            let span = Span::parse(text)?;
+            let micros = span.total_micros();
+            let (sign, size) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
+            write!(rest, "{sign}{}.{:06}", size / 1_000_000, size % 1_000_000).ok()?;
+            let is_justified =
+                notation == Notation::Clock || span.justified().micros == span.micros;
+            let spelling = if is_justified { Fit::Exact } else { Fit::Respelled };
+            // A month has no fixed length.
+            Fit::nearest_if(span.months != 0).max(spelling)
+        }
     };
-    let (year, month, day) = (number(year)?, number(&[*m1, *m2])?, number(&[*d1, *d2])?);
-    let (year, month) = (year - i64::from(month < 3), (month + 9) % 12);
-    let leap_days = year / 4 - year / 100 + year / 400;
-    Some(365 * year + leap_days + (153 * month + 2) / 5 + day - 1 - 719_468)
+    let length = ROOM - rest.len();
+    Some(number(kind, &plain[..length], out)?.max(fit))
 }
 
-fn micros(text: &[u8]) -> Option<i64> {
-    let (date, time) = text.strip_suffix(b"+00").unwrap_or(text).split_at_checked(10)?;
-    let [b' ', h1, h2, b':', m1, m2, b':', s1, s2, ref fraction @ ..] = *time else { return None };
-    let seconds = (number(&[h1, h2])? * 60 + number(&[m1, m2])?) * 60 + number(&[s1, s2])?;
-    let fraction = if fraction.is_empty() { fraction } else { fraction.strip_prefix(b".")? };
-    let fraction = 10i64.pow(6usize.checked_sub(fraction.len())? as u32) * number(fraction)?;
-    Some(days(date)? * DAY_MICROS + seconds * 1_000_000 + fraction)
-}
-
-#[inline]
-fn push_days(days: i64, out: &mut Vec<u8>) -> Option<()> {
-    DAYS.contains(&days).then(|| out.extend((days as i32).to_le_bytes()))
-}
-
-#[inline]
-fn push_micros(micros: i64, out: &mut Vec<u8>) -> Option<()> {
-    (DAYS.start * DAY_MICROS..DAYS.end * DAY_MICROS)
-        .contains(&micros)
-        .then(|| out.extend(micros.to_le_bytes()))
+fn number(kind: &Kind, text: &[u8], out: &mut Vec<u8>) -> Option<Fit> {
+    let is_rounded = match *kind {
+        Kind::Integer { bytes, signed } => {
+            let rounded = || Scaled::parse(text, 38, 0).map(|it| (it.to_i128(), it.is_rounded));
+            let (value, is_rounded) = parse(text).map(|it| (it, false)).or_else(rounded)?;
+            let bits = 8 * u32::from(bytes);
+            let range = if signed { -(1 << (bits - 1))..1 << (bits - 1) } else { 0..1 << bits };
+            let cell = range.contains(&value).then_some(value)?.to_le_bytes();
+            out.extend_from_slice(&cell[..bytes.into()]);
+            is_rounded
+        }
+        Kind::Decimal { precision, scale } => {
+            let scaled = Scaled::parse(text, precision.into(), scale.into())?;
+            out.extend_from_slice(&scaled.bytes[..kind.width()?]);
+            scaled.is_rounded
+        }
+        Kind::Float32 => float::<f32>(text).inspect(|it| out.extend(it.0.to_le_bytes()))?.1,
+        _ => float::<f64>(text).inspect(|it| out.extend(it.0.to_le_bytes()))?.1,
+    };
+    Some(Fit::nearest_if(is_rounded))
 }
 
 /// ClickHouse keeps a UUID as two little-endian halves, the high one first.
@@ -225,34 +243,82 @@ fn push_uuid(value: u128, out: &mut Vec<u8>) {
     out.extend(value.rotate_left(64).to_le_bytes());
 }
 
-/// Only one dimension that counts from 1 fits.
-fn array(element: &Kind, text: &[u8], out: &mut Vec<u8>) -> Option<()> {
-    let mut rest = text.strip_prefix(b"{")?.strip_suffix(b"}")?;
-    let (start, mut count, mut unquoted) = (out.len(), 0, Vec::new());
-    while !rest.is_empty() {
-        let item = if let Some(mut quoted) = rest.strip_prefix(b"\"") {
-            unquoted.clear();
-            loop {
-                unquoted
-                    .extend_from_slice(quoted.split_off(..memchr::memchr2(b'"', b'\\', quoted)?)?);
-                if *quoted.split_off_first()? == b'"' {
-                    break;
-                }
-                unquoted.push(*quoted.split_off_first()?);
+/// A network loses its mask.
+fn address(kind: &Kind, text: &[u8], out: &mut Vec<u8>) -> Option<Fit> {
+    let host = text.split(|&byte| byte == b'/').next()?;
+    match (kind, parse(host)?) {
+        (Kind::Ipv4, IpAddr::V4(address)) => out.extend(address.to_bits().to_le_bytes()),
+        (Kind::Ipv4, IpAddr::V6(_)) => return None,
+        (_, IpAddr::V4(address)) => out.extend(address.to_ipv6_mapped().octets()),
+        (_, IpAddr::V6(address)) => out.extend(address.octets()),
+    }
+    Some(Fit::nearest_if(host.len() < text.len()))
+}
+
+/// ClickHouse refuses a whole insert for anything but an object with 64-bit numbers and unique
+/// paths. It never keeps the text: nulls vanish, and strings that look like dates are rewritten.
+fn json(text: &[u8], out: &mut Vec<u8>) -> Option<Fit> {
+    fn has_unique_paths(value: &Json, path: Option<&str>, seen: &mut BTreeSet<String>) -> bool {
+        match value {
+            Json::Object(members) => members.iter().all(|(name, member)| {
+                let path = path.map_or(name.clone(), |path| format!("{path}.{name}"));
+                has_unique_paths(member, Some(&path), seen)
+            }),
+            _ => {
+                let mut items = value.as_array().into_iter().flatten();
+                items.all(|item| has_unique_paths(item, None, &mut BTreeSet::new()))
+                    && path.is_none_or(|path| seen.insert(path.into()))
             }
-            rest = quoted;
+        }
+    }
+    let value = serde_json::from_slice::<Json>(text).ok().filter(Json::is_object)?;
+    has_unique_paths(&value, None, &mut BTreeSet::new()).then(|| {
+        push_string(value.to_string().as_bytes(), out);
+        Fit::Respelled
+    })
+}
+
+/// Several dimensions become one, which counts from 1.
+fn array(kind: &Kind, style: Style, text: &[u8], out: &mut Vec<u8>) -> Option<Fit> {
+    let [open, close] = style.notation.brackets();
+    let bounds = if text.first()? == &open { 0 } else { memchr::memchr(b'=', text)? + 1 };
+    let mut rest = text[bounds..].strip_prefix(&[open])?.strip_suffix(&[close])?;
+    let mut fit = Fit::nearest_if(bounds > 0 || rest.starts_with(b"{"));
+    let (start, mut count, mut unquoted) = (out.len(), 0, Vec::new());
+    let style = Style { checks_spelling: false, ..style };
+    while let Some(next) = rest.iter().position(|byte| !b"{},".contains(byte)) {
+        rest = &rest[next..];
+        let item = if rest.starts_with(b"\"") {
+            rest = unquote(&rest[1..], &mut unquoted)?;
             Some(unquoted.as_slice())
         } else {
-            let bare = rest.split_off(..memchr::memchr(b',', rest).unwrap_or(rest.len()))?;
-            (!bare.starts_with(b"{")).then_some((bare != b"NULL").then_some(bare))?
+            let bare = rest.split_off(..memchr::memchr2(b',', b'}', rest).unwrap_or(rest.len()))?;
+            (bare != b"NULL").then_some(bare)
         };
-        out.push(item.is_none().into());
-        item.map_or(Some(()), |text| from_text(element, text, out))?;
-        rest = rest.get(1..).unwrap_or_default();
+        let flag = out.len();
+        out.extend((*kind != Kind::Vector).then_some(0));
+        let converted = item.map(|text| from_text(kind.element(), style, text, out));
+        if converted.is_none_or(|it| it == Fit::Null) {
+            out.truncate(flag);
+            out.push((*kind != Kind::Vector).then_some(1)?);
+        }
+        fit = fit.max(converted.unwrap_or(Fit::Exact).min(Fit::Nearest));
         count += 1;
     }
     let elements = out.len() - start;
     push_length(count, out);
     out[start..].rotate_left(elements);
-    Some(())
+    Some(fit)
+}
+
+/// `quoted` starts after the opening quote. Returns what follows the closing one.
+fn unquote<'a>(mut quoted: &'a [u8], out: &mut Vec<u8>) -> Option<&'a [u8]> {
+    out.clear();
+    loop {
+        out.extend_from_slice(quoted.split_off(..memchr::memchr2(b'"', b'\\', quoted)?)?);
+        if *quoted.split_off_first()? == b'"' {
+            return Some(quoted);
+        }
+        out.push(*quoted.split_off_first()?);
+    }
 }

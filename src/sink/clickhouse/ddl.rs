@@ -2,9 +2,12 @@
 //! repeated after a crash or a lost answer.
 
 use super::client::Client;
+use super::exact::Edit;
+use super::field::Field;
 use super::inventory::{Existing, Inventory, Note, STAGING_PREFIX, Version};
 use super::kind::Kind;
-use super::layout::{Field, LEAF_COLUMN, Layout, OWN_COLUMNS};
+use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
+use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, interim_name};
 use super::sql;
 use crate::decode::TableId;
 use crate::error::{Error, Result};
@@ -25,8 +28,10 @@ pub struct Statement(String, [String; 2]);
 /// What it takes to get from a table to a layout.
 pub enum Difference {
     None,
-    /// At least this clause of `ALTER TABLE`.
-    Alter(String),
+    /// At least this clause of `ALTER TABLE`, after any edit of `_exact`.
+    Alter(String, Option<Edit>),
+    /// This clause, which adds a column of walpump's.
+    AddOwn(String),
     /// Adding this field, whose default the caller must work out.
     Add(usize),
     /// ClickHouse cannot convert it exactly, or cannot change a sort key.
@@ -53,32 +58,50 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
             return Difference::Rebuild;
         } else if is_retyped {
             let type_name = field.type_name();
-            modify.get_or_insert(format!("MODIFY COLUMN {} {type_name}", sql::name(&column.name)));
+            let clause = format!("MODIFY COLUMN {} {type_name}", sql::name(&column.name));
+            modify.get_or_insert(Difference::Alter(clause, None));
         } else if is_renamed {
             // The name may be another column's until that is renamed too.
             let holder = table.columns.iter().find(|it| it.name == field.name);
             let (from, to) = match holder.and_then(|it| Some((it, it.origin.as_ref()?.0))) {
-                Some((holder, attnum)) => (&holder.name, format!("_walpump_{attnum}")),
+                Some((holder, attnum)) => (&holder.name, interim_name(attnum)),
                 None => (&column.name, field.name.clone()),
             };
-            rename.get_or_insert(format!(
-                "RENAME COLUMN {} TO {}",
-                sql::name(from),
-                sql::name(&to)
+            let clause = format!("RENAME COLUMN {} TO {}", sql::name(from), sql::name(&to));
+            rename.get_or_insert(Difference::Alter(
+                clause,
+                Some(Edit::Rename { from: from.clone(), to }),
             ));
         }
     }
     let is_dropped = |attnum: i16| !layout.fields.iter().any(|field| field.attnum == attnum);
     let dropped =
         table.columns.iter().find(|it| it.origin.as_ref().is_some_and(|it| is_dropped(it.0)));
-    let drop = dropped.map(|column| format!("DROP COLUMN {}", sql::name(&column.name)));
+    let drop = dropped.map(|column| {
+        let clause = format!("DROP COLUMN {}", sql::name(&column.name));
+        Difference::Alter(clause, Some(Edit::Drop(column.name.clone())))
+    });
     // `ALTER` takes `a.b` for a part of `a`, and would drop it along with that.
     let mut names =
         (table.columns.iter().map(|it| &it.name)).chain(layout.fields.iter().map(|it| &it.name));
-    match drop.or(modify).or(rename).map(Difference::Alter).or(add.map(Difference::Add)) {
-        Some(_) if names.any(|name| name.contains('.')) => Difference::Rebuild,
+    match drop.or(modify).or(rename).or(add_exact(table, layout)).or(add.map(Difference::Add)) {
+        Some(step)
+            if !matches!(step, Difference::AddOwn(_)) && names.any(|name| name.contains('.')) =>
+        {
+            Difference::Rebuild
+        }
         step => step.unwrap_or(Difference::None),
     }
+}
+
+/// The next of the columns that a table of 0.1.0 lacks.
+fn add_exact(table: &Existing, layout: &Layout) -> Option<Difference> {
+    let add = |(name, type_name)| {
+        (!table.has_own(name)).then(|| format!("ADD COLUMN {name} {type_name}"))
+    };
+    let key = add(EXACT_KEY_COLUMN).filter(|_| layout.has_exact_key());
+    let key = key.map(|add| format!("{add}, MODIFY ORDER BY ({})", layout.sort_key()));
+    add(EXACT_COLUMN).or(key).map(Difference::AddOwn)
 }
 
 /// Whether ClickHouse keeps every value as it is.
@@ -86,19 +109,20 @@ fn can_modify(type_name: &str, field: &Field) -> bool {
     let inner = super::kind::unwrap(type_name, "LowCardinality").unwrap_or(type_name);
     let keeps_nulls = field.nullable || !inner.starts_with("Nullable");
     keeps_nulls
-        && match (inner.parse(), &field.kind) {
+        && match (Kind::of_column(type_name), &field.kind) {
             (
-                Ok(Kind::Decimal { precision: before, scale: old }),
+                Some(Kind::Decimal { precision: before, scale: old }),
                 &Kind::Decimal { precision, scale },
-            ) => scale == old && precision >= before,
-            (kind, wanted) => kind.as_ref() == Ok(wanted),
+            ) if field.kind != Kind::NUMERIC => scale == old && precision >= before,
+            (kind, wanted) => kind.as_ref() == Some(wanted),
         }
 }
 
 /// ClickHouse would take arrays `a.x` and `a.y` for one structure, and demand equal lengths.
 fn looks_nested(layout: &Layout) -> bool {
     let stems = || layout.fields.iter().map(|field| field.name.split('.').next());
-    let arrays = layout.fields.iter().filter(|field| matches!(field.kind, Kind::Array(_)));
+    let arrays =
+        layout.fields.iter().filter(|field| matches!(field.kind, Kind::Array(_) | Kind::Vector));
     let mut dotted = arrays.filter_map(|field| field.name.split_once('.'));
     dotted.any(|(stem, _)| stems().filter(|it| *it == Some(stem)).count() > 1)
 }
@@ -240,6 +264,12 @@ impl Ddl {
         })
     }
 
+    /// For a clause that does no harm if it runs twice.
+    pub fn alter_again(&mut self, table: &str, clause: &str) -> Result<()> {
+        self.run(&self.alter_step(table, clause).0)?;
+        self.client.persist(|_| self.inventory.refresh(&self.client, &[table]))
+    }
+
     pub fn amend(&mut self, owner: TableId, change: impl Fn(&mut Note)) -> Result<()> {
         self.converge(|ddl| {
             let Some((table, note)) = ddl.inventory.of(owner) else { return Ok(None) };
@@ -267,25 +297,22 @@ impl Ddl {
     /// The name must be free, or a staging table's.
     pub fn create(&mut self, name: &str, layout: &Layout, note: &Note) -> Result<()> {
         let own = OWN_COLUMNS.iter().chain(layout.is_partition().then_some(&LEAF_COLUMN));
+        let own =
+            own.chain([&EXACT_COLUMN]).chain(layout.has_exact_key().then_some(&EXACT_KEY_COLUMN));
         let blocks = |is_searched| if is_searched { SMALL_BLOCKS } else { "" };
         let own = own.map(|(name, kind)| format!("{name} {kind}{}", blocks(*name == "_lsn")));
         let columns = (layout.fields.iter().enumerate())
             .map(|(index, field)| field.definition("") + blocks(layout.key.contains(&index)));
         let columns = sql::list(columns.chain(own));
-        // A key that was deleted from one partition must not hide the row that another was loaded with.
-        let order = match (layout.key.is_empty(), layout.is_partition()) {
-            (false, false) => layout.key_names(),
-            (false, true) => format!("{}, _leaf", layout.key_names()),
-            (true, false) => "_lsn".into(),
-            (true, true) => "_leaf, _lsn".into(),
-        };
         let statement = format!(
             "CREATE TABLE {} ({columns}, INDEX _lsn _lsn TYPE minmax GRANULARITY 1) \
-             ENGINE = {}ReplacingMergeTree(_lsn, _is_deleted) {} ORDER BY ({order}) \
+             ENGINE = {}ReplacingMergeTree(_lsn, _is_deleted) {} PRIMARY KEY ({}) ORDER BY ({}) \
              SETTINGS {TABLE_SETTINGS}{} COMMENT {}",
             self.qualified(name),
             if self.is_replicated { "Replicated" } else { "" },
             if layout.is_partition() { "PARTITION BY _leaf" } else { "" },
+            layout.primary_key(),
+            layout.sort_key(),
             if looks_nested(layout) { ", share_nested_offsets = 0" } else { "" },
             note.comment()
         );

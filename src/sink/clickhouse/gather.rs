@@ -3,16 +3,13 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tracing::info;
-
-use super::block::{Block, Misfit};
+use super::block::Block;
 use super::carry::carry_forward;
 use super::job::{Fragment, Fragments};
-use super::layout::Layout;
 use super::replica::{ClickHouse, Leaf, about};
 use super::sender::Insert;
 use crate::decode::TableId;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sink::pool::{Job, Lane};
 
 /// Well below the million rows at which ClickHouse splits an insert, so each lands whole.
@@ -46,13 +43,15 @@ impl ClickHouse {
     }
 
     fn absorb(&mut self, mut job: Job<Fragments>) -> Result<()> {
-        for Fragment { layout, block, outcome } in job.work.tables.drain(..) {
+        for Fragment { layout, mut block, outcome } in job.work.tables.drain(..) {
             let id = layout.table.id;
             // Without a leaf, the table has come to need a load since these rows were taken.
             let Some(leaf) = self.leaves.get_mut(&id) else { continue };
             self.buffered_bytes += block.bytes;
+            // A column may have become nullable since these rows were taken.
+            block.flag_nulls(&leaf.layout);
             leaf.block.append(block);
-            let noted = outcome.and_then(|misfit| self.note_rows(id, misfit));
+            let noted = outcome.and_then(|()| self.note_rows(id));
             self.isolate(id, noted)?;
         }
         self.lane.as_mut().expect("the job came from it").give_back(job);
@@ -60,12 +59,9 @@ impl ClickHouse {
     }
 
     /// The table's block has grown.
-    pub(super) fn note_rows(&mut self, id: TableId, misfit: Option<Misfit>) -> Result<()> {
+    pub(super) fn note_rows(&mut self, id: TableId) -> Result<()> {
         let leaf = self.leaves.get_mut(&id).expect("it has just taken rows");
-        if let Some(misfit) = misfit {
-            let layout = Arc::clone(&leaf.layout);
-            return self.widen(&layout, &misfit);
-        } else if leaf.ticket.is_none() && leaf.block.rows > 0 {
+        if leaf.ticket.is_none() && leaf.block.rows > 0 {
             self.filling.insert(*leaf.ticket.insert(self.sender.ticket(leaf.load.is_some())), id);
         }
         if leaf.is_full() {
@@ -76,30 +72,6 @@ impl ClickHouse {
         } else {
             Ok(())
         }
-    }
-
-    /// ClickHouse prints old values otherwise than PostgreSQL, so they are loaded again as text.
-    #[cold]
-    fn widen(&mut self, layout: &Layout, Misfit { field, text, row }: &Misfit) -> Result<()> {
-        let (table, field) = (&layout.table, &layout.fields[*field]);
-        let what = format!(
-            "{text} in column {} of {table}{row} does not fit {}",
-            field.name,
-            field.type_name()
-        );
-        if field.is_chosen
-            || !self.planner.widened.insert((layout.owner, field.attnum, field.natural.to_string()))
-        {
-            return Err(Error::permanent(format!(
-                "{what}. Give the column a wider type, such as String, in the [clickhouse] settings"
-            )));
-        }
-        info!(%table, "{what}. The column becomes a String, and the table is loaded again");
-        self.ask_for_owner(
-            layout,
-            &format!("a value did not fit the type of column {}", field.name),
-        );
-        Ok(())
     }
 
     /// While ClickHouse keeps up, a row is sent at once. While it is busy, rows gather.
@@ -138,15 +110,18 @@ impl ClickHouse {
         let Some(leaf) = self.leaves.get_mut(&id).filter(|it| it.ticket.is_some()) else {
             return Ok(());
         };
-        let layout = Arc::clone(&leaf.layout);
-        if let Some(misfit) = leaf.block.fill_foreign(&layout, &mut *self.printer)? {
-            return self.widen(&layout, &misfit);
-        } else if leaf.block.unchanged.is_empty() {
+        leaf.block.fill_foreign(&leaf.layout, &mut *self.printer)?;
+        let has_holes = !leaf.block.unchanged.is_empty();
+        self.admit_nulls(id)?;
+        self.report_inexact(id);
+        if !has_holes {
             return Ok(());
         }
         self.wait_for_sender()?;
-        let Some(Leaf { block, into, .. }) = self.leaves.get_mut(&id) else { return Ok(()) };
-        let carried = carry_forward(block, &layout, &self.ddl.client, &self.ddl.qualified(into));
+        let Some(Leaf { block, into, layout, .. }) = self.leaves.get_mut(&id) else {
+            return Ok(());
+        };
+        let carried = carry_forward(block, layout, &self.ddl.client, &self.ddl.qualified(into));
         if !about(&layout.table, carried)? {
             self.ask_for_load(id, "ClickHouse lacks a row that was updated");
         }

@@ -63,13 +63,17 @@ impl Note {
 pub struct Column {
     pub name: String,
     pub type_name: String,
-    /// For a source column: its number, and the type that it has unless it was widened.
+    /// For a source column: its number, and what walpump noted of its type.
     pub origin: Option<(i16, String)>,
 }
 
 impl Column {
-    pub fn comment(attnum: i16, natural: impl std::fmt::Display, withholds: bool) -> String {
-        sql::text(&format!("{PREFIX}{attnum} {natural}{}", if withholds { WITHHOLDS } else { "" }))
+    pub fn comment(attnum: i16, origin: impl std::fmt::Display, withholds: bool) -> String {
+        sql::text(&format!("{PREFIX}{attnum} {origin}{}", if withholds { WITHHOLDS } else { "" }))
+    }
+
+    pub fn is_nullable(&self) -> bool {
+        self.type_name.contains("Nullable(") && !self.type_name.starts_with("Array")
     }
 
     /// Whether it was made for values that a rule hashes, or leaves a part out of.
@@ -87,6 +91,11 @@ pub struct Existing {
 }
 
 impl Existing {
+    /// Whether it has a column of this name that is not the source's.
+    pub fn has_own(&self, name: &str) -> bool {
+        self.columns.iter().any(|column| column.name == name && column.origin.is_none())
+    }
+
     pub fn column(&self, attnum: i16) -> Option<&Column> {
         self.columns.iter().find(|column| column.origin.as_ref().is_some_and(|it| it.0 == attnum))
     }

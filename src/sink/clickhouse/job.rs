@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::block::{Block, Misfit, Scratch, Versions};
+use super::block::{Block, Scratch, Versions};
 use super::layout::Layout;
 use crate::decode::{Row, TableId};
 use crate::error::Result;
@@ -14,8 +14,8 @@ use crate::sink::pool::{Encode, Job};
 pub struct Fragment {
     pub layout: Arc<Layout>,
     pub block: Block,
-    /// The first row that fails or does not fit ends the fragment.
-    pub outcome: Result<Option<Misfit>>,
+    /// The first row that fails ends the fragment.
+    pub outcome: Result<()>,
 }
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl Job<Fragments> {
         let Fragments { tables, places, .. } = &mut self.work;
         let place = *places.entry(layout.table.id).or_insert_with(|| {
             let (layout, block) = (Arc::clone(layout), Block::new(layout));
-            tables.push(Fragment { layout, block, outcome: Ok(None) });
+            tables.push(Fragment { layout, block, outcome: Ok(()) });
             tables.len() - 1
         });
         self.rows.push_row((place, versions), &layout.table, row);
@@ -48,7 +48,7 @@ impl Encode for Fragments {
     fn encode(&mut self, rows: &RowBatch<Self::Tag>) {
         for (&(place, versions), row) in rows.iter() {
             let Fragment { layout, block, outcome } = &mut self.tables[place];
-            if let (Ok(None), Some(row)) = (&outcome, row) {
+            if let (Ok(()), Some(row)) = (&outcome, row) {
                 *outcome = block.push(layout, &row, versions, &mut self.scratch);
             }
         }

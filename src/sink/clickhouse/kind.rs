@@ -4,8 +4,10 @@
 //! Native format is the cells end to end.
 
 use std::fmt::{self, Display};
+use std::net::Ipv6Addr;
 use std::str::FromStr;
 
+use super::sql;
 use crate::decode::Codec;
 use crate::decode::scalar::Scalar;
 
@@ -26,13 +28,31 @@ pub enum Kind {
     },
     Date32,
     DateTime64,
+    Time64,
     Uuid,
+    Ipv4,
+    Ipv6,
     String,
+    /// Its cell is a string.
+    Json,
     /// Its elements may be null.
     Array(Box<Kind>),
+    /// `Array(Float32)`, as the distance functions take no elements that may be null.
+    Vector,
+}
+
+/// Whether it is pgvector's `vector` or `halfvec`.
+pub fn is_vector(codec: &Codec) -> bool {
+    let Codec::Foreign(output, _) = codec else { return false };
+    output.library.as_deref().is_some_and(|it| it.rsplit('/').next() == Some("vector"))
+        && matches!(output.symbol.as_str(), "vector_out" | "halfvec_out")
 }
 
 impl Kind {
+    /// For a `numeric` without a modifier. It holds the 20 decimals that PostgreSQL gives 1 / 3.0, and
+    /// a product of two has 36 digits left before the point.
+    pub const NUMERIC: Self = Self::Decimal { precision: MAX_PRECISION, scale: 20 };
+
     /// The native type where one holds the usual values, and else `String`.
     pub fn natural(codec: &Codec, modifier: i32) -> Self {
         let signed = |bytes| Self::Integer { bytes, signed: true };
@@ -44,10 +64,25 @@ impl Kind {
             Codec::Scalar(Scalar::Oid) => Self::Integer { bytes: 4, signed: false },
             Codec::Scalar(Scalar::Float4) => Self::Float32,
             Codec::Scalar(Scalar::Float8) => Self::Float64,
-            // A negative scale shows as a large one.
-            Codec::Scalar(Scalar::Numeric) if modifier >= 4 => {
-                Self::decimal((modifier - 4) >> 16, (modifier - 4) & 0x7FF).unwrap_or(Self::String)
+            Codec::Scalar(Scalar::Numeric) if modifier < 4 => Self::NUMERIC,
+            Codec::Scalar(Scalar::Numeric) => {
+                // The scale has 11 bits and a sign, and may be larger than the precision.
+                let (precision, scale) = ((modifier - 4) >> 16, (modifier - 4) << 21 >> 21);
+                let digits = (precision - scale).max(0) + scale.max(0);
+                let fitting = Self::decimal(digits, scale.max(0));
+                fitting.unwrap_or(Self::Decimal {
+                    precision: MAX_PRECISION,
+                    scale: scale.clamp(0, 20) as u8,
+                })
             }
+            Codec::Scalar(Scalar::Money(decimals)) => {
+                Self::Decimal { precision: 38, scale: decimals.0 }
+            }
+            Codec::Scalar(Scalar::Time) => Self::Decimal { precision: 18, scale: 6 },
+            Codec::Scalar(Scalar::Interval | Scalar::FiniteInterval) => {
+                Self::Decimal { precision: 38, scale: 6 }
+            }
+            _ if is_vector(codec) => Self::Vector,
             Codec::Scalar(Scalar::Date) => Self::Date32,
             Codec::Scalar(Scalar::Timestamp | Scalar::Timestamptz) => Self::DateTime64,
             Codec::Scalar(Scalar::Uuid) => Self::Uuid,
@@ -67,32 +102,65 @@ impl Kind {
         fits.then_some(Self::Decimal { precision: precision as u8, scale: scale as u8 })
     }
 
+    /// From the type of a column in ClickHouse.
+    pub fn of_column(type_name: &str) -> Option<Self> {
+        if type_name == Self::Vector.to_string() {
+            return Some(Self::Vector);
+        }
+        unwrap(type_name, "LowCardinality").unwrap_or(type_name).parse().ok()
+    }
+
+    /// An array's element, or else the type itself.
+    pub fn element(&self) -> &Self {
+        match self {
+            Self::Array(element) => element,
+            Self::Vector => &Self::Float32,
+            _ => self,
+        }
+    }
+
+    /// In the others, a null is stored as empty.
+    pub fn can_be_nullable(&self) -> bool {
+        !matches!(self, Self::Array(_) | Self::Vector | Self::Json)
+    }
+
+    /// An expression that gives the column's cells. A JSON value is read from its exact text instead.
+    pub fn selection(&self, column: &str) -> String {
+        if *self == Self::Json { "'{}'".into() } else { sql::name(column) }
+    }
+
     /// `None` if it varies.
     pub fn width(&self) -> Option<usize> {
         Some(match *self {
             Self::Bool => 1,
             Self::Integer { bytes, .. } => bytes.into(),
-            Self::Float32 | Self::Date32 | Self::Decimal { precision: ..=9, .. } => 4,
-            Self::Float64 | Self::DateTime64 | Self::Decimal { precision: ..=18, .. } => 8,
-            Self::Uuid | Self::Decimal { precision: ..=38, .. } => 16,
+            Self::Float32 | Self::Date32 | Self::Ipv4 | Self::Decimal { precision: ..=9, .. } => 4,
+            Self::Float64
+            | Self::DateTime64
+            | Self::Time64
+            | Self::Decimal { precision: ..=18, .. } => 8,
+            Self::Uuid | Self::Ipv6 | Self::Decimal { precision: ..=38, .. } => 16,
             Self::Decimal { .. } => 32,
-            Self::String | Self::Array(_) => return None,
+            Self::String | Self::Json | Self::Array(_) | Self::Vector => return None,
         })
     }
 
     /// The cell that stands in for a null.
     #[inline]
     pub fn push_blank(&self, out: &mut Vec<u8>) {
-        out.resize(out.len() + self.width().unwrap_or(1), 0);
+        match self {
+            Self::Json => push_string(b"{}", out),
+            _ => out.resize(out.len() + self.width().unwrap_or(1), 0),
+        }
     }
 
     /// Splits a cell off the front of `bytes`.
     pub fn take_cell<'a>(&self, bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
         let whole = *bytes;
         match self {
-            Self::Array(element) => {
+            Self::Array(_) | Self::Vector => {
                 for _ in 0..take_length(bytes)? {
-                    element.take_nullable(bytes)?;
+                    self.take_element(bytes)?;
                 }
             }
             _ => {
@@ -108,6 +176,14 @@ impl Kind {
         if *bytes.split_off_first()? == 0 { self.take_cell(bytes).map(Some) } else { Some(None) }
     }
 
+    /// Splits off one element of an array of this type, which is `None` if it is null.
+    pub fn take_element<'a>(&self, bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+        match self {
+            Self::Vector => self.element().take_cell(bytes).map(Some),
+            _ => self.element().take_nullable(bytes),
+        }
+    }
+
     /// An expression for a cell. It goes by the bytes, as ClickHouse rounds some numbers it parses.
     pub fn literal(&self, mut cell: &[u8]) -> String {
         match self {
@@ -116,13 +192,19 @@ impl Kind {
                 let days = i32::from_le_bytes(cell.as_chunks().0[0]);
                 format!("addDays(toDate32('1970-01-01'), {days})")
             }
-            Self::String => {
+            Self::Time64 => {
+                let seconds = Self::Decimal { precision: 18, scale: 6 }.literal(cell);
+                format!("CAST({seconds} AS {self})")
+            }
+            Self::Ipv4 => format!("toIPv4({})", u32::from_le_bytes(cell.as_chunks().0[0])),
+            Self::Ipv6 => format!("toIPv6('{}')", Ipv6Addr::from(cell.as_chunks::<16>().0[0])),
+            Self::String | Self::Json => {
                 take_length(&mut cell);
                 format!("unhex('{}')", hex::encode(cell))
             }
-            Self::Array(element) => {
-                let count = take_length(&mut cell).unwrap_or_default();
-                let elements = (0..count).filter_map(|_| element.take_nullable(&mut cell));
+            Self::Array(_) | Self::Vector => {
+                let (count, element) = (take_length(&mut cell).unwrap_or_default(), self.element());
+                let elements = (0..count).filter_map(|_| self.take_element(&mut cell));
                 let literals =
                     elements.map(|it| it.map_or("NULL".into(), |cell| element.literal(cell)));
                 format!("[{}]", literals.collect::<Vec<_>>().join(", "))
@@ -130,7 +212,7 @@ impl Kind {
             _ => format!(
                 "reinterpret(unhex('{}'), {})",
                 hex::encode(cell),
-                super::sql::text(&self.to_string())
+                sql::text(&self.to_string())
             ),
         }
     }
@@ -176,7 +258,12 @@ impl Display for Kind {
             Self::Decimal { precision, scale } => write!(f, "Decimal({precision}, {scale})"),
             Self::Date32 => f.write_str("Date32"),
             Self::DateTime64 => f.write_str("DateTime64(6, 'UTC')"),
+            Self::Time64 => f.write_str("Time64(6)"),
             Self::Uuid => f.write_str("UUID"),
+            Self::Ipv4 => f.write_str("IPv4"),
+            Self::Ipv6 => f.write_str("IPv6"),
+            Self::Json => f.write_str("JSON"),
+            Self::Vector => f.write_str("Array(Float32)"),
             Self::String => f.write_str("String"),
             Self::Array(element) => write!(f, "Array(Nullable({element}))"),
         }
@@ -206,28 +293,32 @@ impl FromStr for Kind {
             Self::Float64,
             Self::Date32,
             Self::DateTime64,
+            Self::Time64,
             Self::Uuid,
+            Self::Ipv4,
+            Self::Ipv6,
             Self::String,
+            Self::Json,
         ]);
-        let spelling = text.replace(' ', "").to_ascii_lowercase().replace("64(6)", "64(6,'utc')");
+        let spelling = text
+            .replace(' ', "")
+            .to_ascii_lowercase()
+            .replace("datetime64(6)", "datetime64(6,'utc')");
+        let spelling = if spelling == "time64" { "time64(6)" } else { &spelling };
         let found = if let Some(inner) = unwrap(text, "Nullable") {
             inner.parse().ok()
         } else if let Some(inner) = unwrap(text, "Array") {
-            inner
-                .parse()
-                .ok()
-                .filter(|it| !matches!(it, Self::Array(_)))
-                .map(|it| Self::Array(Box::new(it)))
+            inner.parse().ok().filter(Self::can_be_nullable).map(|it| Self::Array(Box::new(it)))
         } else if let Some(inner) = unwrap(text, "Decimal") {
             inner.split_once(',').and_then(decimal)
         } else {
-            plain.find(|kind| kind.to_string().replace(' ', "").eq_ignore_ascii_case(&spelling))
+            plain.find(|kind| kind.to_string().replace(' ', "").eq_ignore_ascii_case(spelling))
         };
         found.ok_or_else(|| {
             format!(
                 "{text:?} is not a type that walpump can send. Choose from Bool, Int8 to UInt64, \
-                 Float32, Float64, Decimal(P, S), Date32, DateTime64(6), UUID, String, \
-                 LowCardinality(String) and Array of these"
+                 Float32, Float64, Decimal(P, S), Date32, DateTime64(6), Time64(6), UUID, IPv4, \
+                 IPv6, String, Array of these, LowCardinality(String) and JSON"
             )
         })
     }

@@ -5,15 +5,15 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use super::bindings::Bindings;
-use super::cell::Way;
-use super::inventory::{Column, Existing};
-use super::kind::Kind;
+use super::calendar::ServerYears;
+use super::field::{Circumstances, Field};
+use super::inventory::Existing;
+use super::names::{EXACT_KEY_COLUMN, column_name};
 use super::settings::{Settings, TableSettings};
 use super::sql;
 use crate::advice::Problem;
 use crate::catalog::ReplicaIdentity;
 use crate::decode::{Table, TableColumn, TableId};
-use crate::pgwire::quote_ident;
 use crate::sink::RowMatching;
 use crate::wal::Oid;
 
@@ -26,50 +26,6 @@ pub const OWN_COLUMNS: [(&str, &str); 4] = [
 ];
 /// The OID of a row's partition.
 pub const LEAF_COLUMN: (&str, &str) = ("_leaf", "UInt32");
-/// The virtual columns that ClickHouse stores. Others, such as `_part`, give way to a real column.
-const PERSISTENT_VIRTUAL_COLUMNS: [&str; 3] = ["_block_number", "_block_offset", "_row_exists"];
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Field {
-    /// The owner's number for the column.
-    pub attnum: i16,
-    pub name: String,
-    /// Its place in the columns of the table that rows come from.
-    pub column: usize,
-    pub kind: Kind,
-    /// What `kind` is unless a value did not fit.
-    pub natural: Kind,
-    /// The operator chose the type, so a value that does not fit is an error.
-    pub is_chosen: bool,
-    pub is_low_cardinality: bool,
-    /// A rule hashes its values, or withholds a part of them.
-    pub withholds: bool,
-    pub nullable: bool,
-    pub way: Way,
-}
-
-impl Field {
-    /// The type in a block.
-    pub fn sent_type(&self) -> String {
-        if self.nullable { format!("Nullable({})", self.kind) } else { self.kind.to_string() }
-    }
-
-    pub fn type_name(&self) -> String {
-        if self.is_low_cardinality {
-            format!("LowCardinality({})", self.sent_type())
-        } else {
-            self.sent_type()
-        }
-    }
-
-    /// `default` is an expression, or empty.
-    pub fn definition(&self, default: &str) -> String {
-        let default =
-            if default.is_empty() { String::new() } else { format!(" DEFAULT {default}") };
-        let comment = Column::comment(self.attnum, &self.natural, self.withholds);
-        format!("{} {}{default} COMMENT {comment}", sql::name(&self.name), self.type_name())
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -89,23 +45,17 @@ pub struct Layout {
     needs_full_identity: bool,
 }
 
-/// Columns in which a value did not fit: the owner, the column's number, and the type it had.
-pub type Widened = BTreeSet<(TableId, i16, String)>;
-
 pub struct Planner {
     pub settings: Settings,
     /// Tables of other databases have theirs in front of their names.
     pub home_database: Oid,
-    pub widened: Widened,
+    pub years: ServerYears,
+    /// Columns of sort keys, by owner and number, that have had a value such as NaN.
+    pub nullable_keys: BTreeSet<(TableId, i16)>,
 }
 
 pub fn owner_of(table: &Table) -> TableId {
     table.root.as_deref().unwrap_or(table).id
-}
-
-fn is_reserved(column: &str) -> bool {
-    let own = OWN_COLUMNS.iter().chain([&LEAF_COLUMN]).map(|&(name, _)| name);
-    own.chain(PERSISTENT_VIRTUAL_COLUMNS).any(|name| name == column)
 }
 
 /// Whether a rule treats the table's column otherwise than its owner's.
@@ -116,28 +66,18 @@ fn has_own_rule(table: &Table, owners: &TableColumn) -> bool {
     }
 }
 
-fn reserved_names(owner: &Table, columns: &[&TableColumn]) -> Problem {
-    let problem = Problem::new(
-        "a column has a name that walpump or ClickHouse reserves",
-        "Unless it is in the key, `columns` in the [clickhouse] settings can leave it out. Or rename it:",
-    );
-    columns.iter().fold(problem, |problem, TableColumn { name, .. }| {
-        let mut free = name.trim_start_matches('_').to_owned();
-        while owner.relation.columns.iter().any(|column| column.name == free) {
-            free.push('_');
-        }
-        let rename = format!("RENAME COLUMN {} TO {}", quote_ident(name), quote_ident(&free));
-        let sql = owner.full_name().alter_table(rename);
-        problem.of(&owner.database, format_args!("column {name} of {owner}"), Some(sql))
-    })
-}
-
 impl Planner {
+    pub fn new(settings: &Settings, home_database: Oid, years: ServerYears) -> Self {
+        Self { settings: settings.clone(), home_database, years, nullable_keys: BTreeSet::new() }
+    }
+
+    /// Unless it `starts_afresh`, the table keeps the types and names that 0.1.0 gave it.
     pub fn plan(
         &self,
         table: &Arc<Table>,
         bindings: &Bindings,
         existing: Option<&Existing>,
+        starts_afresh: bool,
     ) -> Result<Layout, Problem> {
         let owner = table.root.as_deref().unwrap_or(table);
         let (source, settings) = (owner.to_string(), &bindings.resolve(&self.settings, owner));
@@ -165,7 +105,7 @@ impl Planner {
         key.extend(owner.key.iter().filter(|place| !key.contains(place)).collect::<Vec<_>>());
 
         let (mut fields, mut field_of) = (Vec::new(), vec![None; table.columns.len()]);
-        let (mut key_fields, mut reserved) = (vec![0; key.len()], Vec::new());
+        let mut key_fields = vec![0; key.len()];
         for (place, column) in owner.columns.iter().enumerate() {
             let in_key = key.iter().position(|&it| it == place);
             let is_withheld = |by: &TableSettings| in_key.is_none() && by.withholds(&column.name);
@@ -177,8 +117,6 @@ impl Planner {
                     "Leave it out with `columns` for the partitioned table too",
                     &format_args!("column {} of {table}, in {owner}", column.name),
                 ));
-            } else if is_reserved(&column.name) {
-                reserved.push(column);
             }
             if has_own_rule(table, column) {
                 return Err(refuse(
@@ -196,11 +134,21 @@ impl Planner {
             };
             in_key.inspect(|&position| key_fields[position] = fields.len());
             field_of[index] = Some(fields.len());
-            let existing = existing.and_then(|existing| existing.column(column.attnum));
-            fields.push(self.field(owner, column, index, settings, existing));
+            let circumstances = Circumstances {
+                chosen: settings.types.get(&column.name),
+                existing: existing.and_then(|existing| existing.column(column.attnum)),
+                starts_afresh,
+                is_key: owner.key.contains(&place),
+                years: self.years,
+            };
+            let mut field = Field::new(column, index, circumstances);
+            field.nullable |= self.nullable_keys.contains(&(owner.id, column.attnum))
+                && field.kind.can_be_nullable();
+            fields.push(field);
         }
-        if !reserved.is_empty() {
-            return Err(reserved_names(owner, &reserved));
+        // A name that 0.1.0 left alone may be the one that the rule gives a newer column.
+        if fields.iter().map(|it| &it.name).collect::<BTreeSet<_>>().len() < fields.len() {
+            fields.iter_mut().for_each(|it| it.name = column_name(&table.columns[it.column].name));
         }
         let needs_full_identity =
             key.len() > owner.key.len() && table.relation.identity != ReplicaIdentity::Full;
@@ -224,46 +172,6 @@ impl Planner {
         let schema = (owner.schema != "public").then_some(&owner.schema);
         let parts = database.into_iter().chain(schema).chain([&owner.name]);
         parts.map(String::as_str).collect::<Vec<_>>().join("__")
-    }
-
-    fn field(
-        &self,
-        owner: &Table,
-        column: &TableColumn,
-        index: usize,
-        settings: &TableSettings,
-        existing: Option<&Column>,
-    ) -> Field {
-        let chosen = settings.types.get(&column.name);
-        let modifier = owner.relation.columns[column.attnum as usize - 1].type_modifier;
-        let natural =
-            chosen.map_or_else(|| Kind::natural(&column.codec, modifier), |it| it.kind.clone());
-        let was_widened = existing.is_some_and(|it| {
-            let same_source =
-                it.origin.as_ref().is_some_and(|(_, kind)| *kind == natural.to_string());
-            same_source && it.type_name.parse() == Ok(Kind::String)
-        });
-        let is_wide =
-            was_widened || self.widened.contains(&(owner.id, column.attnum, natural.to_string()));
-        let kind = if is_wide && chosen.is_none() { Kind::String } else { natural.clone() };
-        // Older versions of rows may hold nulls, so a column that has been nullable stays so.
-        let was_nullable = existing.is_some_and(|it| {
-            it.type_name.contains("Nullable(") && !it.type_name.starts_with("Array")
-        });
-        let is_key = owner.key.iter().any(|&place| owner.columns[place].attnum == column.attnum);
-        Field {
-            attnum: column.attnum,
-            name: column.name.clone(),
-            column: index,
-            nullable: (column.nullable || was_nullable && !is_key)
-                && !matches!(kind, Kind::Array(_)),
-            way: Way::between(&column.codec, &kind),
-            is_chosen: chosen.is_some(),
-            is_low_cardinality: chosen.is_some_and(|it| it.is_low_cardinality),
-            withholds: column.codec.withholds(),
-            kind,
-            natural,
-        }
     }
 }
 
@@ -292,6 +200,33 @@ impl Layout {
 
     pub fn key_names(&self) -> String {
         sql::list(self.key.iter().map(|&field| sql::name(&self.fields[field].name)))
+    }
+
+    /// Whether the sort key ends in `_exact_key`.
+    pub fn has_exact_key(&self) -> bool {
+        self.key.iter().any(|&field| self.fields[field].can_be_inexact())
+    }
+
+    /// The sort key without `_exact_key`, which tables of 0.1.0 gain in place.
+    pub fn primary_key(&self) -> String {
+        // A key that was deleted from one partition must not hide the row that another was loaded with.
+        match (self.key.is_empty(), self.is_partition()) {
+            (false, false) => self.key_names(),
+            (false, true) => format!("{}, _leaf", self.key_names()),
+            (true, false) => "_lsn".into(),
+            (true, true) => "_leaf, _lsn".into(),
+        }
+    }
+
+    pub fn sort_key(&self) -> String {
+        let exact = self.has_exact_key().then(|| EXACT_KEY_COLUMN.0.into());
+        sql::list([self.primary_key()].into_iter().chain(exact))
+    }
+
+    pub fn with_nullable(&self, attnum: i16) -> Self {
+        let mut layout = self.clone();
+        layout.fields.iter_mut().for_each(|field| field.nullable |= field.attnum == attnum);
+        layout
     }
 
     /// Whether rows under both layouts can share a block.

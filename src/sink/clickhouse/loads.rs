@@ -34,7 +34,10 @@ impl ClickHouse {
         if stamp.is_some() && self.plan_or_ask_for_load(table).is_none() {
             return Ok(());
         }
-        let mut layout = self.plan(table)?;
+        // A load that the sink has asked for itself is no occasion to change what readers rely on.
+        let starts_afresh = stamp.is_none() && !self.awaiting.contains(&id);
+        let existing = self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing);
+        let mut layout = self.planner.plan(table, &self.state.bindings, existing, starts_afresh)?;
         if stamp.is_none() {
             layout.require_identity_for_order_by()?;
         }

@@ -5,23 +5,30 @@
 //! waits for a load in the same way, while the others go on.
 //!
 //! The methods of [`ClickHouse`] are in layers, of which each calls only the earlier ones: `replica`,
-//! `trouble`, `gather`, `settle`, `structure`, and then `rows`, `loads` and `open`.
+//! `trouble`, `inexact`, `gather`, `settle`, `structure`, and then `rows`, `loads` and `open`.
 
 mod bindings;
 mod block;
+mod calendar;
 mod carry;
 mod cell;
 mod client;
 mod ddl;
+mod exact;
 mod exceptions;
+mod field;
 mod gather;
 mod grants;
+mod inexact;
 mod inventory;
 mod job;
 mod kind;
 mod layout;
 mod loads;
+mod names;
+mod number;
 mod open;
+mod print;
 mod read_back;
 mod release;
 mod replica;
@@ -33,6 +40,7 @@ mod settle;
 mod sql;
 mod state;
 mod structure;
+mod style;
 mod trouble;
 
 use std::collections::BTreeSet;

@@ -1,5 +1,8 @@
 //! Opens the sink, and finds the tables that ClickHouse does not have as the checkpoint says.
 
+use std::collections::BTreeSet;
+
+use super::calendar::ServerYears;
 use super::client::Client;
 use super::ddl::Ddl;
 use super::layout::Planner;
@@ -18,7 +21,8 @@ impl ClickHouse {
     }
 
     pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
-        let Opening { ownership, state, printer, encoders, notices, stop, waits } = opening;
+        let Opening { ownership, state, printer, encoders, notices, stop, waits, inexact_counts } =
+            opening;
         // Two sinks of one run may be databases of one server.
         let query_id = format!("{}-{}", ownership.name, url.database);
         let client = Client::new(url, query_id, stop).watched_by(waits);
@@ -29,13 +33,15 @@ impl ClickHouse {
         let ahead = state
             .members_of(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
         state.loads = state.loads.max(loads);
-        let (home_database, widened) = (ownership.home_database, Default::default());
+        let years = ddl.client.persist(|_| ServerYears::ask(&ddl.client))?;
         let (checked, leaves, filling, buffered_bytes, rewriting, copying, scratch) =
             Default::default();
         let (awaiting, failed, unreported, cancelled, warned) = Default::default();
         let mut sink = Self {
             sender: Sender::start(ddl.client.lane("rows")?, notices.clone()),
-            planner: Planner { settings: settings.clone(), home_database, widened },
+            planner: Planner::new(settings, ownership.home_database, years),
+            inexact_counts: inexact_counts.clone(),
+            logged_inexact: BTreeSet::new(),
             lane: encoders.lane(),
             resumed_from: state.version,
             unchecked: ddl.inventory.ours().map(|(_, note)| note.owner).collect(),

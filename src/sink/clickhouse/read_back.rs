@@ -2,17 +2,20 @@
 
 use std::io::Read;
 
-use super::cell::{self, EPOCH_DAYS, EPOCH_MICROS};
+use super::cell::{self, Fit};
 use super::client::Client;
+use super::exact::take_texts;
+use super::field::{is_released, years_of};
 use super::inventory::{Inventory, Note};
-use super::kind::{Kind, take_length, unwrap};
+use super::kind::Kind;
 use super::layout::owner_of;
+use super::names::EXACT_COLUMN;
+use super::print::print;
 use super::settings::Url;
 use super::sql;
 use super::state::State;
-use crate::catalog::Charset;
-use crate::decode::scalar::Scalar;
-use crate::decode::{Codec, Table, Within, quote};
+use super::style::{Notation, Style};
+use crate::decode::Table;
 use crate::error::{Error, Result};
 use crate::runtime::Stop;
 use crate::wal::{Lsn, SystemId, Xid};
@@ -37,6 +40,8 @@ pub struct Sent {
     name: String,
     note: Note,
     columns: Vec<SentColumn>,
+    /// A table of 0.1.0 lacks `_exact` until its next change.
+    has_exact: bool,
 }
 
 struct SentColumn {
@@ -45,8 +50,8 @@ struct SentColumn {
     place: usize,
     kind: Kind,
     nullable: bool,
-    has_zone: bool,
-    /// The operator chose a type in which a value may be spelled otherwise, like 1.5 as 1.50.
+    style: Style,
+    /// 0.1.0 made it, in a chosen type that may spell a value otherwise, like 1.5 as 1.50.
     is_respelled: bool,
 }
 
@@ -84,8 +89,7 @@ impl ReadBack {
             let attnum = in_owner.map(|at| owner.columns[at].attnum);
             let Some(stored) = attnum.and_then(|it| existing.column(it)) else { continue };
             let type_name = &stored.type_name;
-            let type_name = unwrap(type_name, "LowCardinality").unwrap_or(type_name);
-            let kind: Kind = type_name.parse().map_err(|_| {
+            let kind = Kind::of_column(type_name).ok_or_else(|| {
                 Error::permanent(format!(
                     "column {} of the ClickHouse table {} has been changed to {type_name}. Undo \
                      that, or run {}",
@@ -94,19 +98,24 @@ impl ReadBack {
                     source.full_name().reload_command()
                 ))
             })?;
-            let modifier = source.relation.columns[column.attnum as usize - 1].type_modifier;
             table.key.extend(in_owner.filter(|at| owner.key.contains(at)).map(|_| columns.len()));
             table.columns.push(column.clone());
             columns.push(SentColumn {
-                name: sql::name(&stored.name),
+                name: stored.name.clone(),
                 place,
-                nullable: unwrap(type_name, "Nullable").is_some(),
-                has_zone: has_zone(&column.codec),
-                is_respelled: kind != Kind::natural(&column.codec, modifier),
+                nullable: stored.is_nullable(),
+                style: Style {
+                    notation: Notation::between(&column.codec, &kind),
+                    years: years_of(stored),
+                    checks_spelling: false,
+                },
+                is_respelled: is_released(stored)
+                    && kind != Kind::natural(&column.codec, column.modifier),
                 kind,
             });
         }
-        Ok(Some(Sent { table, name: existing.name.clone(), note: note.clone(), columns }))
+        let (name, has_exact) = (existing.name.clone(), existing.has_own(EXACT_COLUMN.0));
+        Ok(Some(Sent { table, name, note: note.clone(), columns, has_exact }))
     }
 
     /// The latest version of each row, unless that is a deletion.
@@ -126,8 +135,10 @@ impl ReadBack {
         chosen: &[usize],
         mut each: impl FnMut(Writer, Values) -> Result<()>,
     ) -> Result<()> {
-        let names = chosen.iter().map(|&at| sent.columns[at].name.clone());
-        let names = sql::list(["_lsn".into(), "_xid".into()].into_iter().chain(names));
+        let names =
+            chosen.iter().map(|&at| sent.columns[at].kind.selection(&sent.columns[at].name));
+        let exact = if sent.has_exact { EXACT_COLUMN.0 } else { "map()" };
+        let names = sql::list(["_lsn", "_xid", exact].map(String::from).into_iter().chain(names));
         let table = format!("{}.{}", sql::name(&self.client.url.database), sql::name(&sent.name));
         let leaf = sent.note.is_partitioned.then(|| format!("WHERE _leaf = {}", sent.table.id.oid));
         let leaf = leaf.unwrap_or_default();
@@ -163,7 +174,8 @@ impl Sent {
         let value = |column: &SentColumn| {
             let (text, mut cell) = (row[column.place].take()?, Vec::new());
             let is_respelled = column.is_respelled
-                && cell::from_text(&column.kind, text.as_bytes(), &mut cell).is_some();
+                && cell::from_text(&column.kind, column.style, text.as_bytes(), &mut cell)
+                    == Fit::Exact;
             Some(if is_respelled { column.text(&cell) } else { text })
         };
         self.columns.iter().map(value).collect()
@@ -173,105 +185,45 @@ impl Sent {
     fn parse<'a>(&self, chosen: &[usize], bytes: &'a [u8]) -> Option<(Writer, Values, &'a [u8])> {
         let (version, rest) = bytes.split_first_chunk()?;
         let (xid, mut rest) = rest.split_first_chunk()?;
-        let mut values = vec![None; self.columns.len()];
+        let (texts, mut values) = (take_texts(&mut rest)?, vec![None; self.columns.len()]);
         for &at in chosen {
             let column = &self.columns[at];
             let cell = match column.nullable {
                 true => column.kind.take_nullable(&mut rest)?,
                 false => Some(column.kind.take_cell(&mut rest)?),
             };
-            values[at] = cell.map(|cell| column.text(cell));
+            values[at] = match texts.iter().find(|it| it.0 == column.name.as_bytes()) {
+                Some(&(_, text)) => column.checked_text(text, cell),
+                None => cell.map(|cell| column.text(cell)),
+            };
         }
         let (xid, commit) = (u32::from_le_bytes(*xid), u128::from_le_bytes(*version) >> 64);
         Some(((xid != 0).then_some((Xid(xid), Lsn(commit as u64))), values, rest))
     }
 }
 
-fn has_zone(codec: &Codec) -> bool {
-    match codec {
-        Codec::Array(element) => has_zone(&element.codec),
-        _ => *codec == Codec::Scalar(Scalar::Timestamptz),
-    }
-}
-
 impl SentColumn {
     fn text(&self, cell: &[u8]) -> String {
         let mut text = Vec::new();
-        match self.print(&self.kind, cell, &mut text) {
+        match print(&self.kind, self.style.notation, cell, &mut text) {
             Some(()) => String::from_utf8_lossy(&text).into_owned(),
             None => format!("out of range: {}", hex::encode(cell)),
         }
     }
 
-    /// `None`: no PostgreSQL value is like it.
-    fn print(&self, kind: &Kind, mut cell: &[u8], out: &mut Vec<u8>) -> Option<()> {
-        let mut scalar =
-            |scalar: Scalar, datum: &[u8]| scalar.print(datum, &Charset::Utf8, out).ok();
-        match *kind {
-            Kind::Bool => scalar(Scalar::Bool, cell)?,
-            Kind::Float32 => scalar(Scalar::Float4, cell)?,
-            Kind::Float64 => scalar(Scalar::Float8, cell)?,
-            Kind::Date32 => {
-                let days = i32::from_le_bytes(cell.try_into().ok()?);
-                scalar(Scalar::Date, &days.checked_sub(EPOCH_DAYS as i32)?.to_le_bytes())?;
-            }
-            Kind::DateTime64 => {
-                let micros = i64::from_le_bytes(cell.try_into().ok()?).checked_sub(EPOCH_MICROS)?;
-                let printer = if self.has_zone { Scalar::Timestamptz } else { Scalar::Timestamp };
-                scalar(printer, &micros.to_le_bytes())?;
-            }
-            Kind::Uuid => {
-                let halves = u128::from_le_bytes(cell.try_into().ok()?);
-                scalar(Scalar::Uuid, &halves.rotate_left(64).to_be_bytes())?;
-            }
-            Kind::Integer { signed, .. } => print_number(cell, signed, 0, out),
-            Kind::Decimal { scale, .. } => print_number(cell, true, scale.into(), out),
-            Kind::String => {
-                take_length(&mut cell)?;
-                out.extend_from_slice(cell);
-            }
-            Kind::Array(ref element) => {
-                out.push(b'{');
-                for index in 0..take_length(&mut cell)? {
-                    out.extend((index > 0).then_some(b','));
-                    let start = out.len();
-                    match element.take_nullable(&mut cell)? {
-                        Some(item) => {
-                            self.print(element, item, out)?;
-                            quote(out, start, Within::Array { delimiter: b',' }).ok()?;
-                        }
-                        None => out.extend_from_slice(b"NULL"),
-                    }
-                }
-                out.push(b'}');
-            }
+    /// The text in `_exact`, provided that the cell is the one that goes with it.
+    fn checked_text(&self, text: Option<&[u8]>, cell: Option<&[u8]>) -> Option<String> {
+        let mut expected = Vec::new();
+        let fit = match text {
+            Some(text) => cell::from_text(&self.kind, self.style, text, &mut expected),
+            None => cell::from_null(&self.kind, &mut expected),
+        };
+        let text = text.map(|text| String::from_utf8_lossy(text).into_owned());
+        if self.kind == Kind::Json || cell == (fit != Fit::Null).then_some(&expected[..]) {
+            return text;
         }
-        Some(())
+        let [found, text] =
+            [cell.map(|it| self.text(it)), text].map(|it| it.unwrap_or("NULL".into()));
+        Some(format!("{found}, with {text} in {}", EXACT_COLUMN.0))
     }
-}
-
-/// A little-endian integer of up to 256 bits, with `scale` of its digits after the point.
-fn print_number(cell: &[u8], signed: bool, scale: usize, out: &mut Vec<u8>) {
-    let is_negative = signed && cell.last().is_some_and(|&byte| byte >= 0x80);
-    let mut bytes = [if is_negative { 0xFF } else { 0 }; 32];
-    bytes[..cell.len()].copy_from_slice(cell);
-    let mut limbs: [u64; 4] = zerocopy::transmute!(bytes);
-    if is_negative {
-        let mut carry = true;
-        limbs.iter_mut().for_each(|limb| (*limb, carry) = (!*limb).overflowing_add(carry.into()));
-        out.push(b'-');
-    }
-    let start = out.len();
-    while limbs != [0; 4] || out.len() - start <= scale {
-        let mut rest = 0u128;
-        for limb in limbs[..cell.len().div_ceil(8)].iter_mut().rev() {
-            rest = rest << 64 | u128::from(*limb);
-            (*limb, rest) = ((rest / 10) as u64, rest % 10);
-        }
-        out.push(b'0' + rest as u8);
-    }
-    if scale > 0 {
-        out.insert(start + scale, b'.');
-    }
-    out[start..].reverse();
 }

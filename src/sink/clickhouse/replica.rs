@@ -17,6 +17,7 @@ use crate::decode::{ForeignPrinter, Stamp, Table, TableId};
 use crate::error::{Context, Error, Result};
 use crate::sink::interface::Notices;
 use crate::sink::pool::Lane;
+use crate::telemetry::ColumnCounts;
 
 /// A source table that is ready to take rows.
 pub(super) struct Leaf {
@@ -79,6 +80,9 @@ pub struct ClickHouse {
     pub(super) in_transaction: bool,
     pub(super) notices: Notices,
     pub(super) warned: BTreeSet<TableId>,
+    pub(super) inexact_counts: ColumnCounts,
+    /// The columns, by owner and number, of which a value that does not fit has been logged.
+    pub(super) logged_inexact: BTreeSet<(TableId, i16)>,
     pub(super) scratch: Scratch,
     /// Set once a block may be half made, after which none is sent and no barrier vouches for one.
     pub(super) failure: Option<Error>,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::bindings::Bindings;
+use super::calendar::ServerYears;
 use super::client::Client;
 use super::ddl::{FOREIGN_TABLE_REMEDY, foreign_views, require_own_database};
 use super::grants::require_grants;
@@ -46,8 +47,7 @@ impl Review {
         inventory.refresh(&client, &[])?;
         let views = settings.views.as_deref().map(|it| client.rows::<Named>(&foreign_views(it)));
         let foreign_views = views.transpose()?.into_iter().flatten().map(|it| it.name).collect();
-        let planner =
-            Planner { settings: settings.clone(), home_database, widened: Default::default() };
+        let planner = Planner::new(settings, home_database, ServerYears::ask(&client)?);
         Ok(Self { planner, system, inventory, foreign_views, named: BTreeMap::new() })
     }
 
@@ -60,7 +60,7 @@ impl Review {
     ) -> Vec<&'a TableColumn> {
         let mut bindings = Bindings::default();
         bindings.update(&self.planner.settings, catalog, &[table.id.oid].into());
-        let layout = match self.planner.plan(table, &bindings, None) {
+        let layout = match self.planner.plan(table, &bindings, None, true) {
             Ok(layout) => layout,
             Err(problem) => {
                 problems.push(problem);

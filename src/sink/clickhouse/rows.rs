@@ -78,10 +78,8 @@ impl ClickHouse {
         self.buffered_bytes += leaf.block.bytes - bytes_before;
         let has_room =
             leaf.ticket.is_some() && !leaf.is_full() && self.buffered_bytes <= BUFFERED_BYTES;
-        match outcome? {
-            None if has_room => Ok(()),
-            misfit => self.note_rows(table.id, misfit),
-        }
+        outcome?;
+        if has_room { Ok(()) } else { self.note_rows(table.id) }
     }
 
     #[cold]

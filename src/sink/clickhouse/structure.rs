@@ -8,8 +8,9 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::block::Block;
-use super::cell::{self, Source, Way};
+use super::cell::{self, Fit, Way};
 use super::ddl::{Difference, add_clause, difference, name_aside, staging_name};
+use super::exact::Edit;
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::replica::{ClickHouse, Leaf, Load, about};
@@ -22,8 +23,13 @@ pub(super) const REBUILD: &str = "ClickHouse cannot alter its table to the new s
 
 impl ClickHouse {
     fn try_plan(&self, table: &Arc<Table>) -> Result<Layout, Problem> {
-        let existing = self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing);
-        self.planner.plan(table, &self.state.bindings, existing)
+        let inventory = &self.ddl.inventory;
+        // A load has chosen the types already. A partition's are its root's.
+        let existing = match self.copying.contains(&table.id) && table.root.is_none() {
+            true => inventory.named(&staging_name(table.id)),
+            false => inventory.of(owner_of(table)).map(|(existing, _)| existing),
+        };
+        self.planner.plan(table, &self.state.bindings, existing, false)
     }
 
     pub(super) fn plan(&self, table: &Arc<Table>) -> Result<Layout> {
@@ -111,7 +117,7 @@ impl ClickHouse {
                 continue;
             };
             let is_named = existing.name == layout.name && note.source == layout.source;
-            let clause = match difference(existing, note, &layout) {
+            let step = match difference(existing, note, &layout) {
                 Difference::None if is_named => {
                     return is_changed
                         .then(|| self.ddl.renew_view(&layout))
@@ -120,84 +126,73 @@ impl ClickHouse {
                 }
                 Difference::Rebuild if is_named => return Ok(None),
                 Difference::None | Difference::Rebuild => None,
-                Difference::Alter(clause) => Some(clause),
+                Difference::Alter(clause, edit) => Some((clause, edit)),
+                Difference::AddOwn(clause) => Some((clause, None)),
                 // Only a partition that had rows knows what they have in the new column.
                 Difference::Add(_)
                     if layout.is_partition() && !self.state.members.contains_key(&table.id) =>
                 {
                     return Ok(None);
                 }
-                Difference::Add(field) => match self.default_of(&layout, field)? {
-                    Some(default) => Some(add_clause(&layout, field, &default)),
-                    None => continue,
-                },
+                Difference::Add(field) => Some(self.add_step(&layout, field)?),
             };
             if !is_changed {
-                self.check_later_steps(&layout)?;
+                // What would stop the change halfway is found before any of it is applied.
+                self.former_holder(&layout)?;
             }
             self.mark(layout.owner, version)?;
-            match clause {
-                Some(clause) => self.ddl.alter(layout.owner, &clause)?,
+            match step {
+                Some((clause, edit)) => {
+                    edit.map_or(Ok(()), |edit| self.edit_exact(layout.owner, &edit))?;
+                    self.ddl.alter(layout.owner, &clause)?;
+                }
                 None => self.take_name(&layout)?,
             }
             is_changed = true;
         }
     }
 
-    /// Finds what would stop a change halfway, so that none of it is applied.
-    fn check_later_steps(&mut self, layout: &Layout) -> Result<()> {
-        self.former_holder(layout)?;
-        for (index, field) in layout.fields.iter().enumerate().filter(|(_, it)| it.is_chosen) {
-            let existing = self.ddl.inventory.of(layout.owner);
-            if existing.is_some_and(|(table, _)| table.column(field.attnum).is_none()) {
-                self.default_of(layout, index)?;
-            }
-        }
-        Ok(())
+    /// The clause that adds a field, and the edit that older rows need if their value does not fit.
+    fn add_step(&mut self, layout: &Layout, index: usize) -> Result<(String, Option<Edit>)> {
+        let (field, mut cell) = (&layout.fields[index], Vec::new());
+        let (fit, text) = self.missing_value(layout, index, &mut cell)?;
+        let clause = match fit {
+            Fit::Null => add_clause(&layout.with_nullable(field.attnum), index, ""),
+            _ if text.is_none() => add_clause(layout, index, ""),
+            _ => add_clause(layout, index, &field.kind.literal(&cell)),
+        };
+        Ok((clause, (fit != Fit::Exact).then(|| Edit::Add { column: field.name.clone(), text })))
     }
 
-    /// The value of a new column in older rows, as an expression. `None`: it had to be widened.
-    fn default_of(&mut self, layout: &Layout, index: usize) -> Result<Option<String>> {
+    /// Makes the cell that older rows have in a new field. Also returns its text, unless it is null.
+    fn missing_value(
+        &mut self,
+        layout: &Layout,
+        index: usize,
+        cell: &mut Vec<u8>,
+    ) -> Result<(Fit, Option<Vec<u8>>)> {
         let (table, field) = (&layout.table, &layout.fields[index]);
-        let (column, mut cell) = (&table.columns[field.column], Vec::new());
+        let (column, mut text) = (&table.columns[field.column], Vec::new());
         let unreadable = |cause| table.unreadable(Some(field.column), None, cause);
-        let fits = match column.missing_value().map_err(unreadable)? {
+        match column.missing_value().map_err(unreadable)? {
             Value::Datum(datum) if field.way == Way::Foreign => {
-                let (mut batch, mut fits) = (ForeignBatch::default(), false);
+                let mut batch = ForeignBatch::default();
                 batch.push(table, field.column, None, datum).map_err(unreadable)?;
-                batch.print(&mut *self.printer, |text| {
-                    fits = cell::from_text(&field.kind, text, &mut cell).is_some()
-                })?;
-                fits
+                batch.print(&mut *self.printer, |printed| text = printed.into())?;
             }
             Value::Datum(datum) => {
-                let source = Source {
-                    codec: &column.codec,
-                    charset: &table.charset,
-                    scratch: &mut Vec::new(),
-                };
-                cell::from_datum(field.way, &field.kind, datum, source, &mut cell).is_ok()
+                column.codec.print(datum, &table.charset, &mut text).map_err(unreadable)?;
             }
-            Value::Text(text) => cell::from_text(&field.kind, text, &mut cell).is_some(),
+            Value::Text(printed) => text = printed.into(),
             // With no nulls allowed either, the table is empty or about to be rewritten.
             Value::Null | Value::Unchanged(_) if field.nullable || !column.nullable => {
-                return Ok(Some(String::new()));
+                return Ok((Fit::Exact, None));
             }
-            Value::Null | Value::Unchanged(_) => false,
-        };
-        if fits {
-            return Ok(Some(field.kind.literal(&cell)));
-        } else if field.is_chosen
-            || !self.planner.widened.insert((layout.owner, field.attnum, field.natural.to_string()))
-        {
-            return Err(Error::permanent(format!(
-                "the value that older rows have in the new column {} does not fit {}. Give the column a \
-                 wider type, such as String, in the [clickhouse] settings",
-                field.name,
-                field.type_name()
-            )));
+            Value::Null | Value::Unchanged(_) => {
+                return Ok((cell::from_null(&field.kind, cell), None));
+            }
         }
-        Ok(None)
+        Ok((cell::from_text(&field.kind, field.style, &text, cell), Some(text)))
     }
 
     /// The version after the last row that an earlier run sent. Blocks land whole and in order.

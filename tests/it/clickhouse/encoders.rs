@@ -77,23 +77,24 @@ fn the_pool_gives_a_file_the_same_lines() {
 }
 
 #[test]
-fn the_pool_widens_a_column_and_names_the_first_row_that_fails() {
+fn the_pool_follows_a_column_that_becomes_nullable_and_names_the_first_misfit() {
     let (source, server, dir) = (Source::new(newest()), ClickHouse::new(), Scratch::new());
-    source.sql("CREATE TABLE t (id int PRIMARY KEY, n int, day date)");
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL, day date)");
     let (follower, config) = (follow(&source, &server), dir.join("walpump.toml"));
     std::fs::write(&config, "[clickhouse.tables.'public.t']\ntypes = { n = 'Int8' }").unwrap();
     let run =
         || until_current(&follower).option("--config", &config).args(["--encoders", "3"]).run();
     run().succeeds();
     source.sql(
-        "INSERT INTO t SELECT g, 1, CASE WHEN g < 9000 THEN current_date ELSE 'infinity' END
-         FROM generate_series(1, 20000) g",
+        "INSERT INTO t SELECT g, g / 1000, CASE WHEN g % 9000 > 0 THEN current_date ELSE 'infinity' END
+         FROM generate_series(1, 200000) g",
     );
-    server.allow_reloads("public.t", 1);
-    run().succeeds().says("infinity in column day of public.t in the row with id = 9000 ");
-    assert_eq!(columns(&server, "t"), "id Int32, n Nullable(Int8), day Nullable(String)");
-    assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "20000");
-
-    source.sql("INSERT INTO t SELECT g, g / 250 FROM generate_series(20001, 50000) g");
-    run().exits_with(3).says("128 in column n of public.t in the row with id = 32000 ");
+    run()
+        .succeeds()
+        .says("infinity in column day of public.t ")
+        .says("128 in column n of public.t ");
+    assert_eq!(columns(&server, "t"), "id Int32, n Nullable(Int8), day Nullable(Date32)");
+    let counts = "SELECT countIf(n = intDiv(id, 1000)), countIf(n IS NULL AND _exact['n'] = toString(intDiv(id, 1000))),
+                  countIf(id % 9000 = 0 AND _exact['day'] = 'infinity') FROM sink.t FINAL";
+    assert_eq!(server.sql(counts), "127999\t72001\t22");
 }

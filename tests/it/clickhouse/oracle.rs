@@ -1,5 +1,6 @@
 //! Compares ClickHouse with the source without the sink's code. ClickHouse prints its values, and
-//! PostgreSQL reads them as the column's type. A `String` must be the source's text to the letter.
+//! PostgreSQL reads them as the column's type. A `String` must be the source's text to the letter,
+//! and so must what `_exact` has for a value.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,11 @@ SELECT jsonb_build_object(
     'name', CASE nspname WHEN 'public' THEN '' ELSE nspname || '__' END || relname,
     'rows', CASE relkind WHEN 'p' THEN '' ELSE 'ONLY ' END || c.oid::regclass,
     'is_populated', relispopulated,
-    'columns', (SELECT jsonb_agg(ARRAY[attname::text, format_type(atttypid, atttypmod)] ORDER BY attnum)
+    'columns', (SELECT jsonb_agg(ARRAY[attname::text, format_type(atttypid, atttypmod), (
+                    WITH RECURSIVE inner_types (oid) AS (SELECT atttypid UNION
+                        SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_type JOIN inner_types USING (oid))
+                    SELECT max(typname::text) FROM pg_type JOIN inner_types USING (oid)
+                    WHERE oid IN ('time'::regtype, 'interval'::regtype))] ORDER BY attnum)
                 FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped))
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE c.oid >= 16384 AND relpersistence = 'p' AND NOT relispartition AND relname <> 'wide'
@@ -28,7 +33,8 @@ struct SourceTable {
     name: String,
     rows: String,
     is_populated: bool,
-    columns: Vec<(String, String)>,
+    /// Name, type, and `time` or `interval` if it is made of one.
+    columns: Vec<(String, String, Option<String>)>,
 }
 
 fn parse<T: DeserializeOwned>(lines: &str) -> Vec<T> {
@@ -43,7 +49,8 @@ fn backquoted(name: &str) -> String {
 fn sink_tables(server: &ClickHouse) -> BTreeMap<String, Vec<(String, String)>> {
     let listed = server.sql(&format!(
         "SELECT table, name, type FROM system.columns WHERE database = '{DATABASE}'
-         AND name NOT IN ('_lsn', '_xid', '_commit_ts', '_is_deleted', '_leaf')
+         AND (name NOT IN ('_lsn', '_xid', '_commit_ts', '_is_deleted', '_leaf', '_exact', '_exact_key')
+              OR comment != '')
          AND NOT match(table, '__(dropped|former)_') ORDER BY position FORMAT JSONCompactEachRow"
     ));
     let mut tables = BTreeMap::<_, Vec<_>>::new();
@@ -56,7 +63,7 @@ fn sink_tables(server: &ClickHouse) -> BTreeMap<String, Vec<(String, String)>> {
 /// A ClickHouse expression for a column's values as PostgreSQL's input.
 fn printed((name, type_name): &(String, String)) -> String {
     let name = backquoted(name);
-    if !type_name.starts_with("Array") {
+    if !type_name.starts_with("Array") || type_name == "Array(Float32)" {
         return format!("toString({name})");
     }
     let element = r#"'"' || replaceAll(replaceAll(toString(x), '\\', '\\\\'), '"', '\\"') || '"'"#;
@@ -65,9 +72,43 @@ fn printed((name, type_name): &(String, String)) -> String {
     )
 }
 
+/// A PostgreSQL expression that reads what ClickHouse has printed.
+fn read(
+    text: &str,
+    (_, source_type, span): &(String, String, Option<String>),
+    sink_type: &str,
+) -> String {
+    let seconds = |number: &str| {
+        let days = if span.as_deref() == Some("time") {
+            "0".into()
+        } else {
+            format!("div({number}, 86400)")
+        };
+        format!("({days} || ' days ' || {number} - 86400 * {days} || ' seconds')::interval::text")
+    };
+    match (span.is_some() && sink_type.contains("Decimal"), sink_type.starts_with("Array")) {
+        (false, false) if sink_type.contains("String") => text.into(),
+        (false, _) => format!("{text}::{source_type}"),
+        (true, false) => format!("{}::{source_type}", seconds(&format!("{text}::numeric"))),
+        (true, true) => {
+            format!(
+                "ARRAY(SELECT {} FROM unnest({text}::numeric[]) x)::{source_type}",
+                seconds("x")
+            )
+        }
+    }
+}
+
 /// A query for some of the rows that only one side has.
 fn comparison(server: &ClickHouse, table: &SourceTable, columns: &[(String, String)]) -> String {
-    let values: Vec<_> = columns.iter().map(printed).collect();
+    // A table of 0.1.0 has none until its next change.
+    let has_exact = server.sql(&format!(
+        "SELECT count() FROM system.columns WHERE database = '{DATABASE}' AND table = unhex('{}')
+         AND name = '_exact' AND comment = ''",
+        hex::encode(&table.name)
+    ));
+    let exact = if has_exact == "1" { "_exact" } else { "map('', '')" };
+    let values: Vec<_> = columns.iter().map(printed).chain([exact.into()]).collect();
     let rows = server.sql(&format!(
         "SELECT {} FROM {DATABASE}.{} FINAL FORMAT JSONCompactEachRow",
         values.join(", "),
@@ -77,13 +118,17 @@ fn comparison(server: &ClickHouse, table: &SourceTable, columns: &[(String, Stri
     let text =
         |value: &str| format!("CASE num_nulls({value}) WHEN 0 THEN format('%s', {value}) END");
     let (mut found, mut expected) = (Vec::new(), Vec::new());
-    for (place, ((name, source_type), (_, sink_type))) in
-        table.columns.iter().zip(columns).enumerate()
-    {
-        let is_text = sink_type.contains("String") && !sink_type.starts_with("Array");
-        found.push(text(&format!("(r->>{place})::{}", if is_text { "text" } else { source_type })));
-        expected.push(text(&quote_ident(name)));
+    let texts = format!("(r->{})::jsonb", columns.len());
+    for (place, (column, (name, sink_type))) in table.columns.iter().zip(columns).enumerate() {
+        let (name, nearest) =
+            (quote_literal(name), text(&read(&format!("(r->>{place})"), column, sink_type)));
+        found.push(format!("CASE WHEN {texts} ? {name} THEN {texts}->>{name} ELSE {nearest} END"));
+        expected.push(text(&quote_ident(&column.0)));
     }
+    // Texts under a name that no column has.
+    let names: String = columns.iter().map(|it| format!(" - {}", quote_literal(&it.0))).collect();
+    found.push(format!("({texts} - ''{names})::text"));
+    expected.push("'{}'".into());
     let (found, expected) = (found.join(", "), expected.join(", "));
     let expected = match table.is_populated {
         true => format!("SELECT ARRAY[{expected}] FROM {}", table.rows),
@@ -125,7 +170,12 @@ pub fn assert_equal(source: &Source, server: &ClickHouse) {
     assert!(!tables.is_empty());
     for table in tables {
         let columns = in_sink.remove(&table.name).unwrap_or_default();
-        if columns.iter().map(|it| &it.0).eq(table.columns.iter().map(|it| &it.0)) {
+        // The test of names says which ones gain an underscore.
+        let is_named = |sink: &str, source: &str| {
+            sink == source || sink == format!("{source}_") && source.contains(['_', '.'])
+        };
+        let mut pairs = columns.iter().zip(&table.columns);
+        if columns.len() == table.columns.len() && pairs.all(|(it, of)| is_named(&it.0, &of.0)) {
             script += &comparison(server, &table, &columns);
         } else {
             faults += &format!("{} has {columns:?} for {:?}\n", table.name, table.columns);

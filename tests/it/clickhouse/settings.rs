@@ -54,9 +54,8 @@ fn settings_choose_name_columns_types_order_and_views() {
     assert_eq!(server.sql("SELECT * FROM plain.v"), "1\tw");
 
     source.sql("INSERT INTO t VALUES (3, 256, 'z', '')");
-    run_with(&follower, SETTINGS)
-        .exits_with(3)
-        .says("256 in column n of public.t in the row with id = 3");
+    run_with(&follower, SETTINGS).succeeds().says("256 in column n of public.t does not fit UInt8");
+    assert_eq!(server.sql("SELECT n, _exact['n'] FROM sink.chosen WHERE id = 3"), "\\N\t256");
     server.allow_reloads("public.t", 1);
     run_with(&follower, &SETTINGS.replace("UInt8", "Int64")).succeeds();
     server.assert_reloads_were_allowed();
@@ -93,16 +92,10 @@ fn a_mistake_in_the_settings_is_named() {
 fn a_change_that_clickhouse_cannot_take_is_refused_before_any_of_it_is_applied() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     source.sql(
-        "CREATE TABLE t AS SELECT 1 AS id, 2 AS n; CREATE TABLE a__b (id int);
+        "CREATE TABLE a__b (id int);
          CREATE SCHEMA a; CREATE TABLE a.u AS SELECT 1 AS id, 2 AS n",
     );
     let follower = follow(&source, &server);
-    let narrow = "[clickhouse.tables]\n'public.t'.types = { n = 'UInt8' }\n";
-    run_with(&follower, narrow).succeeds();
-    source.sql("ALTER TABLE t DROP n, ADD n int DEFAULT 256");
-    run_with(&follower, narrow).exits_with(3).says("new column n does not fit");
-    assert_eq!(server.sql("SELECT id, n FROM sink.t"), "1\t2");
-    server.allow_reloads("public.t", 1);
     follower.catch_up();
 
     source.sql("BEGIN; ALTER TABLE a.u DROP n; ALTER TABLE a.u RENAME TO b; COMMIT");

@@ -28,15 +28,15 @@ fn wait_for_ids(running: &mut Running, server: &ClickHouse, table: &str, ids: &s
 }
 
 #[test]
-fn a_value_that_does_not_fit_suspends_only_its_partition_until_it_is_corrected() {
+fn a_key_that_does_not_fit_its_chosen_type_suspends_only_its_partition_until_it_is_corrected() {
     let (source, server, dir) = (source_with_tables(), ClickHouse::new(), Scratch::new());
     let (follower, config) = (follow(&source, &server), dir.join("walpump.toml"));
-    fs::write(&config, "[clickhouse.tables.'public.p']\ntypes = { n = 'Int8' }").unwrap();
+    fs::write(&config, "[clickhouse.tables.'public.p']\ntypes = { id = 'Int8' }").unwrap();
     let catch_up = || until_current(&follower).option("--config", &config).run();
     catch_up().succeeds();
 
-    source.sql("INSERT INTO p VALUES (12, 300), (2, 2); INSERT INTO t VALUES (2, 2)");
-    catch_up().exits_with(3).says("300 in column n of public.p1 in the row with id = 12");
+    source.sql("INSERT INTO p VALUES (300, 12), (2, 2); INSERT INTO t VALUES (2, 2)");
+    catch_up().exits_with(3).says("300 in column id of public.p1 does not fit Int8");
     assert_eq!(server.sql("SELECT id FROM sink.p FINAL ORDER BY id"), "1\n2\n11");
     assert_eq!(server.sql("SELECT count() FROM sink.t FINAL"), "2");
     assert_eq!(tables(&server, "_walpump%"), "");
@@ -46,7 +46,7 @@ fn a_value_that_does_not_fit_suspends_only_its_partition_until_it_is_corrected()
     wait_for_ids(&mut running, &server, "t", "[1,2,3]");
     wait_for_ids(&mut running, &server, "p", "[1,2,3,11]");
     server.allow_reloads("public.p", 1);
-    source.sql("UPDATE p SET n = 30 WHERE id = 12");
+    source.sql("UPDATE p SET id = 12 WHERE id = 300");
     wait_for_ids(&mut running, &server, "p", "[1,2,3,11,12,13]");
     running.terminate().succeeds();
     catch_up().succeeds();

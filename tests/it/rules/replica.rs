@@ -61,11 +61,12 @@ fn a_replica_loses_what_new_rules_withhold_and_follows_changes_by_a_hashed_key()
     assert_holds(&server, &source, "parted", "k, hashed(notes)");
     server.assert_reloads_were_allowed();
 
-    server.allow_reloads("public.users", 1);
     source.sql("UPDATE users SET day = 'infinity' WHERE id = 3");
-    let row = format!("in the row with id = {} does not fit", source.sql("SELECT hashed(3)"));
-    catch_up(&follower, rules).run().succeeds().says(&row);
-    assert_holds(&server, &source, "users", list);
+    catch_up(&follower, rules).run().succeeds().says("infinity in column day of public.users");
+    assert_eq!(
+        server.sql("SELECT _exact FROM sink.users FINAL WHERE notEmpty(_exact)"),
+        "{'day':'infinity'}"
+    );
     assert_lacks_secrets(&server);
     verify(&follower).run().succeeds();
 }

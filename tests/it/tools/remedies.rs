@@ -80,37 +80,6 @@ fn a_reload_takes_a_new_partition_that_only_its_root_selects() {
 }
 
 #[test]
-fn a_shape_that_clickhouse_cannot_take_goes_on_after_the_advised_change() {
-    let (source, server) = (Source::new(newest()), ClickHouse::new());
-    source.sql(
-        "CREATE TABLE other (id int PRIMARY KEY);
-         CREATE TABLE doc (id int PRIMARY KEY, _version int, _part text, is_deleted int);
-         INSERT INTO doc VALUES (1, 1, 'p', 1)",
-    );
-    let follower = follow(&source, &server);
-    follower.catch_up();
-    for change in [
-        "ALTER TABLE doc ADD _is_deleted bool NOT NULL DEFAULT false; UPDATE doc SET _version = 2",
-        "ALTER TABLE doc ADD _lsn float DEFAULT random()",
-        r#"CREATE TABLE "Odd ""one" (_block_number int PRIMARY KEY, _block_offset int, _row_exists int);
-           INSERT INTO "Odd ""one" VALUES (1, 2, 3)"#,
-    ] {
-        source.sql(&format!("{change}; INSERT INTO other SELECT count(*) FROM other"));
-        server.allow_reloads("public.doc", 1);
-        server.allow_reloads("public.Odd*", 1);
-        paste_sql(&source, &stop(&follower, "walpump or ClickHouse reserves"));
-        follower.catch_up();
-        assert_equal(&source, &server);
-    }
-
-    source.sql("ALTER TABLE doc ADD _xid int; UPDATE doc SET _version = 3");
-    server.allow_reloads("public.doc", 1);
-    stop(&follower, "`columns`");
-    with_config(run(&follower), "clickhouse.tables.'public.doc'.columns = ['_version']").succeeds();
-    assert_eq!(server.sql("SELECT id, _version FROM sink.doc FINAL"), "1\t3");
-}
-
-#[test]
 fn order_by_takes_a_new_partition_and_stops_only_for_a_change_that_it_cannot_place() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     source.sql(

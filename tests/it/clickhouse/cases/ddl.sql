@@ -76,10 +76,9 @@ ALTER TABLE t SET LOGGED; INSERT INTO t VALUES (3, 'c');
 -- then
 BEGIN; ALTER TABLE t SET UNLOGGED; UPDATE t SET v = 'd'; ALTER TABLE t SET LOGGED; COMMIT;
 
--- case: widened
+-- case: inexact
 CREATE TYPE mood AS ENUM ('ok'); ALTER TABLE t ADD d date DEFAULT '2020-01-01', ADD m mood DEFAULT 'ok';
 -- then
--- reloads of t: 1
 INSERT INTO t VALUES (3, 'c', 'infinity');
 -- then
 ALTER TABLE t RENAME d TO day; INSERT INTO t VALUES (4, 'd');

@@ -37,8 +37,7 @@ ALTER TABLE p ALTER m TYPE text USING 'n' || m; DELETE FROM p WHERE id = 2;
 -- then
 ALTER TABLE p RENAME TO q; ALTER TABLE q DROP w; ALTER TABLE q ADD s serial; INSERT INTO q VALUES (4, 'd');
 
--- case: widened
--- reloads of loaded: 2
+-- case: inexact
 CREATE TABLE p (id int PRIMARY KEY, d date) PARTITION BY LIST (id);
 CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 PARTITION OF p DEFAULT;
 INSERT INTO p VALUES (1, '2020-01-01'), (2, NULL);
@@ -46,7 +45,6 @@ CREATE TABLE loaded (d date) PARTITION BY RANGE (d);
 CREATE TABLE l1 PARTITION OF loaded FOR VALUES FROM (MINVALUE) TO ('2100-01-01'); CREATE TABLE l2 PARTITION OF loaded DEFAULT;
 INSERT INTO loaded VALUES ('2020-01-01'), ('infinity');
 -- then
--- reloads of p: 3
 INSERT INTO p VALUES (3, '9999-01-01');
 -- then
 UPDATE p SET d = '2021-01-01' WHERE id = 1;

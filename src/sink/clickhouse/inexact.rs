@@ -1,0 +1,121 @@
+//! Makes room for the values that their columns do not hold exactly, and reports them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::cell::Fit;
+use super::exact::{Edit, Inexact};
+use super::layout::Layout;
+use super::names::EXACT_COLUMN;
+use super::replica::ClickHouse;
+use super::sql;
+use crate::decode::{TableId, Value};
+use crate::error::{Error, Result};
+use crate::failpoint;
+
+impl ClickHouse {
+    /// Makes `Nullable` each column in which the table's block has a value such as NaN.
+    pub(super) fn admit_nulls(&mut self, id: TableId) -> Result<()> {
+        while let Some(leaf) = self.leaves.get_mut(&id)
+            && let Some(Inexact { place: (_, index), text, .. }) =
+                leaf.block.flag_nulls(&leaf.layout)
+        {
+            let layout = Arc::clone(&leaf.layout);
+            let field = &layout.fields[index];
+            if !layout.key.contains(&index) {
+                self.make_nullable(&layout, index)?;
+            } else if field.is_chosen {
+                return Err(Error::permanent(format!(
+                    "{} does not fit {}, and the column is in the sort key. Give it a wider type, \
+                     such as String, in the [clickhouse] settings",
+                    describe(&layout, index, text),
+                    field.type_name()
+                )));
+            } else {
+                self.planner.nullable_keys.insert((layout.owner, field.attnum));
+                let why = format!("key column {} must become Nullable", field.name);
+                self.ask_for_owner(&layout, &why);
+            }
+        }
+        Ok(())
+    }
+
+    /// In the table that rows go to. For a partition, also in its root and its siblings' staging tables.
+    #[cold]
+    fn make_nullable(&mut self, layout: &Layout, index: usize) -> Result<()> {
+        // Blocks that are on their way have the old type.
+        self.wait_for_sender()?;
+        let attnum = layout.fields[index].attnum;
+        let mut tables = Vec::from_iter(layout.is_partition().then(|| layout.name.clone()));
+        for leaf in self.leaves.values_mut().filter(|leaf| leaf.layout.owner == layout.owner) {
+            tables.extend((!tables.contains(&leaf.into)).then(|| leaf.into.clone()));
+            leaf.layout = Arc::new(leaf.layout.with_nullable(attnum));
+            leaf.block.flag_nulls(&leaf.layout);
+        }
+        let layout = layout.with_nullable(attnum);
+        for table in &tables {
+            let Some(column) = self.ddl.inventory.named(table).and_then(|it| it.column(attnum))
+            else {
+                continue;
+            };
+            let (name, type_name) = (sql::name(&column.name), layout.fields[index].type_name());
+            self.ddl.alter_again(table, &format!("MODIFY COLUMN {name} {type_name}"))?;
+        }
+        if tables.contains(&layout.name) { self.ddl.renew_view(&layout) } else { Ok(()) }
+    }
+
+    /// Counts those in the table's block, and logs each column's first.
+    pub(super) fn report_inexact(&mut self, id: TableId) {
+        let Some(leaf) = self.leaves.get(&id) else { return };
+        let (layout, mut found) = (&leaf.layout, BTreeMap::new());
+        for Inexact { place: (row, index), fit, text } in leaf.block.exact.iter() {
+            if fit > Fit::Respelled && !leaf.block.is_deleted(row) {
+                found.entry(index).or_insert((text, 0)).1 += 1;
+            }
+        }
+        for (index, (text, count)) in found {
+            let (table, field) = (&layout.table, &layout.fields[index]);
+            let column = &table.columns[field.column].name;
+            self.inexact_counts.add([&table.database, &layout.source, column], count);
+            if self.logged_inexact.insert((layout.owner, field.attnum)) {
+                warn!(
+                    %table,
+                    "{} does not fit {}. The column has the nearest value or NULL, and {}[{}] has \
+                     PostgreSQL's text. Further such values are only counted",
+                    describe(layout, index, text),
+                    field.kind,
+                    EXACT_COLUMN.0,
+                    sql::text(&field.name)
+                );
+            }
+        }
+    }
+
+    /// ClickHouse rewrites only `_exact`, and only in the parts that have a row to change.
+    pub(super) fn edit_exact(&mut self, owner: TableId, edit: &Edit) -> Result<()> {
+        let table = self.ddl.inventory.of(owner).filter(|(it, _)| it.has_own(EXACT_COLUMN.0));
+        let Some((table, _)) = table else { return Ok(()) };
+        let (table, rows) = (self.ddl.qualified(&table.name), edit.rows());
+        if self
+            .ddl
+            .client
+            .read(&table, &format!("SELECT 1 FROM {table} WHERE {rows} LIMIT 1"))?
+            .is_empty()
+        {
+            return Ok(());
+        }
+        let (exact, result) = (EXACT_COLUMN.0, edit.result());
+        self.ddl.run(&format!("ALTER TABLE {table} UPDATE {exact} = {result} WHERE {rows}"))?;
+        failpoint::reach("exact edited");
+        Ok(())
+    }
+}
+
+/// Rules have been applied to `text`, so it shows nothing that they withhold.
+fn describe(layout: &Layout, index: usize, text: Option<&[u8]>) -> String {
+    let (table, column) = (&layout.table, layout.fields[index].column);
+    let text = text.map_or(Value::Null, Value::Text).excerpt(table, column);
+    format!("{text} in column {} of {table}", table.columns[column].name)
+}
