@@ -69,6 +69,20 @@ install_repack() {
     install_postgres 15 && { [[ -x $bin/pg_repack ]] || install_debian postgresql-15-repack; }
 }
 
+# One test runs pgvector on PostgreSQL 17.
+install_pgvector() {
+    local bin
+    install_postgres 17 && bin=$(pg_bin 17) || return
+    if [[ -e $("$bin/pg_config" --sharedir)/extension/vector.control ]]; then
+        return
+    elif [[ $bin == /usr/lib/postgresql/* ]]; then
+        install_debian postgresql-17-pgvector
+    else
+        micromamba install --yes --quiet --freeze-installed --prefix "${bin%/bin}" \
+            --override-channels --channel conda-forge pgvector
+    fi
+}
+
 # Fetches ClickHouse's embedded build, unless there is a server. tests/clickhouse_server.py runs either.
 install_clickhouse() {
     local dir=$WALPUMP_TOOLS/chdb package=@chdb/lib-linux-x64-gnu download status=0

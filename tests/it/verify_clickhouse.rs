@@ -59,7 +59,8 @@ fn a_replica_is_equal_until_it_is_tampered_with_and_then_the_keys_are_named() {
     ] {
         server.sql(tampering);
     }
-    let changed = r#"different id=2: price is "2.25" in the sink and "2.00" in the source"#;
+    let changed =
+        r#"different id=2: price is "2.25, with 2 in _exact" in the sink and 2 in the source"#;
     let named = ["missing id=11", "low: equal", changed, "extra id=4", r#"missing v="twice""#];
     let running = follower.command().option("--config", &config).spawn().streaming();
     shows(&verify(&follower).run().exits_with(3).says("3 of 5"), &named);

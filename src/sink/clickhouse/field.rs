@@ -8,7 +8,6 @@ use super::names::{column_name, is_walpumps};
 use super::settings::TypeSetting;
 use super::sql;
 use super::style::{Notation, Style};
-use crate::decode::scalar::Scalar;
 use crate::decode::{Codec, TableColumn};
 
 /// In a column's comment, after its type: 0.1.0 did not make it.
@@ -63,10 +62,11 @@ pub fn years_of(column: &Column) -> Years {
 fn released_text(existing: &Column, column: &TableColumn, natural: &Kind) -> Option<Kind> {
     let kind = Kind::of_column(&existing.type_name).filter(|it| *it.element() == Kind::String)?;
     let element = if let Codec::Array(it) = &column.codec { &it.codec } else { &column.codec };
-    let was_text = match element {
-        Codec::Scalar(Scalar::Numeric) => true,
-        Codec::Scalar(_) => matches!(natural.element(), Kind::Decimal { .. }),
-        _ => true,
+    let was_text = match (element, natural.element()) {
+        (Codec::Scalar(_), Kind::Decimal { precision, scale }) => {
+            !column.type_name.starts_with(&format!("numeric({precision},{scale})"))
+        }
+        (element, _) => !matches!(element, Codec::Scalar(_)),
     };
     let had_misfit = existing.origin.as_ref()?.1 == natural.to_string();
     let has_same_shape = kind == Kind::String || matches!(natural, Kind::Array(_));

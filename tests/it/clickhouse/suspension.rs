@@ -13,7 +13,7 @@ fn source_with_tables() -> Source {
         "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1);
          CREATE TABLE p (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);
          CREATE TABLE p0 PARTITION OF p FOR VALUES FROM (0) TO (10);
-         CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (10) TO (20);
+         CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (10) TO (400);
          INSERT INTO p VALUES (1, 1), (11, 1)",
     );
     source

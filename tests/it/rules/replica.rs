@@ -64,7 +64,7 @@ fn a_replica_loses_what_new_rules_withhold_and_follows_changes_by_a_hashed_key()
     source.sql("UPDATE users SET day = 'infinity' WHERE id = 3");
     catch_up(&follower, rules).run().succeeds().says("infinity in column day of public.users");
     assert_eq!(
-        server.sql("SELECT _exact FROM sink.users FINAL WHERE notEmpty(_exact)"),
+        server.sql("SELECT _exact FROM db.users FINAL WHERE notEmpty(_exact)"),
         "{'day':'infinity'}"
     );
     assert_lacks_secrets(&server);
@@ -117,5 +117,29 @@ fn a_rule_of_one_partition_is_refused_as_its_rows_share_a_table() {
         let stopped = catch_up(&follower, &rules).run().exits_with(3);
         assert_no_secret(&stopped.says("rule for the partitioned table").stderr);
     }
+    assert_lacks_secrets(&server);
+}
+
+#[test]
+fn a_value_that_does_not_fit_is_kept_and_logged_only_as_its_rule_allows() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(&format!(
+        "{} CREATE TYPE person AS (ssn text, age int);
+         CREATE TABLE users (id int PRIMARY KEY, ssn text[], email text[], kin person[]);
+         INSERT INTO users VALUES (1, '{{{{s3cret}}}}', '{{{{s3cret}}}}', ARRAY[[('s3cret', 7)::person]])",
+        oracle(KEY)
+    ));
+    let rules = format!(
+        "{USERS_RULE}[rules.'public.person']\nexclude_columns = ['ssn']\n\
+         [clickhouse.tables.'public.users']\ntypes.email = 'Int8'"
+    );
+    let follower = Follower::new(&source, &server.url("db")).with_load();
+    let hash = source.sql("SELECT hashed(email) FROM users");
+    for change in ["", "INSERT INTO users SELECT 2, ssn, email, kin FROM users"] {
+        source.sql(change);
+        let outcome = catch_up(&follower, &rules).run().succeeds();
+        assert_no_secret(&outcome.says(&format!("{hash} in column email")).says("(,7)").stderr);
+    }
+    assert_eq!(server.sql("SELECT DISTINCT _exact['email'] FROM db.users"), hash);
     assert_lacks_secrets(&server);
 }

@@ -27,7 +27,7 @@ fn status(follower: &Follower) -> Value {
     serde_json::from_str(&tool("status", follower).arg("--json").run().succeeds().stdout).unwrap()
 }
 
-fn with_config(command: Walpump, config: &str) -> Outcome {
+pub fn with_config(command: Walpump, config: &str) -> Outcome {
     let dir = Scratch::new();
     fs::write(dir.join("walpump.toml"), config).unwrap();
     command.option("--config", dir.join("walpump.toml")).run()
