@@ -16,10 +16,12 @@ SELECT CASE WHEN n % 7 > 0 THEN CASE type
         WHEN 1 THEN repeat('é' || n, 2000)
         ELSE 'say "' || n || '"' END
     WHEN 'bool'::regtype THEN (n % 2)::text
-    WHEN 'numeric'::regtype THEN CASE n % 97 WHEN 1 THEN 'NaN' ELSE n || '.25' END
+    WHEN 'numeric'::regtype THEN CASE n % 11 WHEN 1 THEN 'NaN' WHEN 2 THEN n || '.50' ELSE n || '.25' END
+    WHEN 'date'::regtype THEN CASE n % 5 WHEN 1 THEN 'infinity' ELSE (date '2020-01-01' + n)::text END
+    WHEN 'interval'::regtype THEN n || CASE n % 3 WHEN 1 THEN ' months' ELSE ' hours' END
     WHEN 'timestamp'::regtype THEN (timestamp '2020-01-01' + n * interval '1.5 s')::text
     WHEN 'timestamptz'::regtype THEN (date '2020-01-01' + n)::text
-    WHEN 'int[]'::regtype THEN ARRAY[n, NULL]::text
+    WHEN 'int[]'::regtype THEN CASE n % 5 WHEN 1 THEN ARRAY[[n], [0]] ELSE ARRAY[n, NULL] END::text
     WHEN 'jsonb'::regtype THEN jsonb_build_object('n', n)::text
     WHEN 'hstore'::regtype THEN 'n=>' || n
     WHEN 'mood'::regtype THEN (SELECT enumlabel::text FROM pg_enum WHERE enumsortorder = 1 + n % 2)

@@ -4,9 +4,9 @@ use crate::support::Dice;
 
 const PLAIN_TABLES: u64 = 4;
 const TYPES: &str = "int|int8|text|text|varchar(9000)|bool|numeric|numeric(12, 2)|timestamp|\
-    timestamptz|jsonb|hstore|mood|pair|amount|float8|bytea";
-/// ClickHouse has no null array, so these get their tables loaded again.
-const ARRAYS: &str = "int[]|mood[]|pair[]";
+    timestamptz|jsonb|hstore|mood|pair|amount|float8|bytea|int[]|mood[]|pair[]|date|interval|money";
+/// The last has another name in ClickHouse.
+const COLUMNS: [&str; 3] = ["c0", "c1", "_exact"];
 
 /// Each `$` word is replaced by one random choice for the whole statement.
 const ROWS: &[&str] = &[
@@ -188,15 +188,15 @@ impl Writer {
         let (plain, leaf) =
             (format!("t{}", favourite.unwrap_or(dice.below(PLAIN_TABLES))), format!("leaf{part}"));
         let tables = [&plain, &plain, &plain, &plain, "root", &leaf, "heir"];
-        let types = TYPES.split('|').chain(ARRAYS.split('|').filter(|_| self.may_reload));
+        let types = TYPES.split('|');
         vec![
             ("$table", pick(&tables, dice).to_owned()),
             ("$renamed", format!("t{}", dice.below(PLAIN_TABLES))),
             ("$plain", plain),
             ("$leaf", leaf),
             ("$bounds", format!("FOR VALUES FROM ({}) TO ({})", 30 * part, 30 * part + 30)),
-            ("$column", format!("c{}", dice.below(3))),
-            ("$second", format!("c{}", dice.below(3))),
+            ("$column", pick(&COLUMNS, dice).to_owned()),
+            ("$second", pick(&COLUMNS, dice).to_owned()),
             ("$type", pick(&Vec::from_iter(types), dice).to_owned()),
             ("$low", low.to_string()),
             ("$high", (low + dice.below(10)).to_string()),
