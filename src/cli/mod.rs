@@ -9,6 +9,7 @@ mod hangup;
 mod log;
 mod manual;
 mod percentiles;
+mod prune;
 mod reload;
 mod remove;
 mod report;
@@ -57,6 +58,7 @@ enum Command {
     Timeline(timeline::Args),
     Reload(reload::Args),
     Verify(verify::Args),
+    Prune(prune::Args),
     Remove(remove::Args),
     Completions(manual::Completions),
     Man(manual::Pages),
@@ -77,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Timeline(args) => args.run(),
         Command::Reload(args) => args.run(),
         Command::Verify(args) => args.run(),
+        Command::Prune(args) => args.run(),
         Command::Completions(args) => args.run(Cli::command()),
         Command::Man(args) => args.run(Cli::command()),
     });

@@ -72,7 +72,10 @@ pub trait Sink: Send {
     fn row_matching(&self) -> RowMatching;
 
     /// Comes before any rows. Tables of `loaded_databases` are meant to have all their rows in the sink.
-    fn adopt(&mut self, _followed: &BTreeSet<TableId>, _loaded_databases: &[Oid]) {}
+    /// Returns tables that must be described now, in a transaction of their own.
+    fn adopt(&mut self, _followed: &BTreeSet<TableId>, _loaded_databases: &[Oid]) -> Vec<TableId> {
+        Vec::new()
+    }
 
     /// These relations, followed or not, are new, changed or gone. A start names all that there are.
     /// Returns other tables that must be described because of it.

@@ -47,8 +47,18 @@ impl Subscription {
             note_names(stream, database, BTreeSet::new());
             enrol_all(stream, database);
         }
-        output.sink.adopt(&tables.roster.tables, &tables.loads_at_first);
-        output.hear(at, &mut tables)?;
+        let described =
+            stream.output.sink.adopt(&stream.tables.roster.tables, &stream.tables.loads_at_first);
+        stream.output.hear(at, stream.tables)?;
+        for &id in &described {
+            if at.is_visible(id) && stream.tables.is_in_sink(id) {
+                let table = &stream.plan(id)?;
+                stream.output.write(Change::Describe { table, stamp: None })?;
+            }
+        }
+        if !described.is_empty() {
+            stream.commit()?;
+        }
         let (skips, ddl, transaction) = Default::default();
         Ok(Self { tables, output, loads, skips, ddl, databases, transaction })
     }

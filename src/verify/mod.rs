@@ -87,7 +87,7 @@ fn not_started() -> Error {
 
 /// Each with its name in the checkpoint. A `given` sink may be a copy of the only one, or of the only
 /// one that is stdout.
-fn choose_sinks(names: Vec<String>, given: Option<&str>) -> Result<Vec<(String, SinkName)>> {
+pub fn choose_sinks(names: Vec<String>, given: Option<&str>) -> Result<Vec<(String, SinkName)>> {
     let Some(given) = given.map(str::parse::<SinkName>).transpose()? else {
         return names.into_iter().map(|name| name.parse().map(|sink| (name, sink))).collect();
     };

@@ -4,7 +4,7 @@
 use super::client::Client;
 use super::exact::Edit;
 use super::field::Field;
-use super::inventory::{Existing, Inventory, Note, STAGING_PREFIX, Version};
+use super::inventory::{Existing, Inventory, Note, STAGING_PREFIX, SUCCESSOR_PREFIX, Version};
 use super::kind::Kind;
 use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
 use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, interim_name};
@@ -20,10 +20,18 @@ use crate::wal::SystemId;
 const TABLE_SETTINGS: &str = "allow_nullable_key = 1, replicated_deduplication_window = 0, \
     fsync_after_insert = 1, fsync_part_directory = 1, index_granularity_bytes = 131072";
 /// For the key and `_lsn`. Finding a row's newest version reads a block of each from every part.
-const SMALL_BLOCKS: &str = " SETTINGS (min_compress_block_size = 2048)";
+pub const SEARCH_SETTING: &str = "min_compress_block_size = 2048";
+/// Followed by a number, it ends the name of a table whose source is gone.
+pub const DROPPED_SUFFIX: &str = "__dropped_";
 
 /// A statement, and the tables that it changes.
 pub struct Statement(String, [String; 2]);
+
+impl Statement {
+    pub fn on(table: &str, statement: String) -> Self {
+        Self(statement, [table.into(), table.into()])
+    }
+}
 
 /// What it takes to get from a table to a layout.
 pub enum Difference {
@@ -153,6 +161,15 @@ pub fn staging_name(TableId { database, oid }: TableId) -> String {
     format!("{STAGING_PREFIX}{database}_{oid}")
 }
 
+/// The staging table of a copy inside ClickHouse, which a load may run beside.
+pub fn copy_name(TableId { database, oid }: TableId) -> String {
+    format!("{STAGING_PREFIX}copy_{database}_{oid}")
+}
+
+pub fn successor_name(TableId { database, oid }: TableId) -> String {
+    format!("{SUCCESSOR_PREFIX}{database}_{oid}")
+}
+
 pub const FOREIGN_TABLE_REMEDY: &str =
     "Rename or drop it, or give the source table another `name` in the [clickhouse] settings";
 
@@ -173,7 +190,7 @@ pub struct Ddl {
     pub client: Client,
     pub inventory: Inventory,
     system: SystemId,
-    views: Option<String>,
+    pub views: Option<String>,
     is_replicated: bool,
 }
 
@@ -211,11 +228,14 @@ impl Ddl {
     }
 
     pub fn qualified(&self, table: &str) -> String {
-        format!("{}.{}", sql::name(&self.client.url.database), sql::name(table))
+        sql::qualified(&self.client.url.database, table)
     }
 
     /// Takes steps until there is none.
-    fn converge(&mut self, mut next: impl FnMut(&Self) -> Result<Option<Statement>>) -> Result<()> {
+    pub fn converge(
+        &mut self,
+        mut next: impl FnMut(&Self) -> Result<Option<Statement>>,
+    ) -> Result<()> {
         self.client.clone().persist(|has_failed| {
             if has_failed {
                 self.inventory.refresh(&self.client, &[])?;
@@ -242,13 +262,21 @@ impl Ddl {
     }
 
     fn alter_step(&self, table: &str, clause: &str) -> Statement {
+        Statement::on(table, format!("ALTER TABLE {} {clause}", self.qualified(table)))
+    }
+
+    pub fn comment_step(&self, table: &str, note: &Note) -> Statement {
+        self.alter_step(table, &format!("MODIFY COMMENT {}", note.comment()))
+    }
+
+    pub fn exchange_step(&self, one: &str, other: &str) -> Statement {
         Statement(
-            format!("ALTER TABLE {} {clause}", self.qualified(table)),
-            [table.into(), table.into()],
+            format!("EXCHANGE TABLES {} AND {}", self.qualified(one), self.qualified(other)),
+            [one.into(), other.into()],
         )
     }
 
-    fn rename_step(&self, from: &str, to: &str) -> Statement {
+    pub fn rename_step(&self, from: &str, to: &str) -> Statement {
         Statement(
             format!("RENAME TABLE {} TO {}", self.qualified(from), self.qualified(to)),
             [from.into(), to.into()],
@@ -275,8 +303,7 @@ impl Ddl {
             let Some((table, note)) = ddl.inventory.of(owner) else { return Ok(None) };
             let mut new = note.clone();
             change(&mut new);
-            Ok((new != *note)
-                .then(|| ddl.alter_step(&table.name, &format!("MODIFY COMMENT {}", new.comment()))))
+            Ok((new != *note).then(|| ddl.comment_step(&table.name, &new)))
         })
     }
 
@@ -289,58 +316,74 @@ impl Ddl {
             is_partitioned: layout.is_partition(),
             applied_before: applied_before.max(self.inventory.applied_before(layout.owner)),
             load,
-            made: now(),
+            // It tells a successor from its predecessor, also if the clock has gone back.
+            made: now().max(self.inventory.of(layout.owner).map_or(0, |(_, note)| note.made + 1)),
             is_retired: false,
+            unfilled: Default::default(),
+            arrivals: Default::default(),
+            has_history: false,
+            is_stand_in: false,
         }
     }
 
-    /// The name must be free, or a staging table's.
-    pub fn create(&mut self, name: &str, layout: &Layout, note: &Note) -> Result<()> {
+    /// The name must be free, or a staging table's. `settings` are `name = value`, and win over walpump's.
+    pub fn create(
+        &mut self,
+        name: &str,
+        layout: &Layout,
+        note: &Note,
+        settings: &[String],
+    ) -> Result<()> {
+        let nested = looks_nested(layout).then_some("share_nested_offsets = 0");
+        let is_unset =
+            |own: &&str| !settings.iter().any(|it| it.split(' ').next() == own.split(' ').next());
+        let defaults = TABLE_SETTINGS.split(", ").chain(nested).filter(is_unset).map(String::from);
+        let settings = sql::list(defaults.chain(settings.iter().cloned()));
         let own = OWN_COLUMNS.iter().chain(layout.is_partition().then_some(&LEAF_COLUMN));
         let own =
             own.chain([&EXACT_COLUMN]).chain(layout.has_exact_key().then_some(&EXACT_KEY_COLUMN));
-        let blocks = |is_searched| if is_searched { SMALL_BLOCKS } else { "" };
+        let blocks = |is_searched| match is_searched {
+            true => format!(" SETTINGS ({SEARCH_SETTING})"),
+            false => String::new(),
+        };
         let own = own.map(|(name, kind)| format!("{name} {kind}{}", blocks(*name == "_lsn")));
         let columns = (layout.fields.iter().enumerate())
-            .map(|(index, field)| field.definition("") + blocks(layout.key.contains(&index)));
+            .map(|(index, field)| field.definition("") + &blocks(layout.key.contains(&index)));
         let columns = sql::list(columns.chain(own));
         let statement = format!(
             "CREATE TABLE {} ({columns}, INDEX _lsn _lsn TYPE minmax GRANULARITY 1) \
              ENGINE = {}ReplacingMergeTree(_lsn, _is_deleted) {} PRIMARY KEY ({}) ORDER BY ({}) \
-             SETTINGS {TABLE_SETTINGS}{} COMMENT {}",
+             SETTINGS {settings} COMMENT {}",
             self.qualified(name),
             if self.is_replicated { "Replicated" } else { "" },
             if layout.is_partition() { "PARTITION BY _leaf" } else { "" },
             layout.primary_key(),
             layout.sort_key(),
-            if looks_nested(layout) { ", share_nested_offsets = 0" } else { "" },
             note.comment()
         );
         self.converge(|ddl| {
             Ok(match ddl.inventory.named(name) {
-                None => Some(Statement(statement.clone(), [name.into(), name.into()])),
+                None => Some(Statement::on(name, statement.clone())),
                 Some(table) if table.note.as_ref() == Some(note) => None,
                 Some(_) => Some(ddl.drop_step(name)?),
             })
         })
     }
 
-    fn drop_step(&self, name: &str) -> Result<Statement> {
+    pub fn drop_step(&self, name: &str) -> Result<Statement> {
         let note = self.inventory.named(name).and_then(|table| table.note.as_ref());
-        if !name.starts_with(STAGING_PREFIX) || note.is_none_or(|note| note.system != self.system) {
+        let is_hidden = name.starts_with(STAGING_PREFIX) || name.starts_with(SUCCESSOR_PREFIX);
+        if !is_hidden || note.is_none_or(|note| note.system != self.system) {
             return Err(self.foreign(name));
         }
-        Ok(Statement(
-            format!("DROP TABLE {} SYNC", self.qualified(name)),
-            [name.into(), name.into()],
-        ))
+        Ok(Statement::on(name, format!("DROP TABLE {} SYNC", self.qualified(name))))
     }
 
     pub fn drop_staging(&mut self, name: &str) -> Result<()> {
         self.converge(|ddl| ddl.inventory.named(name).map(|_| ddl.drop_step(name)).transpose())
     }
 
-    fn foreign(&self, name: &str) -> Error {
+    pub fn foreign(&self, name: &str) -> Error {
         Error::permanent(format!(
             "ClickHouse already has a table {name} that walpump did not make for this cluster, and \
              will not touch. {FOREIGN_TABLE_REMEDY}"
@@ -355,60 +398,6 @@ impl Ddl {
                 Ok((note.owner != layout.owner).then_some(note))
             }
             Some(_) => Err(self.foreign(&layout.name)),
-        }
-    }
-
-    pub fn rename(&mut self, owner: TableId, name: &str) -> Result<()> {
-        self.drop_view(owner, Some(name))?;
-        self.converge(|ddl| {
-            let table = ddl.inventory.of(owner).filter(|(table, _)| table.name != name);
-            Ok(table.map(|(table, _)| ddl.rename_step(&table.name, name)))
-        })
-    }
-
-    /// Puts a finished staging table in the place of its owner's table, or under `name` if it has none.
-    pub fn promote(&mut self, staging: &str, note: &Note, name: &str) -> Result<()> {
-        self.converge(|ddl| {
-            Ok(match ddl.inventory.of(note.owner) {
-                Some((_, present)) if present.made == note.made => None,
-                Some((table, _)) => Some(Statement(
-                    format!(
-                        "EXCHANGE TABLES {} AND {}",
-                        ddl.qualified(staging),
-                        ddl.qualified(&table.name)
-                    ),
-                    [staging.into(), table.name.clone()],
-                )),
-                None => Some(ddl.rename_step(staging, name)),
-            })
-        })?;
-        self.drop_staging(staging)
-    }
-
-    /// A view has the columns that it was made with, so it is made again after every change.
-    pub fn renew_view(&self, layout: &Layout) -> Result<()> {
-        let Some(view) = self.own_view(&layout.name)?.filter(|_| !layout.fields.is_empty()) else {
-            return Ok(());
-        };
-        let columns = sql::list(layout.fields.iter().map(|field| sql::name(&field.name)));
-        let table = self.qualified(&layout.name);
-        self.run(&format!("CREATE OR REPLACE VIEW {view} AS (SELECT {columns} FROM {table} FINAL) COMMENT 'walpump'"))
-    }
-
-    fn drop_view(&self, owner: TableId, unless_named: Option<&str>) -> Result<()> {
-        let table =
-            self.inventory.of(owner).filter(|(table, _)| Some(table.name.as_str()) != unless_named);
-        let view = table.map(|(table, _)| self.own_view(&table.name)).transpose()?.flatten();
-        view.map_or(Ok(()), |view| self.run(&format!("DROP VIEW IF EXISTS {view}")))
-    }
-
-    /// The view's qualified name, if there are views.
-    fn own_view(&self, name: &str) -> Result<Option<String>> {
-        let Some(database) = &self.views else { return Ok(None) };
-        let others = format!("{} AND name = {}", foreign_views(database), sql::text(name));
-        match self.client.persist(|_| self.client.run(&others))?.is_empty() {
-            true => Ok(Some(format!("{}.{}", sql::name(database), sql::name(name)))),
-            false => Err(self.foreign(&format!("{database}.{name}"))),
         }
     }
 }

@@ -30,7 +30,8 @@ pub fn require_grants(client: &Client, views: Option<&str>) -> Result<()> {
 fn needed(client: &Client, views: Option<&str>) -> Result<Vec<String>> {
     let on = |privileges, database| format!("{privileges} ON {}.*", sql::name(database));
     let (database, engines) = (client.url.database.as_str(), client.database_engines()?);
-    let tables = "CREATE TABLE, DROP TABLE, ALTER TABLE, TRUNCATE, INSERT, SELECT";
+    let tables =
+        "CREATE TABLE, DROP TABLE, CREATE VIEW, DROP VIEW, ALTER TABLE, TRUNCATE, INSERT, SELECT";
     let mut grants = vec![on(tables, database)];
     grants.extend(views.map(|views| on("CREATE VIEW, DROP VIEW", views)));
     let missing = [database].into_iter().chain(views).filter(|it| !engines.contains_key(*it));

@@ -48,7 +48,8 @@ impl ClickHouse {
         // Blocks that are on their way have the old type.
         self.wait_for_sender()?;
         let attnum = layout.fields[index].attnum;
-        let mut tables = Vec::from_iter(layout.is_partition().then(|| layout.name.clone()));
+        let root = self.ddl.inventory.of(layout.owner).filter(|_| layout.is_partition());
+        let mut tables = Vec::from_iter(root.map(|(table, _)| table.name.clone()));
         for leaf in self.leaves.values_mut().filter(|leaf| leaf.layout.owner == layout.owner) {
             tables.extend((!tables.contains(&leaf.into)).then(|| leaf.into.clone()));
             leaf.layout = Arc::new(leaf.layout.with_nullable(attnum));
@@ -63,7 +64,7 @@ impl ClickHouse {
             let (name, type_name) = (sql::name(&column.name), layout.fields[index].type_name());
             self.ddl.alter_again(table, &format!("MODIFY COLUMN {name} {type_name}"))?;
         }
-        if tables.contains(&layout.name) { self.ddl.renew_view(&layout) } else { Ok(()) }
+        if tables.contains(&layout.name) { self.ddl.renew_view(layout.owner) } else { Ok(()) }
     }
 
     /// Counts those in the table's block, and logs each column's first.

@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::client::Client;
+use super::names::is_walpumps;
 use super::sql;
 use crate::decode::TableId;
 use crate::error::{Error, Result};
-use crate::wal::SystemId;
+use crate::wal::{Oid, SystemId};
 
 /// Ends the comment of a column that is under a rule.
 const WITHHOLDS: &str = " under a rule";
@@ -17,6 +18,8 @@ const PREFIX: &str = "walpump ";
 const VERSION: u32 = 1;
 /// Of tables that are being built beside the one that they will replace.
 pub const STAGING_PREFIX: &str = "_walpump_load_";
+/// Of a partitioned table that takes the rows while readers still have its predecessor.
+pub const SUCCESSOR_PREFIX: &str = "_walpump_next_";
 
 /// A change's place in the order of delivery: its commit's LSN, then its own.
 pub type Version = u128;
@@ -39,6 +42,22 @@ pub struct Note {
     pub made: i64,
     /// The source table is gone.
     pub is_retired: bool,
+    /// Of a successor: the partitions whose rows it has yet to get.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unfilled: BTreeSet<Oid>,
+    /// The tables whose rows were moved here as they were attached or detached, and when.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub arrivals: BTreeMap<Oid, Version>,
+    /// It has rows of dropped partitions that its successor lacks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_history: bool,
+    /// It is a view that holds a name for the length of a rename.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_stand_in: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Note {
@@ -65,11 +84,23 @@ pub struct Column {
     pub type_name: String,
     /// For a source column: its number, and what walpump noted of its type.
     pub origin: Option<(i16, String)>,
+    /// It is neither `ALIAS` nor `EPHEMERAL`.
+    pub is_stored: bool,
 }
 
 impl Column {
     pub fn comment(attnum: i16, origin: impl std::fmt::Display, withholds: bool) -> String {
         sql::text(&format!("{PREFIX}{attnum} {origin}{}", if withholds { WITHHOLDS } else { "" }))
+    }
+
+    /// Whether it is one of walpump's, such as `_lsn`.
+    pub fn is_own(&self) -> bool {
+        self.origin.is_none() && is_walpumps(&self.name)
+    }
+
+    /// Whether the user has added it.
+    pub fn is_extra(&self) -> bool {
+        self.origin.is_none() && !self.is_own()
     }
 
     pub fn is_nullable(&self) -> bool {
@@ -114,6 +145,7 @@ struct Listed {
     name: String,
     r#type: String,
     comment: String,
+    default_kind: String,
 }
 
 impl Inventory {
@@ -131,10 +163,10 @@ impl Inventory {
             }
         };
         let listed: Vec<Listed> = client.rows(&format!(
-            "SELECT table, name, type, comment FROM (
-                SELECT t.name AS table, '' AS name, '' AS type, comment, toUInt64(0) AS position
+            "SELECT table, name, type, comment, default_kind FROM (
+                SELECT t.name AS table, '' AS name, '' AS type, comment, '' AS default_kind, toUInt64(0) AS position
                 FROM system.tables t WHERE database = {database} {}
-                UNION ALL SELECT table, name, type, comment, position
+                UNION ALL SELECT table, name, type, comment, default_kind, position
                 FROM system.columns WHERE database = {database} {}) ORDER BY position",
             only("t.name"),
             only("table")
@@ -150,7 +182,7 @@ impl Inventory {
         listed.into_iter().try_for_each(|listed| self.add(listed))
     }
 
-    fn add(&mut self, Listed { table, name, r#type, comment }: Listed) -> Result<()> {
+    fn add(&mut self, Listed { table, name, r#type, comment, default_kind }: Listed) -> Result<()> {
         if r#type.is_empty() {
             let note = Note::parse(&table, &comment)?;
             if let Some(note) = note.as_ref().filter(|note| note.system == self.system)
@@ -163,7 +195,8 @@ impl Inventory {
             let origin = comment.strip_prefix(PREFIX).and_then(|rest| rest.split_once(' '));
             let origin =
                 origin.and_then(|(attnum, kind)| Some((attnum.parse().ok()?, kind.into())));
-            table.columns.push(Column { name, type_name: r#type, origin });
+            let is_stored = !matches!(default_kind.as_str(), "ALIAS" | "EPHEMERAL");
+            table.columns.push(Column { name, type_name: r#type, origin, is_stored });
         }
         Ok(())
     }
@@ -183,8 +216,33 @@ impl Inventory {
         tables.filter_map(|table| Some((table, table.note.as_ref()?)))
     }
 
+    /// The table that takes the owner's rows.
     pub fn of(&self, owner: TableId) -> Option<(&Existing, &Note)> {
-        self.all_of(owner).find(|(_, note)| !note.is_retired)
+        self.all_of(owner).filter(|(_, note)| !note.is_retired).max_by_key(|(_, note)| note.made)
+    }
+
+    /// That table, if it is hidden from readers.
+    pub fn successor(&self, owner: TableId) -> Option<(&Existing, &Note)> {
+        self.of(owner).filter(|(table, _)| table.name.starts_with(SUCCESSOR_PREFIX))
+    }
+
+    /// The table that readers have, and that a rename is about.
+    pub fn shown(&self, owner: TableId) -> Option<&Existing> {
+        let is_shown = |(table, note): &(&Existing, &Note)| {
+            !note.is_retired && !table.name.starts_with(SUCCESSOR_PREFIX)
+        };
+        self.all_of(owner).find(is_shown).or_else(|| self.of(owner)).map(|(table, _)| table)
+    }
+
+    pub fn stand_ins(&self) -> impl Iterator<Item = &Existing> {
+        self.ours().filter(|(_, note)| note.is_stand_in).map(|(table, _)| table)
+    }
+
+    /// The note of the owner's table, if that has had the rows of `table` moved to it at `version` or later.
+    pub fn arrival(&self, owner: TableId, table: Oid, version: Version) -> Option<&Note> {
+        let has_arrived = |note: &Note| note.arrivals.get(&table).is_some_and(|&at| at >= version);
+        let arrival = self.all_of(owner).find(|(_, note)| has_arrived(note));
+        arrival.map(|found| self.of(owner).unwrap_or(found).1)
     }
 
     /// Whether it has no table of the owner's, not even a retired one.

@@ -4,11 +4,12 @@
 
 use std::sync::Arc;
 
-use super::ddl::staging_name;
+use super::ddl::{Difference, difference, staging_name};
+use super::field::Field;
 use super::inventory::Version;
+use super::kind::Kind;
 use super::layout::{Layout, owner_of};
 use super::replica::{ClickHouse, Load};
-use super::structure::REBUILD;
 use crate::decode::{Stamp, Table};
 use crate::error::Result;
 
@@ -42,7 +43,7 @@ impl ClickHouse {
             layout.require_identity_for_order_by()?;
         }
         if layout.is_partition() {
-            layout = self.align_root(table, applied_before)?;
+            layout = self.align_root(table, applied_before, stamp.is_some())?;
         } else if has_failed {
             // A name that is still taken is not worth a load. On a first try it may be free by the end.
             self.former_holder(&layout)?;
@@ -53,7 +54,7 @@ impl ClickHouse {
         self.state.loads += u64::from(stamp.is_none());
         let load = if stamp.is_none() { self.state.loads } else { 0 };
         let (staging, note) = (staging_name(id), self.ddl.note(&layout, applied_before, load));
-        self.ddl.create(&staging, &layout, &note)?;
+        self.ddl.create_staging(&staging, &layout, &note, true)?;
         self.discard(id);
         self.forget_trouble(id);
         self.copying.extend(stamp.is_none().then_some(id));
@@ -67,24 +68,33 @@ impl ClickHouse {
         Ok(())
     }
 
-    /// A root that cannot be altered is replaced by an empty table, which its partitions then fill.
-    fn align_root(&mut self, table: &Arc<Table>, version: Version) -> Result<Layout> {
+    /// A root that cannot be altered or copied gets a successor, which its partitions then fill.
+    fn align_root(
+        &mut self,
+        table: &Arc<Table>,
+        version: Version,
+        is_rewrite: bool,
+    ) -> Result<Layout> {
         let root = owner_of(table);
         while let Some((&id, _)) = self.state.leftovers.iter().find(|(_, it)| **it == root) {
             self.clear_rows(id, root)?;
             self.state.leftovers.remove(&id);
         }
-        if let Some(layout) = self.align(table, version)? {
-            return self.mark(layout.owner, version).map(|()| layout);
-        }
         let layout = self.plan(table)?;
-        self.state.loads += 1;
-        let (staging, note) =
-            (staging_name(layout.owner), self.ddl.note(&layout, version, self.state.loads));
-        self.ask_for_owner(&layout, REBUILD);
-        self.ddl.create(&staging, &layout, &note)?;
-        self.ddl.promote(&staging, &note, &layout.name)?;
-        self.ddl.renew_view(&layout).map(|()| layout)
+        // Rows that are rewritten for a new type may get any values, so a copy of them is of no use.
+        let is_retyped = self.ddl.inventory.of(root).is_some_and(|(existing, note)| {
+            let has_other_kind = |field: &Field| {
+                existing
+                    .column(field.attnum)
+                    .is_some_and(|it| Kind::of_column(&it.type_name).as_ref() != Some(&field.kind))
+            };
+            matches!(difference(existing, note, &layout), Difference::Rebuild)
+                && layout.fields.iter().any(has_other_kind)
+        });
+        if !is_retyped && let Some(layout) = self.align(table, version)? {
+            return self.mark(root, version).map(|()| layout);
+        }
+        self.begin_succession(&layout, version, is_rewrite).map(|()| layout)
     }
 
     #[inline]

@@ -5,15 +5,20 @@
 //! waits for a load in the same way, while the others go on.
 //!
 //! The methods of [`ClickHouse`] are in layers, of which each calls only the earlier ones: `replica`,
-//! `trouble`, `inexact`, `gather`, `settle`, `structure`, and then `rows`, `loads` and `open`.
+//! `trouble`, `inexact`, `gather`, `settle`, `align`, `structure`, `succession`, and then `rows`,
+//! `loads`, `moves` and `open`.
 
+mod align;
 mod bindings;
 mod block;
 mod calendar;
 mod carry;
 mod cell;
 mod client;
+mod conversion;
+mod copy;
 mod ddl;
+mod definition;
 mod exact;
 mod exceptions;
 mod field;
@@ -25,12 +30,15 @@ mod job;
 mod kind;
 mod layout;
 mod loads;
+mod moves;
 mod names;
 mod number;
 mod open;
 mod print;
+mod prune;
 mod read_back;
 mod release;
+mod renaming;
 mod replica;
 mod review;
 mod rows;
@@ -38,20 +46,24 @@ mod sender;
 mod settings;
 mod settle;
 mod sql;
+mod staging;
 mod state;
 mod structure;
 mod style;
+mod succession;
 mod trouble;
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
 pub use self::exceptions::PASSING_ERRORS;
+pub use self::prune::Pruner;
 pub use self::read_back::{ReadBack, Sent, Writer};
 pub use self::replica::ClickHouse;
 use self::replica::about;
 pub use self::review::Review;
 pub use self::settings::{Settings, Url};
+use self::structure::RECONFIGURED;
 use super::identity::RowMatching;
 use super::interface::{Change, Sink};
 pub use super::opening::Ownership;
@@ -87,14 +99,14 @@ impl ClickHouse {
                 return self.leave(table, stamp, root_stays);
             }
             Change::DropRoot { root, stamp } => return self.leave_root(root, stamp),
-            Change::ChangeRoot { old, new, stamp } => {
-                self.leave(old, stamp, true)?;
-                self.ask_for_load(new.id, "it was attached or detached as a partition");
-                return Ok(());
-            }
+            Change::ChangeRoot { old, new, stamp } => return self.change_root(old, new, stamp),
             Change::Message(_) => return Ok(()),
             Change::Commit(_) => {
-                return self.finish_rewrites().and_then(|()| self.report_trouble());
+                while let Some(id) = self.reconfigured.pop_first() {
+                    self.ask_for_load(id, RECONFIGURED);
+                }
+                self.finish_rewrites()?;
+                return self.review_successions().and_then(|()| self.report_trouble());
             }
         };
         self.isolate(id, result)
@@ -130,10 +142,8 @@ impl Sink for ClickHouse {
         self.state.members_of(|owner| rebound.displaced.contains(&owner))
     }
 
-    fn adopt(&mut self, followed: &BTreeSet<TableId>, loaded_databases: &[Oid]) {
-        for id in self.adopt_settings() {
-            self.ask_for_load(id, "its [clickhouse] settings have changed");
-        }
+    fn adopt(&mut self, followed: &BTreeSet<TableId>, loaded_databases: &[Oid]) -> Vec<TableId> {
+        let mut reconfigured = self.adopt_settings();
         self.state.members.retain(|id, _| followed.contains(id));
         self.unreported.retain(|id, _| followed.contains(id));
         self.awaiting.retain(|id| followed.contains(id));
@@ -143,6 +153,9 @@ impl Sink for ClickHouse {
             }
         }
         self.send_notices();
+        reconfigured.retain(|id| followed.contains(id) && !self.awaiting.contains(id));
+        self.reconfigured.extend(&reconfigured);
+        reconfigured
     }
 
     fn row_matching(&self) -> RowMatching {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::calendar::ServerYears;
 use super::client::Client;
 use super::ddl::Ddl;
+use super::inventory::SUCCESSOR_PREFIX;
 use super::layout::Planner;
 use super::replica::ClickHouse;
 use super::sender::Sender;
@@ -27,11 +28,16 @@ impl ClickHouse {
         let query_id = format!("{}-{}", ownership.name, url.database);
         let client = Client::new(url, query_id, stop).watched_by(waits);
         client.await_earlier_statements()?;
-        let ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
+        let mut ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
+        ddl.drop_stand_ins()?;
+        let hidden = ddl.inventory.ours().filter(|(it, _)| it.name.starts_with(SUCCESSOR_PREFIX));
+        let successions = BTreeSet::from_iter(hidden.map(|(_, note)| note.owner));
+        successions.iter().try_for_each(|&root| ddl.drop_predecessor(root))?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
         let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });
         let ahead = state
             .members_of(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
+        let resumed_loads = state.loads;
         state.loads = state.loads.max(loads);
         let years = ddl.client.persist(|_| ServerYears::ask(&ddl.client))?;
         let (checked, leaves, filling, buffered_bytes, rewriting, copying, scratch) =
@@ -45,6 +51,9 @@ impl ClickHouse {
             lane: encoders.lane(),
             resumed_from: state.version,
             unchecked: ddl.inventory.ours().map(|(_, note)| note.owner).collect(),
+            resumed_loads,
+            successions,
+            reconfigured: BTreeSet::new(),
             in_transaction: false,
             failure: None,
             printer,

@@ -59,6 +59,8 @@ pub struct ClickHouse {
     pub(super) state: State,
     /// Rows after this may have been sent by an earlier run.
     pub(super) resumed_from: Version,
+    /// How many loads the checkpoint knew of at the start.
+    pub(super) resumed_loads: u64,
     /// The tables that may hold such rows, until they have been asked.
     pub(super) unchecked: BTreeSet<TableId>,
     pub(super) checked: HashMap<TableId, Version>,
@@ -67,6 +69,10 @@ pub struct ClickHouse {
     pub(super) filling: BTreeMap<Ticket, TableId>,
     pub(super) buffered_bytes: usize,
     pub(super) rewriting: Vec<TableId>,
+    /// The roots whose successors may be whole by the next commit.
+    pub(super) successions: BTreeSet<TableId>,
+    /// The tables whose settings have changed, until they are described.
+    pub(super) reconfigured: BTreeSet<TableId>,
     /// The tables whose leaves are those of a load from the source.
     pub(super) copying: BTreeSet<TableId>,
     /// Tables that take no changes until they have been loaded.
@@ -108,5 +114,11 @@ impl ClickHouse {
         stamp.is_some_and(|stamp| {
             version_of(stamp) < self.ddl.inventory.applied_before(owner_of(table))
         })
+    }
+
+    pub(super) fn keeps_dropped_partitions(&self, root: TableId) -> bool {
+        let tables = &self.planner.settings.tables;
+        let mut entries = self.state.bindings.entries(root).filter_map(|entry| tables.get(entry));
+        entries.any(|entry| entry.keep_dropped_partitions)
     }
 }

@@ -122,6 +122,8 @@ pub struct TableSettings {
     pub types: BTreeMap<String, TypeSetting>,
     /// The source's key is added to it.
     pub order_by: Vec<String>,
+    /// A partition's rows stay in its root's table when it is dropped or detached.
+    pub keep_dropped_partitions: bool,
 }
 
 impl TableSettings {

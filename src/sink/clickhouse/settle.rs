@@ -67,13 +67,13 @@ impl ClickHouse {
         self.isolate(id, installed)
     }
 
-    fn install(&mut self, layout: &Layout, staging: &str, load: &Load) -> Result<()> {
+    pub(super) fn install(&mut self, layout: &Layout, staging: &str, load: &Load) -> Result<()> {
         let owner = layout.owner;
         if !layout.is_partition() {
             self.free_name(layout)?;
             self.ddl.promote(staging, &load.note, &layout.name)?;
             self.take_name(layout)?;
-            return self.ddl.renew_view(layout);
+            return self.ddl.renew_view(owner);
         }
         // Meanwhile the other partitions may have followed a change of the root's columns.
         let root = self.ddl.inventory.of(owner);
@@ -92,6 +92,7 @@ impl ClickHouse {
                 "ALTER TABLE {root} REPLACE PARTITION {} FROM {staging}",
                 layout.table.id.oid
             ))?;
+            self.note_filled(layout.table.id, owner)?;
         }
         self.ddl.drop_staging(staging)
     }
@@ -103,7 +104,14 @@ impl ClickHouse {
         self.ddl.run(&match id == owner {
             true => format!("TRUNCATE TABLE {name}"),
             false => format!("ALTER TABLE {name} DROP PARTITION {}", id.oid),
-        })
+        })?;
+        self.note_filled(id, owner)
+    }
+
+    /// The root's successor, if it has one, need no longer wait for this partition.
+    pub(super) fn note_filled(&mut self, id: TableId, root: TableId) -> Result<()> {
+        self.successions.extend(self.ddl.inventory.successor(root).map(|_| root));
+        self.ddl.amend(root, |note| _ = note.unfilled.remove(&id.oid))
     }
 
     /// The owner of a table that still has the name, although its source was renamed or dropped.

@@ -9,6 +9,10 @@ pub fn name(name: &str) -> String {
     quoted(name, '`')
 }
 
+pub fn qualified(database: &str, table: &str) -> String {
+    format!("{}.{}", name(database), name(table))
+}
+
 pub fn text(text: &str) -> String {
     quoted(text, '\'')
 }

@@ -78,6 +78,8 @@ fn an_outage_is_waited_out_and_a_load_mends_a_permanent_error() {
     server.sql("ALTER TABLE sink.t ADD CONSTRAINT small CHECK id < 4");
     server.allow_reloads("public.t", 1);
     source.sql("INSERT INTO t VALUES (4, 'd', 4)");
+    running.wait_until("it says why", |it| it.stderr().contains("VIOLATED_CONSTRAINT"));
+    server.sql("ALTER TABLE sink.t DROP CONSTRAINT small");
     running.wait_until("it is loaded", |_| server.sql("SELECT count() FROM sink.t FINAL") == "4");
     running.terminate().succeeds().says("VIOLATED_CONSTRAINT");
     assert_equal(&source, &server);

@@ -10,13 +10,16 @@ mod identity;
 pub mod oracle;
 mod proxy;
 mod query_ids;
+mod rebuilds;
 mod renames;
 mod repack;
 mod settings;
 mod suspension;
 mod values;
 
-use crate::support::{ClickHouse, Follower, Source, Walpump};
+use std::fs;
+
+use crate::support::{ClickHouse, Follower, Outcome, Scratch, Source, Walpump};
 
 /// The ClickHouse database of every test.
 const DATABASE: &str = "sink";
@@ -27,6 +30,12 @@ pub fn follow<'a>(source: &'a Source, server: &ClickHouse) -> Follower<'a> {
 
 fn until_current(follower: &Follower) -> Walpump {
     follower.command().option("--until-lsn", "current")
+}
+
+fn run_with(follower: &Follower, settings: &str) -> Outcome {
+    let dir = Scratch::new();
+    fs::write(dir.join("walpump.toml"), settings).unwrap();
+    until_current(follower).option("--config", dir.join("walpump.toml")).run()
 }
 
 /// `name Type` of each column that comes from the source.

@@ -1,16 +1,8 @@
 //! The `[clickhouse]` settings, and names that are taken.
 
-use std::fs;
-
 use super::oracle::assert_equal;
-use super::{columns, follow, until_current};
-use crate::support::{ClickHouse, Follower, Outcome, Scratch, Source, newest};
-
-fn run_with(follower: &Follower, settings: &str) -> Outcome {
-    let dir = Scratch::new();
-    fs::write(dir.join("walpump.toml"), settings).unwrap();
-    until_current(follower).option("--config", dir.join("walpump.toml")).run()
-}
+use super::{columns, follow, run_with};
+use crate::support::{ClickHouse, Source, newest};
 
 const SETTINGS: &str = r#"
 [clickhouse]

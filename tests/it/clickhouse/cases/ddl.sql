@@ -15,7 +15,6 @@ ALTER TABLE t ADD w text DEFAULT 'w';
 BEGIN; ALTER TABLE t RENAME v TO x; ALTER TABLE t RENAME w TO v; ALTER TABLE t RENAME x TO w; COMMIT;
 INSERT INTO t VALUES (3, 'was v', 'was w');
 -- then
--- reloads of t: 1
 ALTER TABLE t RENAME id TO key; UPDATE t SET key = 4 WHERE key = 1;
 
 -- case: nulls
@@ -31,16 +30,13 @@ CREATE TABLE d (id int PRIMARY KEY, n numeric(5, 2)); INSERT INTO d VALUES (1, -
 ALTER TABLE t ALTER id TYPE bigint USING id * 10000000000; INSERT INTO t VALUES (1, 'new');
 ALTER TABLE d ALTER n TYPE numeric(30, 2); INSERT INTO d VALUES (2, 1e27);
 -- then
--- reloads of d: 1
 BEGIN; DELETE FROM t WHERE id = 1; ALTER TABLE t ALTER v TYPE int USING ascii(v); UPDATE t SET v = v + 1; COMMIT;
 ALTER TABLE d ALTER n TYPE numeric; INSERT INTO d VALUES (3, 0.001);
 
 -- case: rekeyed
 -- then
--- reloads of t: 1
 ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v); INSERT INTO t VALUES (1, 'c');
 -- then
--- reloads of t: 1
 ALTER TABLE t DROP v; INSERT INTO t VALUES (1);
 
 -- case: swapped

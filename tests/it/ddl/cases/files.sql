@@ -70,7 +70,6 @@ ALTER TABLE t ALTER v TYPE int USING 0; INSERT INTO t VALUES (1, 1);
 -- > schema t id,v | truncate t | insert t 1,1
 
 -- case: partitions are rewritten
--- reloads of p: 3
 CREATE TABLE p (id int, n int) PARTITION BY LIST (id);
 CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 PARTITION OF p DEFAULT;
 INSERT INTO p VALUES (1, 1), (2, 2);

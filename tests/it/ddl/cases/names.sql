@@ -33,7 +33,6 @@ COMMIT;
 -- > schema u n | schema u id,v | schema t n | insert t 1 | insert u 2,b
 
 -- case: two columns swap names
--- reloads of t: 1
 BEGIN;
 INSERT INTO t VALUES (1, 'a');
 ALTER TABLE t RENAME id TO x; ALTER TABLE t RENAME v TO id; ALTER TABLE t RENAME x TO v;

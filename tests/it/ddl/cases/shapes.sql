@@ -16,7 +16,6 @@ BEGIN; CREATE TABLE brief (id int PRIMARY KEY); INSERT INTO brief VALUES (1); DR
 -- > schema brief id | insert brief 1 | drop brief
 
 -- case: old rows keep the default that a column was added with
--- reloads of t: 1
 INSERT INTO t VALUES (1, 'old');
 BEGIN;
 ALTER TABLE t ADD n int DEFAULT 1, ADD j jsonb DEFAULT '{"k": [1]}', ADD a int[] DEFAULT '{1,NULL}';
@@ -114,7 +113,6 @@ INSERT INTO k VALUES (4, 'b');
 -- > schema k id,v | insert k 4,b
 
 -- case: a partition gets its key from its parent
--- reloads of p: 2
 CREATE TABLE p (id int NOT NULL) PARTITION BY LIST (id);
 CREATE TABLE p1 PARTITION OF p DEFAULT;
 ALTER TABLE p ADD PRIMARY KEY (id);
@@ -122,14 +120,11 @@ INSERT INTO p VALUES (1); DELETE FROM p;
 -- > schema p1 id | schema p1 id | insert p1 1 | delete p1 old 1
 
 -- case: a key is replaced
--- reloads of t: 1
 INSERT INTO t VALUES (1, 'a');
 BEGIN; ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v); UPDATE t SET v = 'b'; COMMIT;
 -- > insert t 1,a | schema t id,v | update t 1,b old a
 
 -- case: a partition has its own column order
--- reloads of p: 1
--- reloads of p2: 1
 CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
 CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
 CREATE TABLE p2 (v text, id int NOT NULL); INSERT INTO p2 VALUES ('before', 11);
