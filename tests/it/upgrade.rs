@@ -7,10 +7,13 @@ use serde_json::Value;
 use walpump::catalog::LOG_FILE;
 use walpump::state::Checkpoint;
 
-use crate::clickhouse::{follow, oracle};
+use crate::clickhouse::{columns, follow, oracle};
 use crate::ddl;
+use crate::load::reload;
 use crate::support::{Changes, ClickHouse, Follower, Source, Walpump, newest, releases};
+use crate::tools::with_config;
 use crate::verify::shows;
+use crate::verify_clickhouse::verify;
 
 const TABLES: &str = "
 CREATE TYPE mood AS ENUM ('ok');
@@ -106,7 +109,7 @@ fn inspect(follower: &Follower) {
     shows(&on_state("timeline").arg("old_name").run().succeeds(), &["to renamed"]);
     shows(&on_state("timeline").arg("prepared").run().succeeds(), &["column v dropped"]);
 
-    let verify = || on_state("verify").env("CLICKHOUSE_PASSWORD", ClickHouse::PASSWORD);
+    let verify = || verify(follower);
     let some = ["t", "widened", "leaf", "kept"].map(|name| format!("--table=public.{name}"));
     shows(&verify().args(some).run().succeeds(), &["t: equal, 3 rows", "widened: equal, 2 rows"]);
     verify().arg("--table=public.unfinished").run().exits_with(1);
@@ -168,6 +171,84 @@ fn a_released_state_with_a_clickhouse_sink_is_resumed() {
         assert_eq!(server.sql("SELECT any(toTypeName(day)) FROM sink.widened"), "Nullable(String)");
         server.clear();
     });
+}
+
+const TYPED: &str = "
+CREATE TYPE mood AS ENUM ('ok'); CREATE DOMAIN amount AS numeric(12, 2);
+CREATE TABLE t (day date PRIMARY KEY, n numeric DEFAULT 1.50, m mood DEFAULT 'ok', a amount DEFAULT 2,
+    i interval[] DEFAULT '{1 mon}', tags text[], at timestamp, d numeric(5, 2) NOT NULL DEFAULT 1,
+    _exact text DEFAULT 'mine', _tid int DEFAULT 7, _part int DEFAULT 8);
+INSERT INTO t VALUES ('2299-12-31');
+CREATE TABLE p (day date PRIMARY KEY, n numeric, \"a.b\" int) PARTITION BY RANGE (day);
+CREATE TABLE p1 PARTITION OF p DEFAULT; INSERT INTO p VALUES ('2299-12-31', 1.50)";
+
+#[test]
+fn a_released_table_keeps_its_types_until_it_is_reloaded_and_gains_exact_in_place() {
+    let server = ClickHouse::new();
+    for commit in releases() {
+        let source = Source::new(newest());
+        source.sql(TYPED);
+        let follower = follow(&source, &server);
+        follower
+            .with_run_options(Walpump::released(commit, "run"))
+            .arg("--until-lsn=current")
+            .run()
+            .succeeds();
+        let before = [columns(&server, "t"), columns(&server, "p")];
+        assert!(before[0].contains("tags String") || before[0].contains("tags Nullable(String)"));
+        source.sql(
+            "INSERT INTO t (day, at, d) VALUES ('infinity', '9999-01-01', 'NaN'); INSERT INTO p VALUES ('infinity', 2)",
+        );
+        follower.catch_up();
+        // A rewrite is no reload.
+        source.sql("ALTER TABLE t ADD _s serial; UPDATE t SET _part = 9");
+        follower.catch_up();
+        oracle::assert_equal(&source, &server);
+        verify(&follower).run().succeeds();
+        assert_eq!(
+            columns(&server, "t"),
+            before[0].replace("Decimal(5, 2)", "Nullable(Decimal(5, 2))")
+        );
+        let named = "SELECT DISTINCT _exact_, _tid_, _part FROM sink.t FINAL";
+        assert_eq!(server.sql(named), "mine\t7\t9");
+
+        server.allow_reloads("public.*", 1);
+        ["public.t", "public.p1"].iter().for_each(|table| _ = reload(&follower, table).succeeds());
+        follower.catch_up();
+        oracle::assert_equal(&source, &server);
+        let computed =
+            "SELECT sum(n * a), max(toYear(at)), sum(length(tags)), sum(_part_) FROM sink.t FINAL";
+        assert_eq!(server.sql(computed), "6\t9999\t0\t18");
+        assert_eq!(columns(&server, "p"), before[1]);
+
+        server.sql("DROP TABLE sink.p SYNC");
+        server.allow_reloads("public.p", 1);
+        follower.catch_up();
+        assert_eq!(server.sql("SELECT sum(n) FROM sink.p FINAL"), "3.5");
+        server.clear();
+    }
+}
+
+#[test]
+fn a_released_key_of_a_chosen_type_still_finds_its_rows() {
+    let server = ClickHouse::new();
+    let config = "clickhouse.tables.'public.t'.types.id = 'Decimal(9, 2)'";
+    for commit in releases() {
+        let source = Source::new(newest());
+        source.sql(
+            "CREATE TABLE t (id numeric PRIMARY KEY, n int); INSERT INTO t VALUES (1.5, 0), (2, 0)",
+        );
+        let follower = follow(&source, &server);
+        for walpump in [Walpump::released(commit, "run"), Walpump::new("run")] {
+            source.sql("UPDATE t SET n = n + 1 WHERE id = 1.5");
+            with_config(follower.with_run_options(walpump).arg("--until-lsn=current"), config)
+                .succeeds();
+            verify(&follower).run().succeeds();
+        }
+        assert_eq!(server.sql("SELECT id, n FROM sink.t FINAL ORDER BY id"), "1.5\t2\n2\t0");
+        server.assert_reloads_were_allowed();
+        server.clear();
+    }
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod encoders;
 mod faults;
 mod http;
 mod identity;
+mod inexact;
+mod names;
 pub mod oracle;
 mod proxy;
 mod query_ids;
@@ -39,7 +41,7 @@ fn run_with(follower: &Follower, settings: &str) -> Outcome {
 }
 
 /// `name Type` of each column that comes from the source.
-fn columns(server: &ClickHouse, table: &str) -> String {
+pub fn columns(server: &ClickHouse, table: &str) -> String {
     server.sql(&format!(
         "SELECT arrayStringConcat(groupArray(name || ' ' || type), ', ') FROM system.columns
          WHERE database = '{DATABASE}' AND table = '{table}' AND NOT startsWith(name, '_') FORMAT TSVRaw"
