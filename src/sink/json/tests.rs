@@ -80,6 +80,7 @@ fn table(oid: u32, codec: Codec) -> Arc<Table> {
     };
     let (name, type_name) = ("n".into(), "integer".into());
     let column = TableColumn {
+        modifier: -1,
         attnum: 1,
         name,
         type_name,
