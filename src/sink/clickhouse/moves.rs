@@ -67,7 +67,10 @@ impl ClickHouse {
         if self.state.members.contains_key(&id) {
             self.prepare(old, stamp)?;
             self.mark(owner_of(old), version)?;
-            if self.awaiting.contains(&id) || !self.copy_to(old, &layout, version)? {
+            let successor = self.ddl.inventory.successor(owner_of(old));
+            let lacks_rows = self.awaiting.contains(&id)
+                || successor.is_some_and(|(_, note)| note.unfilled.contains(&id.oid));
+            if lacks_rows || !self.copy_to(old, &layout, version)? {
                 return Ok(false);
             }
         }

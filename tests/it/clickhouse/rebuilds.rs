@@ -135,13 +135,10 @@ fn views_and_dictionaries_follow_the_table_that_is_swapped_in() {
             server.allow_reloads("public.sale", 1);
             reload(&follower, "public.sale");
         }
-        // Each run gets one statement further than the last.
-        while !until_current(&follower)
-            .env("WALPUMP_FAILPOINT", "sink altered:6")
-            .run()
-            .status
-            .success()
-        {}
+        if change.contains("RENAME") {
+            crash_at_every_statement(&follower, || ());
+        }
+        follower.catch_up();
         source.sql(&format!("INSERT INTO sale VALUES ({id}, {id} * 10)"));
         follower.catch_up();
         assert_eq!(
@@ -284,4 +281,63 @@ fn pruning_spares_what_a_replay_needs_and_brings_no_row_back() {
     prune("--dropped-tables --deleted-keys").succeeds();
     assert_eq!((deletions().as_str(), tables(&server, "%").as_str()), ("[]", "p\nt"));
     assert_equal(&source, &server);
+}
+
+#[test]
+fn a_copy_gives_what_a_load_would_and_leaves_the_rest_to_a_load() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(
+        r#"CREATE TABLE t (id int PRIMARY KEY, n numeric(6, 2), m numeric, i int, s text, b bool, u uuid,
+                           d date, at timestamptz, a int[], "x.y" int, f float8);
+         ALTER TABLE t REPLICA IDENTITY FULL;
+         INSERT INTO t VALUES (1, 1.5, 1.500, -7, '12', true, gen_random_uuid(), 'infinity', '2020-01-01 00:00:10.1+00', '{{1},{2}}', 1, 0.1),
+             (2, 'NaN', 100, NULL, '-3', false, NULL, '0044-03-15 BC', '2020-01-01 00:00:00+00', NULL, 2, 1),
+             (3, 100, 0.25, 0, NULL, NULL, NULL, '2020-02-29', '-infinity', '{1}', 3, NULL),
+             (4, NULL, NULL, 1, '0', NULL, NULL, '0045-03-15 BC', NULL, '{}', 4, 2), (5, 0, 0, 0, '0', true, NULL, '2020-02-29', NULL, '{}', 5, 3)"#,
+    );
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    let stored = || {
+        server.sql("SELECT * EXCEPT (_lsn, _xid, _commit_ts) REPLACE (mapSort(_exact) AS _exact) FROM sink.t FINAL ORDER BY id FORMAT TSVWithNamesAndTypes")
+    };
+    let text = "n = 'String', m = 'String', i = 'String', b = 'String', u = 'String', d = 'String', at = 'String'";
+    for (change, settings, reloads) in [
+        ("DELETE FROM t WHERE id = 5; ALTER TABLE t ALTER n TYPE numeric", String::new(), 0),
+        (
+            "ALTER TABLE t RENAME a TO list; ALTER TABLE t ADD z date DEFAULT 'infinity', ADD w text DEFAULT 'w'",
+            String::new(),
+            0,
+        ),
+        (
+            "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (d); UPDATE t SET i = 8 WHERE id = 2",
+            String::new(),
+            0,
+        ),
+        ("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id), DROP z", String::new(), 0),
+        (
+            "",
+            "order_by = ['i']\ntypes = { m = 'Decimal(9, 2)', i = 'Int8', s = 'Int16' }".into(),
+            0,
+        ),
+        ("", format!("types = {{ {text} }}"), 0),
+        ("", format!("types = {{ {text}, f = 'String' }}"), 1),
+        (
+            "",
+            format!("types = {{ {}, f = 'String' }}", text.replace("m = 'String'", "m = 'Int32'")),
+            1,
+        ),
+    ] {
+        let settings = format!("[clickhouse.tables.'public.t']\n{settings}");
+        source.sql(change);
+        server.allow_reloads("public.t", reloads);
+        let log = run_with(&follower, &settings).succeeds().stderr;
+        assert_eq!(log.contains("loading public.t"), reloads > 0, "{change}{settings}\n{log}");
+        server.assert_reloads_were_allowed();
+        let copied = stored();
+        server.allow_reloads("public.t", 1);
+        reload(&follower, "public.t");
+        run_with(&follower, &settings).succeeds();
+        assert_eq!(copied, stored(), "{change}{settings}");
+        server.assert_reloads_were_allowed();
+    }
 }

@@ -48,13 +48,12 @@ fn settings_choose_name_columns_types_order_and_views() {
     source.sql("INSERT INTO t VALUES (3, 256, 'z', '')");
     run_with(&follower, SETTINGS).succeeds().says("256 in column n of public.t does not fit UInt8");
     assert_eq!(server.sql("SELECT n, _exact['n'] FROM sink.chosen WHERE id = 3"), "\\N\t256");
-    server.allow_reloads("public.t", 1);
     run_with(&follower, &SETTINGS.replace("UInt8", "Int64")).succeeds();
     server.assert_reloads_were_allowed();
     assert_eq!(server.sql("SELECT n FROM plain.chosen ORDER BY id"), "255\n3\n256");
 
-    // `views` is a setting of every table.
-    server.allow_reloads("public.*", 1);
+    // Only the source has the column that was withheld.
+    server.allow_reloads("public.t", 1);
     run_with(&follower, "").succeeds();
     assert_equal(&source, &server);
 }

@@ -72,11 +72,14 @@ const DDL: &[&str] = &[
     "ALTER TABLE heir NO INHERIT $plain",
     "ALTER TABLE heir INHERIT $plain",
     "ALTER TABLE $plain INHERIT $renamed",
+    "ALTER TABLE root ATTACH PARTITION $leaf $bounds",
+    "ALTER TABLE root DETACH PARTITION $leaf",
+    "ALTER TABLE root DETACH PARTITION $leaf; CALL change('$leaf', $low, $high); ALTER TABLE root ATTACH PARTITION $leaf $bounds",
+    "ALTER TABLE root ALTER $column DROP DEFAULT, ALTER $column TYPE text USING sample('text', id)",
+    "ALTER TABLE $table RENAME id TO k; DELETE FROM $table WHERE k BETWEEN $low AND $low + 9; ALTER TABLE $table RENAME k TO id",
 ];
 /// These may have a table loaded from the source, as the manual says.
 const RELOADING: &[&str] = &[
-    "ALTER TABLE root ATTACH PARTITION $leaf $bounds",
-    "ALTER TABLE root DETACH PARTITION $leaf",
     "ALTER TABLE $table ALTER $column TYPE $type",
     "ALTER TABLE $table ALTER $column DROP DEFAULT, ALTER $column TYPE $type USING sample('$type', id)::$type",
     "ALTER TABLE $table ALTER id TYPE int USING 89 - id",

@@ -18,8 +18,7 @@ pub(super) struct Reloads {
     staged: HashMap<Table, Value>,
     /// Tables that have had rows or a load already, with their cluster's system identifier.
     known: HashSet<(Table, String)>,
-    /// By the `schema.table` that a table had then. Partitions count under their root's, and so
-    /// does a root's replacement by an empty table.
+    /// By the `schema.table` that a table had then. Partitions count under their root's.
     counts: BTreeMap<String, usize>,
     allowances: Vec<(String, usize)>,
 }
