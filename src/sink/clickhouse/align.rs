@@ -6,10 +6,9 @@ use tracing::info;
 
 use super::cell::{self, Fit, Way};
 use super::conversion::{Cell, Origin};
-use super::copy::Rows;
-use super::ddl::{Difference, add_clause, copy_name, difference, staging_name};
+use super::ddl::{Difference, add_clause, difference, staging_name};
 use super::exact::Edit;
-use super::inventory::{Note, Version};
+use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::replica::ClickHouse;
 use crate::advice::Problem;
@@ -51,7 +50,10 @@ impl ClickHouse {
                 difference(existing, note, &layout)
             } {
                 Difference::None if is_named => {
-                    return is_changed
+                    // An earlier run may have died between a change and the view's.
+                    let is_resumed =
+                        self.unchecked.contains(&owner) && !self.checked.contains_key(&table.id);
+                    return (is_changed || is_resumed)
                         .then(|| self.ddl.renew_view(owner))
                         .transpose()
                         .map(|_| Some(layout));
@@ -106,8 +108,8 @@ impl ClickHouse {
     fn rebuild(&mut self, layout: &Layout, version: Version) -> Result<bool> {
         let owner = layout.owner;
         self.mark(owner, version)?;
-        let Some((table, note)) = self.ddl.inventory.of(owner) else { return Ok(false) };
-        let (table, note, mut origins) = (table.clone(), note.clone(), Vec::new());
+        let Some((table, _)) = self.ddl.inventory.of(owner) else { return Ok(false) };
+        let (table, mut origins) = (table.clone(), Vec::new());
         for (index, field) in layout.fields.iter().enumerate() {
             origins.push(match table.column(field.attnum) {
                 Some(_) => Origin::Column(field.attnum),
@@ -117,17 +119,7 @@ impl ClickHouse {
                 None => return Ok(false),
             });
         }
-        let rows = Rows::new(&table, "true", &origins, layout);
-        let Some(rows) = rows.filter(|_| note.is_partitioned == layout.is_partition()) else {
-            return Ok(false);
-        };
-        info!(table = %layout.table, "copying {} into its new shape, inside ClickHouse", layout.source);
-        let Note { unfilled, arrivals, load, .. } = note;
-        let note = Note { unfilled, arrivals, ..self.ddl.note(layout, version, load) };
-        if self.ddl.copy(&rows, layout, &note)?.is_none() {
-            return Ok(false);
-        }
-        self.ddl.promote(&copy_name(owner), &note, &layout.name).map(|()| true)
+        self.ddl.replace_by_copy(layout, &origins, version)
     }
 
     /// What the rows of a copy have in a new field, if that is known and the field can hold it.

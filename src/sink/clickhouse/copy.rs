@@ -1,11 +1,14 @@
 //! Fills a staging table with rows that ClickHouse has already, so that the source is not read.
 //!
-//! Only each row's latest version is copied, and it keeps its `_lsn`. The table's note must say
-//! first that a replay starts here, as the deletions and older versions are left behind.
+//! Only each row's latest version is copied, and it keeps its `_lsn`. Before a change of the
+//! source's, the table's note must say that a replay starts there, as the deletions and older
+//! versions are left behind.
+
+use tracing::info;
 
 use super::conversion::{Conversion, Origin};
 use super::ddl::{Ddl, copy_name};
-use super::inventory::{Existing, Note};
+use super::inventory::{Existing, Note, Version};
 use super::layout::Layout;
 use super::sql;
 use crate::error::Result;
@@ -63,6 +66,27 @@ impl Rows {
 }
 
 impl Ddl {
+    /// Puts a copy with this layout in the place of the owner's table. False: its rows do not convert.
+    pub fn replace_by_copy(
+        &mut self,
+        layout: &Layout,
+        origins: &[Origin],
+        version: Version,
+    ) -> Result<bool> {
+        let Some((table, note)) = self.inventory.of(layout.owner) else { return Ok(false) };
+        let rows = Rows::new(table, "true", origins, layout);
+        let Some(rows) = rows.filter(|_| note.is_partitioned == layout.is_partition()) else {
+            return Ok(false);
+        };
+        info!(table = %layout.table, "copying {} into its new shape, inside ClickHouse", layout.source);
+        let Note { unfilled, arrivals, load, .. } = note.clone();
+        let note = Note { unfilled, arrivals, ..self.note(layout, version, load) };
+        if self.copy(&rows, layout, &note)?.is_none() {
+            return Ok(false);
+        }
+        self.promote(&copy_name(layout.owner), &note, &layout.name).map(|()| true)
+    }
+
     /// Makes the staging table [`copy_name`], and returns how many rows it has. `None`, with no such
     /// table: a value does not convert, or the new sort key does not tell the rows apart.
     pub fn copy(&mut self, rows: &Rows, layout: &Layout, note: &Note) -> Result<Option<u64>> {

@@ -1,11 +1,12 @@
 //! Makes room for the values that their columns do not hold exactly, and reports them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tracing::warn;
 
 use super::cell::Fit;
+use super::conversion::Origin;
 use super::exact::{Edit, Inexact};
 use super::layout::Layout;
 use super::names::EXACT_COLUMN;
@@ -24,47 +25,65 @@ impl ClickHouse {
         {
             let layout = Arc::clone(&leaf.layout);
             let field = &layout.fields[index];
-            if !layout.key.contains(&index) {
-                self.make_nullable(&layout, index)?;
-            } else if field.is_chosen {
+            if field.is_chosen && layout.key.contains(&index) {
                 return Err(Error::permanent(format!(
                     "{} does not fit {}, and the column is in the sort key. Give it a wider type, \
                      such as String, in the [clickhouse] settings",
                     describe(&layout, index, text),
                     field.type_name()
                 )));
-            } else {
-                self.planner.nullable_keys.insert((layout.owner, field.attnum));
-                let why = format!("key column {} must become Nullable", field.name);
-                self.ask_for_owner(&layout, &why);
             }
+            self.make_nullable(&layout.with_nullable(field.attnum), index)?;
         }
         Ok(())
     }
 
-    /// In the table that rows go to. For a partition, also in its root and its siblings' staging tables.
+    /// `layout` has the field nullable already. Each leaf of its owner follows, or else is discarded.
     #[cold]
     fn make_nullable(&mut self, layout: &Layout, index: usize) -> Result<()> {
         // Blocks that are on their way have the old type.
         self.wait_for_sender()?;
-        let attnum = layout.fields[index].attnum;
-        let root = self.ddl.inventory.of(layout.owner).filter(|_| layout.is_partition());
-        let mut tables = Vec::from_iter(root.map(|(table, _)| table.name.clone()));
+        if layout.key.contains(&index) || !self.alter_to_nullable(layout, index)? {
+            self.copy_to_nullable(layout, index)?;
+        }
         for leaf in self.leaves.values_mut().filter(|leaf| leaf.layout.owner == layout.owner) {
-            tables.extend((!tables.contains(&leaf.into)).then(|| leaf.into.clone()));
-            leaf.layout = Arc::new(leaf.layout.with_nullable(attnum));
+            leaf.layout = Arc::new(leaf.layout.with_nullable(layout.fields[index].attnum));
             leaf.block.flag_nulls(&leaf.layout);
         }
-        let layout = layout.with_nullable(attnum);
-        for table in &tables {
-            let Some(column) = self.ddl.inventory.named(table).and_then(|it| it.column(attnum))
-            else {
-                continue;
-            };
-            let (name, type_name) = (sql::name(&column.name), layout.fields[index].type_name());
-            self.ddl.alter_again(table, &format!("MODIFY COLUMN {name} {type_name}"))?;
+        failpoint::reach("made nullable");
+        self.ddl.renew_view(layout.owner)
+    }
+
+    /// In each table that the owner's rows go to, and the root that staged partitions will join.
+    /// False: ClickHouse refuses, as it does for a column that an index or a projection names.
+    fn alter_to_nullable(&mut self, layout: &Layout, index: usize) -> Result<bool> {
+        let (field, root) = (&layout.fields[index], self.ddl.inventory.of(layout.owner));
+        let root = root.filter(|_| layout.is_partition()).map(|(table, _)| table.name.clone());
+        let leaves = self.leaves.values().filter(|leaf| leaf.layout.owner == layout.owner);
+        let clause = format!("MODIFY COLUMN {} {}", sql::name(&field.name), field.type_name());
+        for table in BTreeSet::from_iter(leaves.map(|leaf| leaf.into.clone()).chain(root)) {
+            if let Err(error) = self.ddl.alter_again(&table, &clause) {
+                return self.ddl.client.confine(error).map(|_| false);
+            }
         }
-        if tables.contains(&layout.name) { self.ddl.renew_view(layout.owner) } else { Ok(()) }
+        Ok(true)
+    }
+
+    /// Loads that are under way start again. The copy has no deletions, so after a crash the replay
+    /// may start a little earlier, and brings them again.
+    fn copy_to_nullable(&mut self, layout: &Layout, index: usize) -> Result<()> {
+        let field = &layout.fields[index];
+        let why = format!("column {} must become Nullable", field.name);
+        self.planner.nullable_keys.insert((layout.owner, field.attnum));
+        let leaves = self.leaves.iter().filter(|(_, leaf)| leaf.layout.owner == layout.owner);
+        let (loading, streaming): (Vec<_>, Vec<_>) =
+            leaves.map(|(&id, leaf)| (id, leaf.load.is_some())).partition(|it| it.1);
+        loading.into_iter().for_each(|(id, _)| self.ask_for_load(id, &why));
+        let origins = Vec::from_iter(layout.fields.iter().map(|it| Origin::Column(it.attnum)));
+        if !streaming.is_empty() && !self.ddl.replace_by_copy(layout, &origins, 0)? {
+            self.ask_for_owner(layout, &why);
+        }
+        Ok(())
     }
 
     /// Counts those in the table's block, and logs each column's first.

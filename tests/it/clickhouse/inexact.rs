@@ -65,8 +65,6 @@ fn a_type_and_exact_always_give_back_the_sources_text() {
     }
     source.sql(&load);
     let follower = follow(&source, &server);
-    // Their first NaN, or number that is too large, makes the key Nullable.
-    server.allow_reloads("public.k*", 1);
     follower.catch_up();
     source.sql(&stream);
     follower.catch_up();
@@ -92,7 +90,10 @@ CREATE PROCEDURE add(day date, n int) LANGUAGE sql AS $$
     INSERT INTO doc VALUES (day, 0, array_fill(n, '{40,40}'), (repeat('7', 9000) || n)::numeric,
                             jsonb_build_object('gone', NULL, 'text', repeat('x', 5000) || n)) $$;
 CALL add('2299-12-31', 1); CALL add('2300-01-01', 2); CALL add('infinity', 3);
-CREATE TABLE price (id numeric PRIMARY KEY, n int); INSERT INTO price VALUES (1.0, 0), (1e-30, 0), (2e-30, 0), (0, 0);";
+CREATE TABLE price (id numeric PRIMARY KEY, n int); INSERT INTO price VALUES (1.0, 0), (1e-30, 0), (2e-30, 0), (0, 0);
+CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE odd (m mood, id numeric, n int, body text, PRIMARY KEY (m, id));
+ALTER TABLE odd ALTER body SET STORAGE EXTERNAL;
+INSERT INTO odd SELECT 'ok', id, 0, repeat(id::text, 9000) FROM unnest('{NaN,Infinity,0}'::numeric[]) id;";
 
 #[test]
 fn keys_with_one_nearest_value_stay_apart_and_keep_their_untouched_texts() {
@@ -105,7 +106,7 @@ fn keys_with_one_nearest_value_stay_apart_and_keep_their_untouched_texts() {
         "UPDATE doc SET n = 1; CALL add('3000-01-01', 4); UPDATE doc SET n = 2;
          UPDATE doc SET day = '4000-01-01' WHERE day = '2300-01-01';
          INSERT INTO price VALUES (1.00, 1) ON CONFLICT (id) DO UPDATE SET id = excluded.id;
-         DELETE FROM price WHERE id = 2e-30",
+         DELETE FROM price WHERE id = 2e-30; UPDATE odd SET n = 1",
         "ALTER TABLE doc RENAME grid TO cells; UPDATE doc SET n = 3; DELETE FROM doc WHERE day = '3000-01-01';
          UPDATE price SET id = 1 WHERE id = 1",
     ] {
@@ -122,6 +123,36 @@ fn keys_with_one_nearest_value_stay_apart_and_keep_their_untouched_texts() {
     );
     assert_eq!(server.sql("SELECT * FROM plain.price ORDER BY id"), "0\t0\n0\t0\n1\t0");
     assert_eq!(server.sql("SELECT count(amount), count() FROM plain.doc"), "0\t3");
+}
+
+#[test]
+fn a_nan_in_a_key_or_an_indexed_column_needs_no_load() {
+    let server = ClickHouse::new();
+    let source = Source::new(newest());
+    source.sql(
+        "CREATE TABLE k (id numeric(5, 2) PRIMARY KEY, n numeric NOT NULL); INSERT INTO k VALUES (0, 0), (999.99, 0);
+         CREATE TABLE p (LIKE k INCLUDING ALL) PARTITION BY LIST (id);
+         CREATE TABLE p0 PARTITION OF p FOR VALUES IN (0, 1); CREATE TABLE p1 PARTITION OF p DEFAULT;
+         INSERT INTO p TABLE k; CREATE TABLE i (LIKE k INCLUDING ALL); INSERT INTO i TABLE k",
+    );
+    let (follower, config) = (follow(&source, &server), "clickhouse.views = 'plain'");
+    with_config(until_current(&follower), config).succeeds();
+    server.sql("ALTER TABLE sink.i ADD INDEX by_n n TYPE minmax");
+    source.sql(
+        "INSERT INTO k VALUES (1, 1), ('NaN', 2); INSERT INTO p VALUES (1, 1), ('NaN', 2);
+         DELETE FROM k WHERE id = 0; UPDATE p SET n = n + 1; INSERT INTO i VALUES (1, 'NaN')",
+    );
+    // It dies with a table in its new shape, and before that table's view is.
+    let killed =
+        with_config(until_current(&follower).env("WALPUMP_FAILPOINT", "made nullable:1"), config);
+    assert_eq!(killed.status.code(), None);
+    with_config(until_current(&follower), config).succeeds();
+    assert_equal(&source, &server);
+    for table in ["k", "p", "i"] {
+        let nulls = format!("SELECT count() FROM plain.{table} WHERE id + n IS NULL");
+        assert_eq!(server.sql(&nulls), "1", "{table}");
+    }
+    assert!(server.sql("SHOW CREATE sink.i").contains("by_n"));
 }
 
 #[test]
