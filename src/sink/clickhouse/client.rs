@@ -92,6 +92,8 @@ pub struct Client {
     query_id: String,
     successes: Arc<AtomicUsize>,
     pub wants_quorum: bool,
+    /// Taken to be the oldest until the server has been asked.
+    pub release: Release,
     /// A replica refuses to read unless it has all that was inserted.
     is_sequential: bool,
     waits: Waits,
@@ -121,6 +123,7 @@ impl Client {
             query_id,
             successes: Arc::default(),
             wants_quorum: false,
+            release: Release::OLDEST,
             is_sequential: true,
             waits: Waits::default(),
             stop: stop.clone(),
@@ -148,15 +151,18 @@ impl Client {
         self.persist(|_| self.greet()).map(|_| error)
     }
 
-    /// Waits until whatever an earlier opening sent under this client's ids has ended.
-    pub fn await_earlier_statements(&self) -> Result<()> {
-        (0..QUERY_IDS).try_for_each(|_| self.persist(|_| self.greet()).map(drop))
+    /// Learns the server's release, and waits until whatever an earlier opening sent under this
+    /// client's ids has ended.
+    pub fn connect(mut self) -> Result<Self> {
+        for _ in 0..QUERY_IDS {
+            self.release = self.persist(|_| self.greet())?;
+        }
+        Ok(self)
     }
 
     /// For another thread, once whatever an earlier run sent on this lane has ended.
     pub fn lane(&self, name: &str) -> Result<Self> {
-        let lane = self.under(format!("{}-{name}", self.query_id));
-        lane.await_earlier_statements().map(|()| lane)
+        self.under(format!("{}-{name}", self.query_id)).connect()
     }
 
     /// For queries that change nothing, and whose failure is passed over.
@@ -281,7 +287,7 @@ impl Client {
         let request = self
             .agent
             .post(self.url.endpoint())
-            .query_pairs(settings)
+            .query_pairs(settings.chain(self.release.own_setting()))
             .query("select_sequential_consistency", if self.is_sequential { "1" } else { "0" })
             .query("query_id", self.next_query_id())
             .header("Content-Length", length)

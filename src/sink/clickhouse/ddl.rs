@@ -8,6 +8,7 @@ use super::inventory::{Existing, Inventory, Note, STAGING_PREFIX, SUCCESSOR_PREF
 use super::kind::Kind;
 use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
 use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, interim_name};
+use super::release::Release;
 use super::sql;
 use crate::decode::TableId;
 use crate::error::{Error, Result};
@@ -334,7 +335,9 @@ impl Ddl {
         note: &Note,
         settings: &[String],
     ) -> Result<()> {
-        let nested = looks_nested(layout).then_some("share_nested_offsets = 0");
+        let nested = (looks_nested(layout)
+            && self.client.release >= Release::WITH_SHARE_NESTED_OFFSETS)
+            .then_some("share_nested_offsets = 0");
         let is_unset =
             |own: &&str| !settings.iter().any(|it| it.split(' ').next() == own.split(' ').next());
         let defaults = TABLE_SETTINGS.split(", ").chain(nested).filter(is_unset).map(String::from);

@@ -90,12 +90,16 @@ pub fn excerpt(answer: &[u8]) -> String {
 /// What to add to an exception's text.
 fn remedy(code: u32) -> &'static str {
     const READONLY: u32 = 164;
+    const SIZES_OF_ARRAYS_DONT_MATCH: u32 = 190;
     const SETTING_CONSTRAINT_VIOLATION: u32 = 452;
     const ACCESS_DENIED: u32 = 497;
     match code {
         UNKNOWN_SETTING => ". Upgrade ClickHouse",
         READONLY | SETTING_CONSTRAINT_VIOLATION => {
             ". Name a user who may write, and may change settings"
+        }
+        SIZES_OF_ARRAYS_DONT_MATCH => {
+            ". Upgrade to ClickHouse 26.4 or later, or rename the columns that have a dot in their names"
         }
         ACCESS_DENIED => ". Grant that in ClickHouse",
         _ => ". Mend that in ClickHouse. If one table causes it, --exclude-table leaves that out",

@@ -5,12 +5,9 @@ use super::release::Release;
 use super::sql;
 use crate::error::{Error, Result};
 
-/// The first long-term release that has `CHECK GRANT`.
-const HAS_CHECK_GRANT: Release = Release(25, 3);
-
 /// The error has a statement for each grant that is missing.
-pub fn require_grants(client: &Client, views: Option<&str>) -> Result<()> {
-    if client.greet()? < HAS_CHECK_GRANT {
+pub fn require_grants(client: &Client, release: Release, views: Option<&str>) -> Result<()> {
+    if release < Release::WITH_CHECK_GRANT {
         return Ok(());
     }
     let mut statements = String::new();

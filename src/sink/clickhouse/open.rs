@@ -26,8 +26,8 @@ impl ClickHouse {
             opening;
         // Two sinks of one run may be databases of one server.
         let query_id = format!("{}-{}", ownership.name, url.database);
-        let client = Client::new(url, query_id, stop).watched_by(waits);
-        client.await_earlier_statements()?;
+        let client = Client::new(url, query_id, stop).watched_by(waits).connect()?;
+        client.release.require_types(settings)?;
         let mut ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
         ddl.drop_stand_ins()?;
         let hidden = ddl.inventory.ours().filter(|(it, _)| it.name.starts_with(SUCCESSOR_PREFIX));

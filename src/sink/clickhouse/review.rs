@@ -42,7 +42,9 @@ impl Review {
         }
         let client = Client::new(url, String::new(), &Stop::default());
         require_own_database(settings.views.as_deref(), &client)?;
-        require_grants(&client, settings.views.as_deref())?;
+        let release = client.greet()?;
+        release.require_types(settings)?;
+        require_grants(&client, release, settings.views.as_deref())?;
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
         let views = settings.views.as_deref().map(|it| client.rows::<Named>(&foreign_views(it)));
