@@ -57,7 +57,7 @@ impl ExactTexts {
         })
     }
 
-    /// By row and then field, as the methods below need them.
+    /// By row and then field, as `to_native` and `key_cells` need them.
     pub fn sort(&mut self) {
         self.entries.sort_by_key(|entry| entry.place);
     }
@@ -101,8 +101,11 @@ impl ExactTexts {
     }
 }
 
-/// Splits a row's `_exact` off the front of a RowBinary answer, as names and texts.
-pub fn take_texts<'a>(bytes: &mut &'a [u8]) -> Option<Vec<(&'a [u8], Option<&'a [u8]>)>> {
+/// A column's name, and its value's text unless that is null.
+type NamedText<'a> = (&'a [u8], Option<&'a [u8]>);
+
+/// Splits a row's `_exact` off the front of a RowBinary answer.
+pub fn take_texts<'a>(bytes: &mut &'a [u8]) -> Option<Vec<NamedText<'a>>> {
     fn string<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
         let length = take_length(bytes)?;
         bytes.split_off(..length)
