@@ -17,6 +17,7 @@ mod statistics;
 mod subscriptions;
 mod supervisor;
 mod watchdog;
+mod wiring;
 
 pub use databases::home_database;
 pub use follow::follow;

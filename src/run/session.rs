@@ -6,6 +6,7 @@ use std::thread::{Scope, ScopedJoinHandle};
 use crossbeam::channel::{Sender, unbounded};
 
 use super::event::Event;
+use super::options::Run;
 use super::setup::Setup;
 use crate::error::{Class, Error, Result};
 use crate::pump::{CatalogWatch, Chunk, Feed, Mark};
@@ -16,7 +17,7 @@ use crate::source::stream::Stream;
 use crate::stages::{
     CAPTURE_SLOT, INTAKE_SLOT, PUBLISHER_SLOT, PUMP_SLOT, Wiring, join, pump_chunks,
 };
-use crate::state::Reached;
+use crate::state::{Checkpoint, Reached};
 use crate::wal::Limits;
 
 /// What outlives a session.
@@ -29,6 +30,32 @@ pub struct Shared<'a> {
     pub reached: &'a Reached,
     pub cores: &'a Cores,
     pub events: &'a Sender<Event>,
+}
+
+/// Opens a stream at the checkpoint, and makes sure that the slot keeps what every sink needs.
+pub fn connect<'a>(
+    run: &'a Run<'a>,
+    shared: Shared<'a>,
+    checkpoint: &Checkpoint,
+) -> Result<Stream<'a>> {
+    let (origin, positions) = (&shared.setup.origin, &shared.wiring.observed.stream);
+    let (start, oldest) = (checkpoint.mark.read_from(), checkpoint.oldest_mark().read_from());
+    let mut stream =
+        Stream::open(run.source, origin.cluster, Some(&origin.slot), positions, start)?;
+    shared.reached.check(&mut stream, origin.cluster)?;
+    let Err(error) = stream.keep_wal(oldest) else { return Ok(stream) };
+    let mut sinks = checkpoint.subscriptions.iter();
+    match sinks.find(|(_, it)| it.mark.read_from() == oldest) {
+        Some((name, _)) if error.class() != Class::Retry && oldest < start => {
+            stream.keep_wal(start)?;
+            Err(Error::permanent(format!(
+                "the source no longer has the WAL from {oldest} on, which the sink {name} needs. It has \
+                 what the sinks that kept up need. Start once without that sink, and then add it \
+                 again, which loads it afresh"
+            )))
+        }
+        _ => Err(error),
+    }
 }
 
 /// Why a session has ended, if another may follow.

@@ -8,16 +8,16 @@ use crossbeam::channel::{Receiver, never, select, unbounded};
 use tracing::{info, warn};
 
 use super::checkpointer::Checkpointer;
-use super::databases::home_database;
 use super::event::Event;
 use super::options::{Delivery, Run};
 use super::rules::bind_rules;
-use super::session::{Session, SessionEnd, Shared};
+use super::session::{Session, SessionEnd, Shared, connect};
 use super::setup::Setup;
 use super::shadow_keeper::ShadowKeeper;
 use super::start_up::StartUp;
 use super::subscriptions::Subscriptions;
-use crate::error::{Class, Error, Result};
+use super::wiring::wire;
+use crate::error::{Error, Result};
 use crate::monitor::{Observed, OutageLog};
 use crate::runtime::Cores;
 use crate::shadow::wal::Compactor;
@@ -25,7 +25,7 @@ use crate::shadow::{self, Walsender};
 use crate::sink::Encoders;
 use crate::source::slot;
 use crate::source::stream::Stream;
-use crate::stages::{CORES_FOR_ALL_STAGES, Command, Live, PUMP_SLOT, Report, Wiring};
+use crate::stages::{CORES_FOR_ALL_STAGES, Command, PUMP_SLOT, Report};
 use crate::state::{Checkpoint, LastError, Reached, StateDir};
 use crate::telemetry::SinkProgress;
 use crate::wal::Lsn;
@@ -130,63 +130,6 @@ pub fn supervise(
         warn!("{error}. The next run will move it");
     }
     outcome
-}
-
-fn wire(
-    run: &Run<'_>,
-    state_dir: &StateDir,
-    Setup { origin, log, access, databases, .. }: &Setup,
-    checkpoint: &Checkpoint,
-    encoders: &Encoders,
-    observed: &Arc<Observed>,
-) -> Wiring {
-    let names = databases.followed.clone();
-    let loaded =
-        names.iter().filter(|(_, name)| run.initial_load || checkpoint.awaited.contains(name));
-    let loads_at_first = loaded.map(|&(oid, _)| oid).collect();
-    Wiring {
-        log: Arc::clone(log),
-        databases: databases.oids(),
-        home_database: home_database(run.source, run.databases, &names),
-        name: origin.slot.clone(),
-        encoders: encoders.clone(),
-        spill_dir: state_dir.path.clone(),
-        live: Some(Live {
-            source: run.source.clone(),
-            names,
-            loads_at_first,
-            shadow: Arc::clone(access),
-        }),
-        wants_messages: false.into(),
-        broadcast: Arc::default(),
-        observed: Arc::clone(observed),
-    }
-}
-
-/// Opens a stream at the checkpoint, and makes sure that the slot keeps what every sink needs.
-fn connect<'a>(
-    run: &'a Run<'a>,
-    shared: Shared<'a>,
-    checkpoint: &Checkpoint,
-) -> Result<Stream<'a>> {
-    let (origin, positions) = (&shared.setup.origin, &shared.wiring.observed.stream);
-    let (start, oldest) = (checkpoint.mark.read_from(), checkpoint.oldest_mark().read_from());
-    let mut stream =
-        Stream::open(run.source, origin.cluster, Some(&origin.slot), positions, start)?;
-    shared.reached.check(&mut stream, origin.cluster)?;
-    let Err(error) = stream.keep_wal(oldest) else { return Ok(stream) };
-    let mut sinks = checkpoint.subscriptions.iter();
-    match sinks.find(|(_, it)| it.mark.read_from() == oldest) {
-        Some((name, _)) if error.class() != Class::Retry && oldest < start => {
-            stream.keep_wal(start)?;
-            Err(Error::permanent(format!(
-                "the source no longer has the WAL from {oldest} on, which the sink {name} needs. It has \
-                 what the sinks that kept up need. Start once without that sink, and then add it \
-                 again, which loads it afresh"
-            )))
-        }
-        _ => Err(error),
-    }
 }
 
 impl<'scope, 'env> Supervisor<'scope, 'env> {
