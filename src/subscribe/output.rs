@@ -134,16 +134,23 @@ impl Output {
     ) -> Tids {
         if let Some(file) = known.alias_of(tids.file) {
             return Tids { file, ..tids };
-        } else if self.sink.row_matching() == RowMatching::Key {
-            // It asks for a load by itself if it needs the id.
-            return Tids { old: Ctid::NONE, ..tids };
-        } else if tids.old.is_some() {
+        }
+        let matching = self.sink.row_matching();
+        if tids.old.is_some()
+            && (matching == RowMatching::LoggedColumns
+                || known == SinkTids::Unreadable && matching.needs_tids(table))
+        {
             self.repair_tids(tables, table, known);
         }
-        tids
+        match matching {
+            // A stream gets the change whole, as its history would otherwise have a hole.
+            RowMatching::LoggedColumns => tids,
+            // A replica asks for a load by itself if it needs the id.
+            RowMatching::Key => Tids { old: Ctid::NONE, ..tids },
+        }
     }
 
-    /// A stream gets the change in any case, as its history would otherwise have a hole.
+    /// Has the table loaded again, or says why that is not done or would not help.
     fn repair_tids(&mut self, tables: &mut Tables, table: &Table, known: SinkTids) {
         let may_load = tables.loads_at_first.contains(&table.id.database);
         if may_load && known != SinkTids::Unreadable {
@@ -155,7 +162,7 @@ impl Output {
                 SinkTids::Unreadable => format!("Grant SELECT (ctid) on it, and run {reload}"),
                 _ => format!("Under --initial-load none it is loaded only if you run {reload}"),
             };
-            warn!(%table, "a consumer that keys {table} by `tid` needs its rows again, as {STALE_TIDS}. {remedy}");
+            warn!(%table, "{table} needs new tuple ids, as {STALE_TIDS}. {remedy}");
         }
     }
 

@@ -1,12 +1,13 @@
 //! Reads ClickHouse's rows as of a snapshot, as far as merges allow.
 //!
-//! They discard a row's old versions, so a key that has changed since cannot be compared.
+//! They discard a row's old versions, so a key or a tuple id that has changed since cannot be compared.
 
 use std::sync::Arc;
 
 use super::subject::{Found, SinkRows, Subject};
+use crate::decode::Table;
 use crate::error::{Context, Result};
-use crate::sink::clickhouse::{ReadBack, Sent, Url, Writer};
+use crate::sink::clickhouse::{ReadBack, RowName, Sent, Url, Writer};
 use crate::wal::SystemId;
 
 const NO_TABLE: &str = "ClickHouse has no table for it in this database";
@@ -17,6 +18,11 @@ pub struct Replica {
 }
 
 impl SinkRows for Replica {
+    /// A partition may be sorted by tuple id because of a sibling.
+    fn may_name_ctids(&self, table: &Table) -> bool {
+        table.root.is_some() || !table.has_usable_key()
+    }
+
     fn read(
         &mut self,
         subjects: &[Subject],
@@ -58,9 +64,10 @@ fn read_table(
     let is_seen = |writer: Writer| writer.is_none_or(|(xid, commit)| subject.sees(xid, commit));
     server
         .rows(sent, |writer, row| if is_seen(writer) { each(Found::Row(row)) } else { Ok(()) })?;
-    if sent.table.key.is_empty() {
-        return Ok(());
-    }
-    // A key that had a later version a moment ago still has one, if only a deletion.
-    server.keys(sent, |writer, key| if is_seen(writer) { Ok(()) } else { each(Found::Later(key)) })
+    // A row that had a later version a moment ago still has one, if only a deletion.
+    server.versions(sent, |writer, name| match name {
+        _ if is_seen(writer) => Ok(()),
+        RowName::Key(key) => each(Found::Later(key)),
+        RowName::Ctid(ctid) => each(Found::LaterAt(ctid, &|row| sent.narrow(row))),
+    })
 }

@@ -10,19 +10,22 @@ use crate::decode::{NewRow, OldRow, Op, Row, RowReader, Tids, Toast, Value};
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::rules::Bindings;
-use crate::source::reading::{Copied, Reading};
+use crate::source::reading::{Copied, Reading, Select};
 use crate::subscribe::{is_same, select_list};
 use crate::wal::Oid;
 
 pub struct Expected {
     pub subjects: Vec<Subject>,
     rows: Vec<DiskMultimap>,
+    /// The same rows by `ctid`, for a sink that may name them so.
+    by_ctid: Vec<Option<DiskMultimap>>,
     store: MultimapStore,
 }
 
 impl Expected {
     pub fn new() -> Result<Self> {
-        Ok(Self { subjects: Vec::new(), rows: Vec::new(), store: MultimapStore::new()? })
+        let (subjects, rows, by_ctid) = Default::default();
+        Ok(Self { subjects, rows, by_ctid, store: MultimapStore::new()? })
     }
 
     /// Leaves out the tables that are gone, or no longer what `catalog` says.
@@ -31,6 +34,7 @@ impl Expected {
         source: &ConnInfo,
         catalog: &Catalog,
         rules: &Bindings,
+        sink: &dyn SinkRows,
         mut oids: &[Oid],
     ) -> Result<()> {
         while !oids.is_empty() {
@@ -43,7 +47,7 @@ impl Expected {
             let taken = offered.iter().position(|&oid| Some(oid) == last);
             oids = &oids[taken.map_or(offered.len(), |at| at + 1)..];
             if taken.is_some() {
-                self.read_group(reading, catalog, rules)?;
+                self.read_group(reading, catalog, rules, sink)?;
             }
         }
         Ok(())
@@ -54,31 +58,35 @@ impl Expected {
         mut reading: Reading,
         catalog: &Catalog,
         rules: &Bindings,
+        sink: &dyn SinkRows,
     ) -> Result<()> {
         let (snapshot, first) = (Arc::new(reading.snapshot()?), self.subjects.len());
         let mut selects = Vec::new();
         for source in std::mem::take(&mut reading.tables) {
             let table = Arc::new(rules.table(catalog, source.oid)?);
             if is_same(&table, &source) {
-                selects.push(select_list(catalog, &table)?);
+                let has_ctid = source.may_read_ctid && sink.may_name_ctids(&table);
+                selects.push(Select { has_ctid, ..select_list(catalog, &table)? });
+                self.by_ctid.push(has_ctid.then(|| self.store.new_map()));
                 reading.tables.push(source);
                 self.subjects.push(Subject { table, snapshot: Arc::clone(&snapshot) });
                 self.rows.push(self.store.new_map());
             }
         }
         let shared = Mutex::new((self, None::<Error>));
-        let copied = reading.copy(&selects, &|| true, &|Copied { table, lines, .. }| {
+        let copied = reading.copy(&selects, &|| true, &|copied| {
             let (this, failure) = &mut *shared.lock().expect("no holder panics");
-            this.keep(first + table, &lines).map_err(|error| *failure = Some(error)).is_ok()
+            this.keep(first + copied.table, &copied).map_err(|error| *failure = Some(error)).is_ok()
         });
         shared.into_inner().expect("no holder panics").1.map_or(copied, Err)
     }
 
-    fn keep(&mut self, subject: usize, lines: &[u8]) -> Result<()> {
+    fn keep(&mut self, subject: usize, copied: &Copied) -> Result<()> {
         let (table, toast) = (&self.subjects[subject].table, &Toast::default());
         let mut reader = RowReader::default();
-        for line in lines.split_inclusive(|&byte| byte == b'\n') {
-            let new = NewRow::Text(&line[..line.len() - 1]);
+        for line in copied.rows(self.by_ctid[subject].is_some()) {
+            let (ctid, line) = line?;
+            let new = NewRow::Text(line);
             let row = Row {
                 op: Op::Load,
                 stamp: None,
@@ -96,6 +104,9 @@ impl Expected {
                 Ok(())
             })?;
             self.store.put(&mut self.rows[subject], &key(table, &values), &values)?;
+            if let Some(by_ctid) = &mut self.by_ctid[subject] {
+                self.store.put(by_ctid, &ctid, &values)?;
+            }
         }
         Ok(())
     }
@@ -106,11 +117,12 @@ impl Expected {
         sink: &mut dyn SinkRows,
         state: Option<&[u8]>,
     ) -> Result<Vec<Differences>> {
-        let Self { subjects, rows, store } = self;
+        let Self { subjects, rows, by_ctid, store } = self;
         let mut found: Vec<_> =
             subjects.iter().map(|subject| Differences::new(Arc::clone(&subject.table))).collect();
         sink.read(subjects, state, &mut |at, news| {
             let (differences, rows) = (&mut found[at], &mut rows[at]);
+            let mut later = None;
             match news {
                 Found::Narrowed(table, narrow) => {
                     let mut whole = std::mem::replace(rows, store.new_map());
@@ -123,12 +135,17 @@ impl Expected {
                     let source = store.take(rows, &key(&differences.table, &row))?;
                     differences.in_sink(&row, source.as_ref());
                 }
-                Found::Later(row) => {
-                    let source = store.take::<Values>(rows, &key(&differences.table, &row))?;
-                    differences.changed_later += u64::from(source.is_some());
+                Found::Later(row) => later = Some(row),
+                Found::LaterAt(ctid, narrow) => {
+                    let row = by_ctid[at].as_ref().map(|map| store.take(map, &ctid)).transpose()?;
+                    later = row.flatten().map(narrow);
                 }
                 Found::Overtaken => differences.is_overtaken = true,
                 Found::Explanation(text) => differences.explanation = Some(text.into()),
+            }
+            if let Some(row) = later {
+                let source = store.take::<Values>(rows, &key(&differences.table, &row))?;
+                differences.changed_later += u64::from(source.is_some());
             }
             Ok(())
         })?;

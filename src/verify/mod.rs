@@ -226,7 +226,7 @@ impl<'a> Verify<'a> {
                 findings.insert(id, Finding { name: format!("{table}{place}"), verdict });
             }
             rules.update_all(catalog);
-            expected.read(&source, catalog, &rules, &oids)?;
+            expected.read(&source, catalog, &rules, &*self.sink, &oids)?;
         }
         Ok(expected)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::decode::Table;
 use crate::error::Result;
 use crate::source::reading::Snapshot;
-use crate::wal::{Lsn, Xid};
+use crate::wal::{Ctid, Lsn, Xid};
 
 /// Xids cannot come halfway round in less WAL than this.
 const WRAP_BYTES: u64 = 32 << 30;
@@ -34,6 +34,8 @@ pub enum Found<'a> {
     Row(Values),
     /// After all rows: a later transaction changed this key, so its row may be gone from the sink.
     Later(Values),
+    /// The same for the source's row at this place. The function is that of `Narrowed`.
+    LaterAt(Ctid, &'a dyn Fn(Values) -> Values),
     /// The sink has moved on in a way that hides what the whole table held.
     Overtaken,
     /// What may explain a difference.
@@ -42,6 +44,11 @@ pub enum Found<'a> {
 
 /// The part of verifying that is particular to a kind of sink.
 pub trait SinkRows {
+    /// Whether it may answer with [`Found::LaterAt`].
+    fn may_name_ctids(&self, _table: &Table) -> bool {
+        false
+    }
+
     /// Gives `each` every row of every subject, with the subject's index, in any order. Only
     /// transactions that its snapshot sees count. `state` is that of the sink's last barrier.
     fn read(

@@ -70,8 +70,7 @@ fn a_replica_is_equal_until_it_is_tampered_with_and_then_the_keys_are_named() {
 #[test]
 fn writes_meanwhile_give_no_false_difference() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
-    // Without a key, every update would have it loaded again.
-    source.sql(&format!("{TABLES} ALTER TABLE bare ADD serial serial PRIMARY KEY"));
+    source.sql(TABLES);
     let follower = Follower::new(&source, &server.url("db")).with_load();
     follower.catch_up();
     let mut running = follower.spawn();

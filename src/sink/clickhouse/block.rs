@@ -10,6 +10,7 @@ use super::inventory::Version;
 use super::kind::{Kind, push_length, push_string, take_length};
 use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
 use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN};
+use super::tid::{self, TID_COLUMN};
 use crate::decode::{BadValue, ForeignBatch, ForeignPrinter, Row, RowReader, Stamp, Value};
 use crate::error::Result;
 use crate::wal::Lsn;
@@ -47,6 +48,7 @@ pub struct Block {
     pub rows: usize,
     pub columns: Vec<Column>,
     own: [Vec<u8>; OWN_COLUMNS.len()],
+    pub tids: Vec<[u8; 16]>,
     pub exact: ExactTexts,
     /// Values that an update left alone, in row order.
     pub unchanged: Vec<Hole>,
@@ -124,6 +126,7 @@ impl Block {
             column.cells.extend_from_slice(&more.cells);
         }
         self.own.iter_mut().zip(&other.own).for_each(|(cells, more)| cells.extend_from_slice(more));
+        self.tids.extend_from_slice(&other.tids);
         let shift = |(row, field): Hole| (self.rows + row, field);
         self.unchanged.extend(other.unchanged.into_iter().map(shift));
         self.foreign_holes.extend(other.foreign_holes.into_iter().map(shift));
@@ -175,7 +178,9 @@ impl Block {
         self.own[1].extend(xid.to_le_bytes());
         self.own[2].extend(time.to_le_bytes());
         self.own[3].push(is_deleted.into());
-        self.bytes += 40 + layout.fields.len();
+        let ctid = if is_deleted { row.tids.old } else { row.tids.new };
+        self.tids.push(tid::cell(row.tids.file, ctid, version));
+        self.bytes += 56 + layout.fields.len();
         self.rows += 1;
         Ok(())
     }
@@ -302,7 +307,7 @@ impl Block {
             heading
         };
         let mut counts = Vec::new();
-        let others = 1 + usize::from(layout.is_partition()) + usize::from(layout.has_exact_key());
+        let others = 2 + usize::from(layout.is_partition()) + usize::from(layout.has_exact_key());
         push_length(layout.fields.len() + OWN_COLUMNS.len() + others, &mut counts);
         push_length(self.rows, &mut counts);
         let mut pieces = vec![counts];
@@ -317,6 +322,7 @@ impl Block {
         for ((name, type_name), cells) in OWN_COLUMNS.into_iter().zip(self.own) {
             pieces.extend([heading(name, type_name), cells]);
         }
+        pieces.extend([heading(TID_COLUMN.0, TID_COLUMN.1), self.tids.into_flattened()]);
         pieces.push(heading(EXACT_COLUMN.0, EXACT_COLUMN.1));
         pieces.extend(self.exact.to_native(&layout.fields, self.rows));
         if layout.has_exact_key() {

@@ -13,6 +13,7 @@ use super::kind::Kind;
 use super::layout::Layout;
 use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN};
 use super::sql;
+use super::tid::TID_COLUMN;
 use crate::error::Result;
 
 /// A NULL in a key matches itself. The index on `_lsn`, or a larger buffer, would only add reading.
@@ -93,6 +94,9 @@ fn keys(block: &Block, layout: &Layout) -> Vec<Vec<u8>> {
             key.extend_from_slice(if null_flag == Some(&1) { &[] } else { cell });
         }
     }
+    if layout.is_by_tid() {
+        keys.iter_mut().zip(&block.tids).for_each(|(key, tid)| key.extend(tid));
+    }
     if layout.has_exact_key() {
         block
             .exact
@@ -114,7 +118,8 @@ fn ask(
     let exact = has_texts(layout, fields).then(|| EXACT_COLUMN.0.into());
     let values = sql::list(exact.into_iter().chain(values));
     let structure = layout.key.iter().map(|&it| format!("k{it} {}", layout.fields[it].sent_type()));
-    let structure = sql::list(structure.chain(exact_key.map(|it| format!("k {}", it.1))));
+    let own = layout.is_by_tid().then_some(TID_COLUMN).into_iter().chain(exact_key);
+    let structure = sql::list(structure.chain(own.map(|(name, kind)| format!("k{name} {kind}"))));
     let (own_rows, structure) = (layout.own_rows(), sql::text(&structure));
     let keys: String = keys.iter().map(hex::encode).collect();
     // FINAL would read a granule of values from every part. This reads only keys and versions from
@@ -154,6 +159,9 @@ fn parse<'a>(
             .key
             .iter()
             .try_for_each(|&field| take(&layout.fields[field], &mut answer).map(|_| ()))?;
+        if layout.is_by_tid() {
+            answer.split_off(..size_of::<u128>())?;
+        }
         if layout.has_exact_key() {
             Kind::String.take_cell(&mut answer)?;
         }

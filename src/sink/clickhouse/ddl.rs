@@ -10,6 +10,7 @@ use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
 use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, interim_name};
 use super::release::Release;
 use super::sql;
+use super::tid::{self, TID_COLUMN};
 use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::failpoint;
@@ -48,7 +49,10 @@ pub enum Difference {
 }
 
 pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference {
-    if note.key != layout.key_attnums() || note.is_partitioned != layout.is_partition() {
+    if note.key != layout.key_attnums()
+        || note.is_by_tid != layout.is_by_tid()
+        || note.is_partitioned != layout.is_partition()
+    {
         return Difference::Rebuild;
     }
     let (mut modify, mut rename, mut add) = (None, None, None);
@@ -93,7 +97,7 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
     // `ALTER` takes `a.b` for a part of `a`, and would drop it along with that.
     let mut names =
         (table.columns.iter().map(|it| &it.name)).chain(layout.fields.iter().map(|it| &it.name));
-    match drop.or(modify).or(rename).or(add_exact(table, layout)).or(add.map(Difference::Add)) {
+    match drop.or(modify).or(rename).or(add_own(table, layout)).or(add.map(Difference::Add)) {
         Some(step)
             if !matches!(step, Difference::AddOwn(_)) && names.any(|name| name.contains('.')) =>
         {
@@ -104,13 +108,14 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
 }
 
 /// The next of the columns that a table of 0.1.0 lacks.
-fn add_exact(table: &Existing, layout: &Layout) -> Option<Difference> {
+fn add_own(table: &Existing, layout: &Layout) -> Option<Difference> {
     let add = |(name, type_name)| {
         (!table.has_own(name)).then(|| format!("ADD COLUMN {name} {type_name}"))
     };
     let key = add(EXACT_KEY_COLUMN).filter(|_| layout.has_exact_key());
     let key = key.map(|add| format!("{add}, MODIFY ORDER BY ({})", layout.sort_key()));
-    add(EXACT_COLUMN).or(key).map(Difference::AddOwn)
+    let tid = (!table.has_own(TID_COLUMN.0)).then(|| format!("ADD COLUMN {}", tid::definition()));
+    add(EXACT_COLUMN).or(key).or(tid).map(Difference::AddOwn)
 }
 
 /// Whether ClickHouse keeps every value as it is.
@@ -314,6 +319,7 @@ impl Ddl {
             owner: layout.owner,
             source: layout.source.clone(),
             key: layout.key_attnums(),
+            is_by_tid: layout.is_by_tid(),
             is_partitioned: layout.is_partition(),
             applied_before: applied_before.max(self.inventory.applied_before(layout.owner)),
             load,
@@ -352,7 +358,8 @@ impl Ddl {
         let own = own.map(|(name, kind)| format!("{name} {kind}{}", blocks(*name == "_lsn")));
         let columns = (layout.fields.iter().enumerate())
             .map(|(index, field)| field.definition("") + &blocks(layout.key.contains(&index)));
-        let columns = sql::list(columns.chain(own));
+        let columns =
+            sql::list(columns.chain(own).chain([tid::definition() + &blocks(layout.is_by_tid())]));
         let statement = format!(
             "CREATE TABLE {} ({columns}, INDEX _lsn _lsn TYPE minmax GRANULARITY 1) \
              ENGINE = {}ReplacingMergeTree(_lsn, _is_deleted) {} PRIMARY KEY ({}) ORDER BY ({}) \

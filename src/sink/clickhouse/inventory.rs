@@ -33,6 +33,9 @@ pub struct Note {
     pub source: String,
     /// The sort key, by column number.
     pub key: Vec<i16>,
+    /// `_tid` follows `key` in the sort key.
+    #[serde(default)]
+    pub is_by_tid: bool,
     pub is_partitioned: bool,
     /// Every change before this is in the table, so a replay leaves those out.
     pub applied_before: Version,

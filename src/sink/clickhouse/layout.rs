@@ -11,6 +11,7 @@ use super::inventory::Existing;
 use super::names::{EXACT_KEY_COLUMN, column_name};
 use super::settings::{Settings, TableSettings};
 use super::sql;
+use super::tid::{KeylessPartitions, RowKey, TID_COLUMN};
 use crate::advice::Problem;
 use crate::catalog::ReplicaIdentity;
 use crate::decode::{Table, TableColumn, TableId};
@@ -37,12 +38,11 @@ pub struct Layout {
     pub fields: Vec<Field>,
     /// For each of the table's columns, its place in `fields`.
     pub field_of: Vec<Option<usize>>,
-    /// Places in `fields`. Empty: every row is its own, told apart by `_lsn`.
+    /// The source's columns in the sort key, by their places in `fields`.
     pub key: Vec<usize>,
-    /// WAL says which row an update or a delete is about.
-    pub can_identify: bool,
+    pub row_key: RowKey,
     /// `order_by` has columns outside the key, and WAL does not have their old values.
-    needs_full_identity: bool,
+    pub needs_full_identity: bool,
 }
 
 pub struct Planner {
@@ -52,6 +52,9 @@ pub struct Planner {
     pub years: ServerYears,
     /// Columns of sort keys, by owner and number, that have had a value such as NaN.
     pub nullable_keys: BTreeSet<(TableId, i16)>,
+    pub keyless_partitions: KeylessPartitions,
+    /// Owners whose tables may no longer be sorted by [`RowKey::Version`], as their rows are changed.
+    pub not_append_only: BTreeSet<TableId>,
 }
 
 pub fn owner_of(table: &Table) -> TableId {
@@ -68,7 +71,9 @@ fn has_own_rule(table: &Table, owners: &TableColumn) -> bool {
 
 impl Planner {
     pub fn new(settings: &Settings, home_database: Oid, years: ServerYears) -> Self {
-        Self { settings: settings.clone(), home_database, years, nullable_keys: BTreeSet::new() }
+        let (nullable_keys, keyless_partitions, not_append_only) = Default::default();
+        let settings = settings.clone();
+        Self { settings, home_database, years, nullable_keys, keyless_partitions, not_append_only }
     }
 
     /// Unless it `starts_afresh`, the table keeps the types and names that 0.1.0 gave it.
@@ -95,20 +100,18 @@ impl Planner {
         }
         let place = |name: &String| owner.columns.iter().position(|column| column.name == *name);
         let mut key: Vec<_> = settings.order_by.iter().filter_map(place).collect();
-        if !key.is_empty() && owner.key.is_empty() {
-            return Err(refuse(
-                "`order_by` needs a key that tells rows apart",
-                "Take `order_by` out of the table's settings",
-                owner,
-            ));
-        }
-        key.extend(owner.key.iter().filter(|place| !key.contains(place)).collect::<Vec<_>>());
+        let kept = existing.filter(|_| !starts_afresh && key.is_empty());
+        let row_key = self.row_key(table, kept);
+        let usable_key = if row_key == RowKey::Columns { &owner.key[..] } else { &[] };
+        key.extend(usable_key.iter().filter(|place| !key.contains(place)).collect::<Vec<_>>());
 
         let (mut fields, mut field_of) = (Vec::new(), vec![None; table.columns.len()]);
         let mut key_fields = vec![0; key.len()];
         for (place, column) in owner.columns.iter().enumerate() {
             let in_key = key.iter().position(|&it| it == place);
-            let is_withheld = |by: &TableSettings| in_key.is_none() && by.withholds(&column.name);
+            let is_key = owner.key.contains(&place);
+            let is_withheld =
+                |by: &TableSettings| in_key.is_none() && !is_key && by.withholds(&column.name);
             if is_withheld(settings) {
                 continue;
             } else if partition_settings.as_ref().is_some_and(is_withheld) {
@@ -138,7 +141,7 @@ impl Planner {
                 chosen: settings.types.get(&column.name),
                 existing: existing.and_then(|existing| existing.column(column.attnum)),
                 starts_afresh,
-                is_key: owner.key.contains(&place),
+                is_key,
                 years: self.years,
             };
             let mut field = Field::new(column, index, circumstances);
@@ -151,8 +154,7 @@ impl Planner {
             fields.iter_mut().for_each(|it| it.name = column_name(&table.columns[it.column].name));
         }
         let needs_full_identity =
-            key.len() > owner.key.len() && table.relation.identity != ReplicaIdentity::Full;
-        let can_identify = !needs_full_identity && RowMatching::Key.problem(table).is_none();
+            key.len() > usable_key.len() && table.relation.identity != ReplicaIdentity::Full;
         let name = settings.name.clone().unwrap_or_else(|| self.name(owner));
         Ok(Layout {
             table: Arc::clone(table),
@@ -162,9 +164,23 @@ impl Planner {
             fields,
             field_of,
             key: key_fields,
-            can_identify,
+            row_key,
             needs_full_identity,
         })
+    }
+
+    /// A table of 0.1.0 that is `kept` is not copied for as long as it is only appended to.
+    fn row_key(&self, table: &Table, kept: Option<&Existing>) -> RowKey {
+        let (owner, note) = (owner_of(table), kept.and_then(|it| it.note.as_ref()));
+        if !RowMatching::Key.needs_tids(table) && !self.keyless_partitions.has_any_of(owner) {
+            RowKey::Columns
+        } else if note.is_some_and(|note| note.key.is_empty() && !note.is_by_tid)
+            && !self.not_append_only.contains(&owner)
+        {
+            RowKey::Version
+        } else {
+            RowKey::Tid
+        }
     }
 
     fn name(&self, owner: &Table) -> String {
@@ -198,8 +214,15 @@ impl Layout {
         self.key.iter().map(|&field| self.fields[field].attnum).collect()
     }
 
+    /// The source's columns in the sort key, and then `_tid` if that is in it.
     pub fn key_names(&self) -> String {
-        sql::list(self.key.iter().map(|&field| sql::name(&self.fields[field].name)))
+        let columns = self.key.iter().map(|&field| sql::name(&self.fields[field].name));
+        sql::list(columns.chain(self.is_by_tid().then(|| TID_COLUMN.0.into())))
+    }
+
+    #[inline]
+    pub fn is_by_tid(&self) -> bool {
+        self.row_key == RowKey::Tid
     }
 
     /// Whether the sort key ends in `_exact_key`.
@@ -210,7 +233,7 @@ impl Layout {
     /// The sort key without `_exact_key`, which tables of 0.1.0 gain in place.
     pub fn primary_key(&self) -> String {
         // A key that was deleted from one partition must not hide the row that another was loaded with.
-        match (self.key.is_empty(), self.is_partition()) {
+        match (self.row_key == RowKey::Version, self.is_partition()) {
             (false, false) => self.key_names(),
             (false, true) => format!("{}, _leaf", self.key_names()),
             (true, false) => "_lsn".into(),
@@ -231,8 +254,8 @@ impl Layout {
 
     /// Whether rows under both layouts can share a block.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.owner, &self.name, &self.fields, &self.key)
-            == (other.owner, &other.name, &other.fields, &other.key)
+        (self.owner, &self.name, &self.fields, &self.key, self.row_key)
+            == (other.owner, &other.name, &other.fields, &other.key, other.row_key)
     }
 
     /// A condition that picks this table's rows out of the owner's.

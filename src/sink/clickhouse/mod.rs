@@ -51,6 +51,7 @@ mod state;
 mod structure;
 mod style;
 mod succession;
+mod tid;
 mod trouble;
 
 use std::collections::BTreeSet;
@@ -58,7 +59,7 @@ use std::time::Instant;
 
 pub use self::exceptions::PASSING_ERRORS;
 pub use self::prune::Pruner;
-pub use self::read_back::{ReadBack, Sent, Writer};
+pub use self::read_back::{ReadBack, RowName, Sent, Writer};
 pub use self::replica::ClickHouse;
 use self::replica::about;
 pub use self::review::Review;
@@ -131,6 +132,7 @@ impl ClickHouse {
 
 impl Sink for ClickHouse {
     fn catalog_changed(&mut self, catalog: &Catalog, oids: &BTreeSet<Oid>) -> Vec<TableId> {
+        self.planner.keyless_partitions.update(catalog, oids);
         let rebound = self.state.bindings.update(&self.planner.settings, catalog, oids);
         // This comes with every schema change, and there may be very many members.
         if rebound.incomplete.is_empty() && rebound.displaced.is_empty() {

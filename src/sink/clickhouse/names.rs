@@ -1,5 +1,7 @@
 //! Gives another name to a source column whose own means something to walpump or ClickHouse.
 
+use super::tid::TID_COLUMN;
+
 /// By column name, PostgreSQL's text of each value in the row that its column does not hold exactly.
 pub const EXACT_COLUMN: (&str, &str) = ("_exact", "Map(String, Nullable(String))");
 /// The same for the sort key's columns, in one string. It ends the sort key, so that two keys with the
@@ -12,7 +14,7 @@ const WALPUMPS: [&str; 8] = [
     "_commit_ts",
     "_is_deleted",
     "_leaf",
-    "_tid",
+    TID_COLUMN.0,
     EXACT_COLUMN.0,
     EXACT_KEY_COLUMN.0,
 ];

@@ -42,7 +42,7 @@ impl ClickHouse {
         let years = ddl.client.persist(|_| ServerYears::ask(&ddl.client))?;
         let (checked, leaves, filling, buffered_bytes, rewriting, copying, scratch) =
             Default::default();
-        let (awaiting, failed, unreported, cancelled, warned) = Default::default();
+        let (awaiting, failed, unreported, cancelled) = Default::default();
         let mut sink = Self {
             sender: Sender::start(ddl.client.lane("rows")?, notices.clone()),
             planner: Planner::new(settings, ownership.home_database, years),
@@ -71,7 +71,6 @@ impl ClickHouse {
             failed,
             unreported,
             cancelled,
-            warned,
         };
         for id in ahead {
             sink.ask_for_load(id, "its last load is newer than the checkpoint");

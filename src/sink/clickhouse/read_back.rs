@@ -15,16 +15,23 @@ use super::settings::Url;
 use super::sql;
 use super::state::State;
 use super::style::{Notation, Style};
+use super::tid::{self, TID_COLUMN};
 use crate::decode::Table;
 use crate::error::{Error, Result};
 use crate::runtime::Stop;
-use crate::wal::{Lsn, SystemId, Xid};
+use crate::wal::{Ctid, Lsn, SystemId, Xid};
 
 const READ_BYTES: usize = 256 << 10;
 
 type Values = Vec<Option<String>>;
 /// The transaction that wrote a row, and its commit. `None` for a row of a load.
 pub type Writer = Option<(Xid, Lsn)>;
+
+pub enum RowName {
+    /// With nulls outside the key.
+    Key(Values),
+    Ctid(Ctid),
+}
 
 pub struct ReadBack {
     client: Client,
@@ -119,13 +126,28 @@ impl ReadBack {
     }
 
     /// The latest version of each row, unless that is a deletion.
-    pub fn rows(&self, sent: &Sent, each: impl FnMut(Writer, Values) -> Result<()>) -> Result<()> {
-        self.select(sent, "FINAL", &Vec::from_iter(0..sent.columns.len()), each)
+    pub fn rows(
+        &self,
+        sent: &Sent,
+        mut each: impl FnMut(Writer, Values) -> Result<()>,
+    ) -> Result<()> {
+        let all = Vec::from_iter(0..sent.columns.len());
+        self.select(sent, "FINAL", &all, |writer, _, values| each(writer, values))
     }
 
-    /// Every version that merges have left, deletions too, with nulls outside the key.
-    pub fn keys(&self, sent: &Sent, each: impl FnMut(Writer, Values) -> Result<()>) -> Result<()> {
-        self.select(sent, "", &sent.table.key, each)
+    /// Which row each version is of that merges have left, deletions too.
+    pub fn versions(
+        &self,
+        sent: &Sent,
+        mut each: impl FnMut(Writer, RowName) -> Result<()>,
+    ) -> Result<()> {
+        if sent.note.is_by_tid {
+            self.select(sent, "", &[], |writer, ctid, _| each(writer, RowName::Ctid(ctid)))
+        } else if sent.note.key.is_empty() {
+            Ok(())
+        } else {
+            self.select(sent, "", &sent.table.key, |writer, _, key| each(writer, RowName::Key(key)))
+        }
     }
 
     fn select(
@@ -133,12 +155,14 @@ impl ReadBack {
         sent: &Sent,
         modifier: &str,
         chosen: &[usize],
-        mut each: impl FnMut(Writer, Values) -> Result<()>,
+        mut each: impl FnMut(Writer, Ctid, Values) -> Result<()>,
     ) -> Result<()> {
         let names =
             chosen.iter().map(|&at| sent.columns[at].kind.selection(&sent.columns[at].name));
         let exact = if sent.has_exact { EXACT_COLUMN.0 } else { "map()" };
-        let names = sql::list(["_lsn", "_xid", exact].map(String::from).into_iter().chain(names));
+        let tid = if sent.note.is_by_tid { TID_COLUMN.0 } else { "toUInt128(0)" };
+        let names =
+            sql::list(["_lsn", tid, "_xid", exact].map(String::from).into_iter().chain(names));
         let table = format!("{}.{}", sql::name(&self.client.url.database), sql::name(&sent.name));
         let leaf = sent.note.is_partitioned.then(|| format!("WHERE _leaf = {}", sent.table.id.oid));
         let leaf = leaf.unwrap_or_default();
@@ -154,8 +178,8 @@ impl ReadBack {
                 _ => {}
             }
             let mut rest = buffer.as_slice();
-            while let Some((writer, values, after)) = sent.parse(chosen, rest) {
-                each(writer, values)?;
+            while let Some((writer, ctid, values, after)) = sent.parse(chosen, rest) {
+                each(writer, ctid, values)?;
                 rest = after;
             }
             buffer.drain(..buffer.len() - rest.len());
@@ -182,8 +206,13 @@ impl Sent {
     }
 
     /// A row and what follows it, if all of it is there.
-    fn parse<'a>(&self, chosen: &[usize], bytes: &'a [u8]) -> Option<(Writer, Values, &'a [u8])> {
+    fn parse<'a>(
+        &self,
+        chosen: &[usize],
+        bytes: &'a [u8],
+    ) -> Option<(Writer, Ctid, Values, &'a [u8])> {
         let (version, rest) = bytes.split_first_chunk()?;
+        let (tid, rest) = rest.split_first_chunk()?;
         let (xid, mut rest) = rest.split_first_chunk()?;
         let (texts, mut values) = (take_texts(&mut rest)?, vec![None; self.columns.len()]);
         for &at in chosen {
@@ -198,7 +227,12 @@ impl Sent {
             };
         }
         let (xid, commit) = (u32::from_le_bytes(*xid), u128::from_le_bytes(*version) >> 64);
-        Some(((xid != 0).then_some((Xid(xid), Lsn(commit as u64))), values, rest))
+        Some((
+            (xid != 0).then_some((Xid(xid), Lsn(commit as u64))),
+            tid::ctid_of(*tid),
+            values,
+            rest,
+        ))
     }
 }
 

@@ -28,6 +28,8 @@ pub(super) struct Leaf {
     pub skip_before: Version,
     /// The last row's record, and how many rows that record had before it.
     pub last_row: (Version, Version),
+    /// ClickHouse has been asked, and has no row of it without a tuple id.
+    pub has_all_tids: bool,
     pub block: Block,
     /// While the block has rows.
     pub ticket: Option<Ticket>,
@@ -85,7 +87,6 @@ pub struct ClickHouse {
     pub(super) cancelled: Vec<Ticket>,
     pub(super) in_transaction: bool,
     pub(super) notices: Notices,
-    pub(super) warned: BTreeSet<TableId>,
     pub(super) inexact_counts: ColumnCounts,
     /// The columns, by owner and number, of which a value that does not fit has been logged.
     pub(super) logged_inexact: BTreeSet<(TableId, i16)>,

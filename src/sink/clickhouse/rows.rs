@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use tracing::warn;
-
 use super::block::Versions;
 use super::gather::BUFFERED_BYTES;
 use super::inventory::Version;
 use super::replica::{ClickHouse, Leaf, about, version_of};
+use super::tid::{self, RowKey};
 use crate::decode::{OldRow, Op, Row, Stamp, Table};
 use crate::error::Result;
-use crate::sink::identity::RowMatching;
+use crate::sink::identity::STALE_TIDS;
 use crate::sink::pool::Lane;
 
 impl Leaf {
@@ -28,6 +27,17 @@ impl Leaf {
         };
         self.load.iter_mut().for_each(|load| load.rows += 1);
         (version >= self.skip_before).then_some(version)
+    }
+
+    /// Whether an update or a delete is known to name its row as the table has it.
+    #[inline(always)]
+    fn finds(&self, row: &Row<'_>) -> bool {
+        !self.layout.needs_full_identity
+            && match self.layout.row_key {
+                RowKey::Columns => true,
+                RowKey::Tid => row.tids.old.is_some() && self.has_all_tids,
+                RowKey::Version => false,
+            }
     }
 }
 
@@ -51,10 +61,12 @@ impl ClickHouse {
                 }
             }
         };
-        if matches!(row.op, Op::Update | Op::Delete) && !leaf.layout.can_identify {
-            return self.reload_keyless(table);
+        if matches!(row.op, Op::Update | Op::Delete) && !leaf.finds(row) {
+            return self.take_doubtful_row(table, row);
         }
         let deletes = match (row.op, row.old) {
+            // Every update gives its row another tuple id.
+            (Op::Update, _) if leaf.layout.is_by_tid() => true,
             (Op::Update, OldRow::Key(_) | OldRow::Full(_)) => {
                 match self.scratch.key_changed(&leaf.layout, row) {
                     Ok(is_changed) => is_changed,
@@ -82,20 +94,33 @@ impl ClickHouse {
         if has_room { Ok(()) } else { self.note_rows(table.id) }
     }
 
+    /// Takes an update or a delete if the table proves to have its row's id, or else asks for a load.
     #[cold]
-    fn reload_keyless(&mut self, table: &Table) -> Result<()> {
-        if let Some(problem) = RowMatching::Key.problem(table)
-            && self.warned.insert(table.id)
-        {
-            warn!(%table, "{problem}");
+    fn take_doubtful_row(&mut self, table: &Arc<Table>, row: &Row<'_>) -> Result<()> {
+        let leaf = self.leaves.get_mut(&table.id).expect("it is ready for rows");
+        let (layout, client) = (Arc::clone(&leaf.layout), &self.ddl.client);
+        if layout.is_by_tid() && !layout.needs_full_identity && row.tids.old.is_some() {
+            // The subscription cannot know which rows 0.1.0 sent after its last checkpoint.
+            let (into, rows) = (self.ddl.qualified(&leaf.into), layout.own_rows());
+            let query =
+                format!("SELECT 1 FROM {into} WHERE {rows} AND {} LIMIT 1", tid::is_lacking());
+            leaf.has_all_tids = about(table, client.read(&into, &query))?.is_empty();
+            if leaf.has_all_tids {
+                return self.take_row(table, row);
+            }
         }
+        self.planner.not_append_only.insert(layout.owner);
         self.empty_lane()?;
         // The staging table has all that came before this change. If it were dropped, a table that is
         // changed during every load would never get newer.
         if self.copying.contains(&table.id) {
             self.finish_load(table.id)?;
         }
-        self.ask_for_load(table.id, "an update or a delete did not say which row it changed");
+        let lacks_values = "an update or a delete lacked the old values of `order_by`";
+        self.ask_for_load(
+            table.id,
+            if layout.needs_full_identity { lacks_values } else { STALE_TIDS },
+        );
         Ok(())
     }
 }

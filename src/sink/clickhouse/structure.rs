@@ -120,7 +120,17 @@ impl ClickHouse {
         let (layout, last_row) = (Arc::new(layout), (0, 0));
         self.leaves.insert(
             id,
-            Leaf { layout, into, skip_before, last_row, block, ticket: None, sent: None, load },
+            Leaf {
+                layout,
+                into,
+                skip_before,
+                last_row,
+                has_all_tids: false,
+                block,
+                ticket: None,
+                sent: None,
+                load,
+            },
         );
     }
 

@@ -59,10 +59,14 @@ fn a_busy_partition_is_reloaded_while_its_sibling_is_truncated() {
 }
 
 #[test]
-fn a_keyless_table_gets_newer_although_every_load_meets_an_update() {
+fn a_table_loaded_without_tuple_ids_gets_newer_although_every_load_meets_an_update() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
-    source.sql("CREATE TABLE t AS SELECT g AS id, 0 AS n FROM generate_series(1, 20000) g");
-    let follower = super::follow(&source, &server);
+    source.sql(
+        "CREATE TABLE t AS SELECT g AS id, 0 AS n FROM generate_series(1, 20000) g;
+         CREATE ROLE cdc LOGIN REPLICATION; GRANT SELECT (id, n) ON t TO cdc",
+    );
+    let url = source.url().replace("postgres@", "cdc@");
+    let follower = super::follow(&source, &server).with_url(url);
     follower.catch_up();
     let mut running = follower.spawn();
     let newest = || server.sql("SELECT max(n) FROM sink.t").parse::<u32>().unwrap();
@@ -72,7 +76,7 @@ fn a_keyless_table_gets_newer_although_every_load_meets_an_update() {
             running.wait_until("it gets newer", |_| newest() > before);
         }
     });
-    running.terminate().succeeds();
+    running.terminate().succeeds().says("Grant SELECT (ctid)");
     follower.catch_up();
     server.allow_reloads("public.t", usize::MAX);
     assert_equal(&source, &server);

@@ -11,6 +11,7 @@ use crate::ddl;
 use crate::support::{ClickHouse, Follower, Source, each_major, newest};
 
 const DDL: &str = include_str!("cases/ddl.sql");
+const KEYLESS: &str = include_str!("cases/keyless.sql");
 const PARTITIONS: &str = include_str!("cases/partitions.sql");
 const ROWS: &str = include_str!("cases/rows.sql");
 
@@ -134,4 +135,9 @@ fn ddl_survives_lost_replies_and_a_replay_from_an_old_checkpoint() {
 #[test]
 fn partitions_survive_lost_replies_and_a_replay_from_an_old_checkpoint() {
     check_repetition(PARTITIONS);
+}
+
+#[test]
+fn tables_without_a_key_stream_and_survive_lost_replies_and_a_replay() {
+    check_repetition(KEYLESS);
 }

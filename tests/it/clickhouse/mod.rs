@@ -8,6 +8,7 @@ mod faults;
 mod http;
 mod identity;
 mod inexact;
+mod keyless;
 mod names;
 pub mod oracle;
 mod proxy;

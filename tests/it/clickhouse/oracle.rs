@@ -49,7 +49,7 @@ fn backquoted(name: &str) -> String {
 fn sink_tables(server: &ClickHouse) -> BTreeMap<String, Vec<(String, String)>> {
     let listed = server.sql(&format!(
         "SELECT table, name, type FROM system.columns WHERE database = '{DATABASE}'
-         AND (name NOT IN ('_lsn', '_xid', '_commit_ts', '_is_deleted', '_leaf', '_exact', '_exact_key')
+         AND (name NOT IN ('_lsn', '_xid', '_commit_ts', '_is_deleted', '_leaf', '_tid', '_exact', '_exact_key')
               OR comment != '')
          AND NOT match(table, '__(dropped|former)_') ORDER BY position FORMAT JSONCompactEachRow"
     ));

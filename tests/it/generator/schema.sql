@@ -6,7 +6,6 @@ CREATE DOMAIN amount AS numeric(12, 2);
 CREATE TABLE anchor (id int PRIMARY KEY);
 CREATE MATERIALIZED VIEW summary AS SELECT id FROM anchor WHERE id % 2 = 0;
 CREATE UNIQUE INDEX ON summary (id);
-ALTER TABLE summary REPLICA IDENTITY FULL;
 
 -- The input text of a type's nth value. Some texts are compressed, and some stored out of line.
 CREATE FUNCTION sample(type regtype, n int) RETURNS text LANGUAGE sql STABLE AS $$

@@ -27,6 +27,11 @@ const DDL: &[&str] = &[
     "CREATE TABLE root (id int PRIMARY KEY, $column $type, body text) PARTITION BY RANGE (id)",
     "CREATE TABLE $leaf PARTITION OF root $bounds",
     "CREATE TABLE heir (own int, PRIMARY KEY (id)) INHERITS ($plain)",
+    "CREATE TABLE bare (id int, $column $type, body text)",
+    "CREATE TABLE bare (id int PRIMARY KEY DEFERRABLE, body text)",
+    "INSERT INTO bare SELECT * FROM bare LIMIT 4",
+    "DELETE FROM bare WHERE ctid = (SELECT min(ctid) FROM bare WHERE id >= $low)",
+    "REFRESH MATERIALIZED VIEW CONCURRENTLY summary",
     "ALTER TABLE $table ADD $column $type",
     "ALTER TABLE $table ADD $column $type DEFAULT sample('$type', $low)::$type",
     "ALTER TABLE $table ADD $column int DEFAULT $low + 0 * random()",
@@ -47,8 +52,8 @@ const DDL: &[&str] = &[
     "CREATE INDEX ON $table (id)",
     "CALL rekey('$plain', '(id)')",
     "ALTER TABLE $plain ALTER id TYPE int8",
-    "ALTER TABLE $table SET TABLESPACE spare",
-    "ALTER TABLE $table SET TABLESPACE pg_default",
+    "ALTER TABLE $keyed SET TABLESPACE spare",
+    "ALTER TABLE $keyed SET TABLESPACE pg_default",
     "ALTER TYPE mood ADD VALUE 'n$low'",
     "ALTER SCHEMA other RENAME TO away; INSERT INTO anchor VALUES ($low); ALTER SCHEMA away RENAME TO other",
     "GRANT SELECT ON $table TO PUBLIC",
@@ -91,10 +96,17 @@ const RELOADING: &[&str] = &[
     "ALTER TYPE pair RENAME ATTRIBUTE $column TO $second",
     "DROP TABLE $table",
     "ALTER TABLE root DETACH PARTITION $leaf CONCURRENTLY",
-    "REFRESH MATERIALIZED VIEW CONCURRENTLY summary",
+    "VACUUM FULL bare",
+    "ALTER TABLE $table REPLICA IDENTITY NOTHING",
+    "ALTER TABLE bare ADD PRIMARY KEY (id)",
+    "ALTER TABLE bare DROP CONSTRAINT bare_pkey",
 ];
 const MAINTENANCE: &[&str] = &[
-    "VACUUM FULL $table",
+    "VACUUM FULL $keyed",
+    "VACUUM bare",
+    // In a transaction that also builds an index, these would count as moving its rows.
+    "ALTER TABLE bare SET TABLESPACE spare",
+    "ALTER TABLE bare SET TABLESPACE pg_default",
     "VACUUM (FREEZE, ANALYZE) $table",
     "VACUUM FULL pg_class",
     "VACUUM FULL pg_attribute",
@@ -138,7 +150,7 @@ impl Writer {
 
     /// Brings back the tables that are missing, so that most statements find theirs.
     pub fn tables(&self, dice: &mut Dice) -> Vec<String> {
-        [0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 3].map(|index| self.instance(DDL[index], dice)).into()
+        [0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 3, 4].map(|index| self.instance(DDL[index], dice)).into()
     }
 
     pub fn instance(&self, template: &str, dice: &mut Dice) -> String {
@@ -191,9 +203,11 @@ impl Writer {
         let (plain, leaf) =
             (format!("t{}", favourite.unwrap_or(dice.below(PLAIN_TABLES))), format!("leaf{part}"));
         let tables = [&plain, &plain, &plain, &plain, "root", &leaf, "heir"];
+        let keyed = pick(&tables, dice).to_owned();
         let types = TYPES.split('|');
         vec![
-            ("$table", pick(&tables, dice).to_owned()),
+            ("$table", if dice.below(5) == 0 { "bare".into() } else { keyed.clone() }),
+            ("$keyed", keyed),
             ("$renamed", format!("t{}", dice.below(PLAIN_TABLES))),
             ("$plain", plain),
             ("$leaf", leaf),

@@ -77,7 +77,7 @@ fn advice_for_json_lines_fits_the_table_and_works() {
 }
 
 #[test]
-fn advice_for_clickhouse_fits_the_table_and_ends_the_reloads() {
+fn advice_for_clickhouse_fits_the_table_and_costs_no_reload() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     source.sql(UNIDENTIFIED);
     let follower = follow(&source, &server);
@@ -89,7 +89,6 @@ fn advice_for_clickhouse_fits_the_table_and_ends_the_reloads() {
         ("visit", "Its partitions have keys"),
         ("total", "a plain REFRESH"),
     ];
-    server.allow_reloads("*", 1);
     paste_sql(&source, &advice_of_all(&follower, &server.url("sink"), &expected));
     assert_equal(&source, &server);
 
@@ -98,9 +97,6 @@ fn advice_for_clickhouse_fits_the_table_and_ends_the_reloads() {
          ALTER TABLE seat DROP CONSTRAINT seat_pkey, ADD PRIMARY KEY (id);
          ALTER TABLE visit_0 DROP CONSTRAINT visit_0_pkey; ALTER TABLE visit ADD PRIMARY KEY (id, bucket)",
     );
-    for (table, times) in [("public.bare", 1), ("public.seat", 1), ("public.visit", 3)] {
-        server.allow_reloads(table, times);
-    }
     follower.catch_up();
     assert_equal(&source, &server);
     source.sql(&UPDATES.replace("CONCURRENTLY", ""));

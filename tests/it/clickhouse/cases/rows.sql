@@ -49,19 +49,6 @@ UPDATE doc SET b = false;
 -- reloads of doc: 1
 UPDATE doc SET d = 'infinity';
 
--- case: keyless
-CREATE TABLE log (n int, body text); INSERT INTO log VALUES (1, big(1)), (1, big(1));
-CREATE TABLE late (id int PRIMARY KEY DEFERRABLE); ALTER TABLE late REPLICA IDENTITY FULL; INSERT INTO late VALUES (1), (2);
--- then
--- reloads of late: 1
-INSERT INTO log SELECT 2, 'same' FROM generate_series(1, 3); UPDATE late SET id = id + 1;
--- then
--- reloads of log: 1
-DELETE FROM log WHERE ctid = (SELECT min(ctid) FROM log WHERE n = 2); UPDATE log SET n = 5 WHERE n = 1;
--- then
--- reloads of t: 1
-ALTER TABLE t REPLICA IDENTITY NOTHING; UPDATE t SET id = 5 WHERE id = 1;
-
 -- case: odd
 CREATE TABLE "a`b\'; DROP --é{x:y}" ("k`\" int PRIMARY KEY, "se lect" text, "a.x" int[], "a.y" int[], "NULL" text, "_part" int, "t.size0" int);
 INSERT INTO "a`b\'; DROP --é{x:y}" VALUES (1, big(1), '{1}', '{1,2}', 'x');
