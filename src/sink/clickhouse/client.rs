@@ -15,6 +15,7 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use super::exceptions::{self, excerpt};
 use super::release::Release;
 use super::settings::Url;
+use super::sql;
 use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::crypto_provider;
 use crate::runtime::Stop;
@@ -224,6 +225,19 @@ impl Client {
         }
         let databases: Vec<Database> = self.rows("SELECT name, engine FROM system.databases")?;
         Ok(databases.into_iter().map(|it| (it.name, it.engine)).collect())
+    }
+
+    /// For a `Replicated` database. A lone replica would wait for ever for another to confirm its
+    /// insert. Without the grant to ask, it is taken to have others.
+    pub fn is_only_replica(&self) -> Result<bool> {
+        let query = format!(
+            "SELECT max(replica_num) FROM system.clusters WHERE cluster = {} FORMAT TSV",
+            sql::text(&self.url.database)
+        );
+        match self.persist(|_| self.run(&query)) {
+            Ok(answer) => Ok(answer == b"1\n"),
+            Err(error) => self.confine(error).map(|_| false),
+        }
     }
 
     pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {

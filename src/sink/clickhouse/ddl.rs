@@ -229,7 +229,7 @@ impl Ddl {
             })?;
         }
         self.is_replicated = engine(&client.url.database) == Some("Replicated");
-        self.client.wants_quorum = self.is_replicated;
+        self.client.wants_quorum = self.is_replicated && !client.is_only_replica()?;
         self.client.persist(|_| self.inventory.refresh(&self.client, &[]))
     }
 

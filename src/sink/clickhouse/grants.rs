@@ -36,6 +36,7 @@ fn needed(client: &Client, views: Option<&str>) -> Result<Vec<String>> {
     if engines.get(database).is_some_and(|engine| engine == "Replicated") {
         grants.push("TABLE ENGINE ON ReplicatedReplacingMergeTree".into());
         grants.push(on("SYSTEM SYNC REPLICA", database));
+        grants.push("SELECT ON system.clusters".into());
     } else {
         grants.push("TABLE ENGINE ON ReplacingMergeTree".into());
     }
