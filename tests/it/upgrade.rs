@@ -177,7 +177,7 @@ const TYPED: &str = "
 CREATE TYPE mood AS ENUM ('ok'); CREATE DOMAIN amount AS numeric(12, 2);
 CREATE TABLE t (day date PRIMARY KEY, n numeric DEFAULT 1.50, m mood DEFAULT 'ok', a amount DEFAULT 2,
     i interval[] DEFAULT '{1 mon}', tags text[], at timestamp, d numeric(5, 2) NOT NULL DEFAULT 1,
-    _exact text DEFAULT 'mine', _tid int DEFAULT 7, _part int DEFAULT 8);
+    wide numeric(76, 20) DEFAULT 1.5, _exact text DEFAULT 'mine', _tid int DEFAULT 7, _part int DEFAULT 8);
 INSERT INTO t VALUES ('2299-12-31');
 CREATE TABLE p (day date PRIMARY KEY, n numeric, \"a.b\" int) PARTITION BY RANGE (day);
 CREATE TABLE p1 PARTITION OF p DEFAULT; INSERT INTO p VALUES ('2299-12-31', 1.50)";

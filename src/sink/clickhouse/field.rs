@@ -57,6 +57,14 @@ pub fn years_of(column: &Column) -> Years {
     if has_all { Years::All } else { Years::Few }
 }
 
+/// 0.1.0 had the type of a plain `numeric` only for `numeric(76, 20)`, which prints all its zeros.
+pub fn notation_of(codec: &Codec, kind: &Kind, is_released: bool) -> Notation {
+    match Notation::between(codec, kind) {
+        Notation::Trimmed if is_released => Notation::Plain,
+        notation => notation,
+    }
+}
+
 /// The type of a column that 0.1.0 made as text: because of its source type, which is still the
 /// same, or because a value did not fit.
 fn released_text(existing: &Column, column: &TableColumn, natural: &Kind) -> Option<Kind> {
@@ -113,7 +121,7 @@ impl Field {
             column: index,
             nullable: (column.nullable || keeps_nulls) && kind.can_be_nullable(),
             style: Style {
-                notation: Notation::between(&column.codec, &kind),
+                notation: notation_of(&column.codec, &kind, released.is_some()),
                 years,
                 checks_spelling: is_unusual && released.is_none(),
             },

@@ -74,7 +74,7 @@ impl ClickHouse {
     fn copy_to_nullable(&mut self, layout: &Layout, index: usize) -> Result<()> {
         let field = &layout.fields[index];
         let why = format!("column {} must become Nullable", field.name);
-        self.planner.nullable_keys.insert((layout.owner, field.attnum));
+        self.planner.needing_nulls.insert((layout.owner, field.attnum));
         let leaves = self.leaves.iter().filter(|(_, leaf)| leaf.layout.owner == layout.owner);
         let (loading, streaming): (Vec<_>, Vec<_>) =
             leaves.map(|(&id, leaf)| (id, leaf.load.is_some())).partition(|it| it.1);

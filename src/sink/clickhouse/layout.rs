@@ -50,8 +50,8 @@ pub struct Planner {
     /// Tables of other databases have theirs in front of their names.
     pub home_database: Oid,
     pub years: ServerYears,
-    /// Columns of sort keys, by owner and number, that have had a value such as NaN.
-    pub nullable_keys: BTreeSet<(TableId, i16)>,
+    /// Columns, by owner and number, that have had a value such as NaN and could not be altered for it.
+    pub needing_nulls: BTreeSet<(TableId, i16)>,
     pub keyless_partitions: KeylessPartitions,
     /// Owners whose tables may no longer be sorted by [`RowKey::Version`], as their rows are changed.
     pub not_append_only: BTreeSet<TableId>,
@@ -71,9 +71,9 @@ fn has_own_rule(table: &Table, owners: &TableColumn) -> bool {
 
 impl Planner {
     pub fn new(settings: &Settings, home_database: Oid, years: ServerYears) -> Self {
-        let (nullable_keys, keyless_partitions, not_append_only) = Default::default();
+        let (needing_nulls, keyless_partitions, not_append_only) = Default::default();
         let settings = settings.clone();
-        Self { settings, home_database, years, nullable_keys, keyless_partitions, not_append_only }
+        Self { settings, home_database, years, needing_nulls, keyless_partitions, not_append_only }
     }
 
     /// Unless it `starts_afresh`, the table keeps the types and names that 0.1.0 gave it.
@@ -145,7 +145,7 @@ impl Planner {
                 years: self.years,
             };
             let mut field = Field::new(column, index, circumstances);
-            field.nullable |= self.nullable_keys.contains(&(owner.id, column.attnum))
+            field.nullable |= self.needing_nulls.contains(&(owner.id, column.attnum))
                 && field.kind.can_be_nullable();
             fields.push(field);
         }

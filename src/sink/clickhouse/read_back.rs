@@ -5,7 +5,7 @@ use std::io::Read;
 use super::cell::{self, Fit};
 use super::client::Client;
 use super::exact::take_texts;
-use super::field::{is_released, years_of};
+use super::field::{is_released, notation_of, years_of};
 use super::inventory::{Inventory, Note};
 use super::kind::Kind;
 use super::layout::owner_of;
@@ -14,7 +14,7 @@ use super::print::print;
 use super::settings::Url;
 use super::sql;
 use super::state::State;
-use super::style::{Notation, Style};
+use super::style::Style;
 use super::tid::{self, TID_COLUMN};
 use crate::decode::Table;
 use crate::error::{Error, Result};
@@ -112,12 +112,13 @@ impl ReadBack {
                 place,
                 nullable: stored.is_nullable(),
                 style: Style {
-                    notation: Notation::between(&column.codec, &kind),
+                    notation: notation_of(&column.codec, &kind, is_released(stored)),
                     years: years_of(stored),
                     checks_spelling: false,
                 },
                 is_respelled: is_released(stored)
-                    && kind != Kind::natural(&column.codec, column.modifier),
+                    && (kind != Kind::natural(&column.codec, column.modifier)
+                        || kind == Kind::NUMERIC),
                 kind,
             });
         }
