@@ -83,6 +83,11 @@ pub trait Sink: Send {
         Vec::new()
     }
 
+    /// Stored rows print differently under `new`. Whether the sink's are right all the same, and need no load.
+    fn keeps_old_rows(&mut self, _old: &Arc<Table>, _new: &Table) -> Result<bool> {
+        Ok(false)
+    }
+
     fn write(&mut self, change: Change<'_>) -> Result<()>;
 
     /// Nothing more is waiting, so readers should now see all that has been committed.

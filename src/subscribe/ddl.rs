@@ -197,7 +197,9 @@ impl Ddl {
             self.retyped.extend((!prints_alike).then_some(id));
         }
         // This schedules a reload. A later rewrite in the transaction cancels it.
-        if !prints_alike || is_copied && new.relation.columns.len() > old.relation.columns.len() {
+        if !prints_alike && !stream.output.sink.keeps_old_rows(old, new)?
+            || is_copied && new.relation.columns.len() > old.relation.columns.len()
+        {
             stream.tables.make_stale(id, LoadReason::StaleValues);
         }
         match (&old.schema, &old.name) == (&new.schema, &new.name) {

@@ -11,6 +11,7 @@ use super::ddl::{Ddl, copy_name};
 use super::inventory::{Existing, Note, Version};
 use super::layout::Layout;
 use super::sql;
+use super::staging::Objects;
 use crate::error::Result;
 use crate::failpoint;
 
@@ -97,9 +98,11 @@ impl Ddl {
         {
             return Ok(None);
         }
-        let copied = self
-            .create_staging(&staging, layout, note, false)
-            .and_then(|()| self.fill(&staging, rows));
+        let copied =
+            self.create_staging(&staging, layout, note, Objects::BeforeCopy).and_then(|()| {
+                let count = self.fill(&staging, rows)?;
+                self.add_owners_objects(layout.owner, &staging, Objects::All).map(|()| count)
+            });
         if !matches!(copied, Ok(Some(_))) {
             // If this fails too, the next copy or the next start drops it.
             _ = self.drop_staging(&staging);

@@ -26,6 +26,7 @@ pub enum ObjectKind {
     /// With its name.
     Index(String),
     Ttl,
+    Constraint,
     Other,
 }
 
@@ -148,6 +149,7 @@ pub fn objects(statement: &str, is_extra: impl Fn(&str) -> bool, renames: &Renam
             let (name, rest) = first_token(rest);
             let kind = match first {
                 "INDEX" => ObjectKind::Index(unquoted(name)),
+                "CONSTRAINT" => ObjectKind::Constraint,
                 _ => ObjectKind::Other,
             };
             objects.push(object(kind, &format!("ADD {first} IF NOT EXISTS {name}"), rest, renames));

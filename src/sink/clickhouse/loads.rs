@@ -10,6 +10,7 @@ use super::inventory::Version;
 use super::kind::Kind;
 use super::layout::{Layout, owner_of};
 use super::replica::{ClickHouse, Load};
+use super::staging::Objects;
 use crate::decode::{Stamp, Table};
 use crate::error::Result;
 
@@ -54,7 +55,7 @@ impl ClickHouse {
         self.state.loads += u64::from(stamp.is_none());
         let load = if stamp.is_none() { self.state.loads } else { 0 };
         let (staging, note) = (staging_name(id), self.ddl.note(&layout, applied_before, load));
-        self.ddl.create_staging(&staging, &layout, &note, true)?;
+        self.ddl.create_staging(&staging, &layout, &note, Objects::All)?;
         self.discard(id);
         self.forget_trouble(id);
         self.copying.extend(stamp.is_none().then_some(id));

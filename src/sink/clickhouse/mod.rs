@@ -6,7 +6,7 @@
 //!
 //! The methods of [`ClickHouse`] are in layers, of which each calls only the earlier ones: `replica`,
 //! `trouble`, `inexact`, `gather`, `settle`, `align`, `structure`, `succession`, and then `rows`,
-//! `loads`, `moves` and `open`.
+//! `loads`, `moves`, `zones` and `open`.
 
 mod align;
 mod bindings;
@@ -53,8 +53,10 @@ mod style;
 mod succession;
 mod tid;
 mod trouble;
+mod zones;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use self::exceptions::PASSING_ERRORS;
@@ -69,7 +71,7 @@ use super::identity::RowMatching;
 use super::interface::{Change, Sink};
 pub use super::opening::Ownership;
 use crate::catalog::Catalog;
-use crate::decode::TableId;
+use crate::decode::{Table, TableId};
 use crate::error::Result;
 use crate::wal::Oid;
 
@@ -158,6 +160,14 @@ impl Sink for ClickHouse {
         reconfigured.retain(|id| followed.contains(id) && !self.awaiting.contains(id));
         self.reconfigured.extend(&reconfigured);
         reconfigured
+    }
+
+    fn keeps_old_rows(&mut self, old: &Arc<Table>, new: &Table) -> Result<bool> {
+        self.unless_failed(|this| {
+            this.empty_lane()?;
+            let keeps = this.only_zones_differ(old, new);
+            keeps.or_else(|error| this.ddl.client.confine(error).map(|_| false))
+        })
     }
 
     fn row_matching(&self) -> RowMatching {

@@ -11,6 +11,14 @@ use super::sql;
 use crate::decode::TableId;
 use crate::error::Result;
 
+/// Which of the user's objects a staging table gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Objects {
+    All,
+    /// No TTL, as the rows will be counted, and no constraint, as they may be older than it.
+    BeforeCopy,
+}
+
 /// The columns of `old` that have another name in `new`, or none.
 fn renames(old: &Existing, new: &Existing) -> Renames {
     let name_in_new = |column: &Column| match column.origin {
@@ -45,13 +53,12 @@ impl Ddl {
         Ok(objects)
     }
 
-    /// TTLs can wait for [`Self::promote`], so that no row expires while the rows are counted.
     pub fn create_staging(
         &mut self,
         staging: &str,
         layout: &Layout,
         note: &Note,
-        with_ttls: bool,
+        which: Objects,
     ) -> Result<()> {
         let Some((model, _)) = self.inventory.of(layout.owner) else {
             return self.create(staging, layout, note, &[]);
@@ -61,19 +68,30 @@ impl Ddl {
             ObjectKind::Setting(setting) => Some(setting),
             _ => None,
         }));
-        let model = model.name.clone();
         self.create(staging, layout, note, &settings)?;
-        self.add_objects(&model, staging, with_ttls).map(drop)
+        self.add_owners_objects(layout.owner, staging, which)
+    }
+
+    /// Those that it cannot have are reported only once it replaces the owner's table.
+    pub fn add_owners_objects(
+        &mut self,
+        owner: TableId,
+        staging: &str,
+        which: Objects,
+    ) -> Result<()> {
+        let Some((model, _)) = self.inventory.of(owner) else { return Ok(()) };
+        self.add_objects(&model.name.clone(), staging, which).map(drop)
     }
 
     /// Gives `to` the objects of `from` that it lacks. Returns those that it cannot have.
-    fn add_objects(&mut self, from: &str, to: &str, with_ttls: bool) -> Result<Vec<Object>> {
+    fn add_objects(&mut self, from: &str, to: &str, which: Objects) -> Result<Vec<Object>> {
         let Some((old, new)) = self.inventory.named(from).zip(self.inventory.named(to)) else {
             return Ok(Vec::new());
         };
         let mut wanted = self.objects_of(old, &renames(old, new))?;
         let present = self.objects_of(new, &Renames::new())?;
-        wanted.retain(|it| with_ttls || it.kind != ObjectKind::Ttl);
+        let is_late = |it: &Object| matches!(it.kind, ObjectKind::Ttl | ObjectKind::Constraint);
+        wanted.retain(|it| which == Objects::All || !is_late(it));
         wanted.retain(|it| it.obstacle.is_some() || !present.contains(it));
         if wanted.is_empty() {
             return Ok(wanted);
@@ -105,7 +123,7 @@ impl Ddl {
 
     /// Comes last before `to` replaces `from`, which the user may have altered meanwhile.
     fn hand_over_objects(&mut self, from: &str, to: &str) -> Result<()> {
-        for Object { clause, obstacle, .. } in self.add_objects(from, to, true)? {
+        for Object { clause, obstacle, .. } in self.add_objects(from, to, Objects::All)? {
             let (table, why) = (self.qualified(from), obstacle.unwrap_or_default());
             warn!(
                 "the ClickHouse table {from} is rebuilt without something that was added to it, as {why}. It was: ALTER TABLE {table} {clause}"
@@ -136,9 +154,6 @@ impl Ddl {
             return self.promote(staging, note, &name);
         }
         self.drop_predecessor(note.owner)?;
-        if let Some(table) = self.inventory.of(note.owner).map(|(table, _)| table.name.clone()) {
-            self.add_objects(&table, staging, true)?;
-        }
         self.converge(|ddl| {
             Ok(ddl.inventory.named(staging).map(|_| ddl.rename_step(staging, &name)))
         })

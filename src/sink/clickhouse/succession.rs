@@ -10,6 +10,7 @@ use super::inventory::{Note, Version};
 use super::layout::Layout;
 use super::replica::ClickHouse;
 use super::sql;
+use super::staging::Objects;
 use super::structure::REBUILD;
 use crate::decode::TableId;
 use crate::error::Result;
@@ -35,7 +36,7 @@ impl ClickHouse {
         let note = Note { unfilled, ..self.ddl.note(layout, version, load) };
         let history = self.history(layout).map(|rows| self.ddl.copy(&rows, layout, &note));
         if history.transpose()?.flatten().is_none() {
-            self.ddl.create_staging(&staging, layout, &note, true)?;
+            self.ddl.create_staging(&staging, layout, &note, Objects::All)?;
         }
         self.successions.insert(root);
         self.ddl.make_successor(&staging, &note)

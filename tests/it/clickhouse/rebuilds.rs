@@ -101,6 +101,16 @@ fn the_users_objects_outlast_a_rewrite_a_copy_and_a_reload() {
         "{log}"
     );
     assert!(log.contains("names the column n, which is gone"), "{log}");
+
+    // A copy keeps rows that are older than a constraint, and the TTL takes those that it brings along.
+    server.sql("ALTER TABLE sink.p ADD CONSTRAINT later CHECK k > 1");
+    source.sql(
+        "CREATE TABLE p3 (LIKE p INCLUDING ALL); INSERT INTO p3 VALUES (31, '2000-01-01'), (32, DEFAULT);
+         ALTER TABLE p ATTACH PARTITION p3 DEFAULT; ALTER TABLE p RENAME k TO id",
+    );
+    follower.catch_up();
+    assert_eq!(rows(&server, "id, twice", "p"), "[(1,2),(11,22),(21,42),(32,64)]");
+    assert!(definition(&server, "p").contains("CONSTRAINT later CHECK id > 1"));
 }
 
 #[test]
@@ -339,5 +349,26 @@ fn a_copy_gives_what_a_load_would_and_leaves_the_rest_to_a_load() {
         run_with(&follower, &settings).succeeds();
         assert_eq!(copied, stored(), "{change}{settings}");
         server.assert_reloads_were_allowed();
+    }
+}
+
+#[test]
+fn a_timestamp_gains_its_zone_without_a_load_unless_it_is_kept_as_text() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, at timestamp); CREATE TABLE far (LIKE t INCLUDING ALL);
+         INSERT INTO t VALUES (1, '2020-01-01'), (2, 'infinity')",
+    );
+    let follower = follow(&source, &server);
+    follower.catch_up();
+    for new_type in ["timestamptz", "timestamp"] {
+        server.allow_reloads("public.far", 1);
+        source.sql(&format!(
+            "SET timezone = 'UTC'; INSERT INTO far SELECT count(*), '12000-01-01' FROM far;
+             ALTER TABLE t ALTER at TYPE {new_type}; ALTER TABLE far ALTER at TYPE {new_type};
+             INSERT INTO t SELECT max(id) + 1, '2021-01-01' FROM t"
+        ));
+        follower.catch_up();
+        assert_equal(&source, &server);
     }
 }
