@@ -6,7 +6,8 @@ use tracing::info;
 
 use super::cell::{self, Fit, Way};
 use super::conversion::{Cell, Origin};
-use super::ddl::{Difference, add_clause, difference, staging_name};
+use super::ddl::staging_name;
+use super::difference::{Difference, add_clause, difference};
 use super::exact::Edit;
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};

@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use super::ddl::{Difference, difference, staging_name};
+use super::ddl::staging_name;
+use super::difference::{Difference, difference};
 use super::field::Field;
 use super::inventory::Version;
 use super::kind::Kind;

@@ -19,6 +19,7 @@ mod conversion;
 mod copy;
 mod ddl;
 mod definition;
+mod difference;
 mod exact;
 mod exceptions;
 mod field;

@@ -2,7 +2,8 @@
 //!
 //! The two belong together: a staging table may need a name whose holder has rows of its own to settle.
 
-use super::ddl::{Difference, difference, name_aside};
+use super::ddl::name_aside;
+use super::difference::{Difference, difference};
 use super::inventory::Version;
 use super::layout::Layout;
 use super::replica::{ClickHouse, Leaf, Load, about};

@@ -8,9 +8,8 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::block::Block;
-use super::ddl::{
-    DROPPED_SUFFIX, Difference, difference, name_aside, staging_name, successor_name,
-};
+use super::ddl::{DROPPED_SUFFIX, name_aside, staging_name, successor_name};
+use super::difference::{Difference, difference};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::replica::{ClickHouse, Leaf, Load, about};
