@@ -11,9 +11,8 @@ use super::exact::take_texts;
 use super::field::Field;
 use super::kind::Kind;
 use super::layout::Layout;
-use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN};
+use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, TID_COLUMN};
 use super::sql;
-use super::tid::TID_COLUMN;
 use crate::error::Result;
 
 /// A NULL in a key matches itself. The index on `_lsn`, or a larger buffer, would only add reading.

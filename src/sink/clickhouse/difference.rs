@@ -5,9 +5,9 @@ use super::field::Field;
 use super::inventory::{Existing, Note};
 use super::kind::Kind;
 use super::layout::Layout;
-use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, interim_name};
+use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN, TID_COLUMN, interim_name};
 use super::sql;
-use super::tid::{self, TID_COLUMN};
+use super::tid;
 
 /// What it takes to get from a table to a layout.
 pub enum Difference {

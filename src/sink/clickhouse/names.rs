@@ -1,7 +1,6 @@
 //! Gives another name to a source column whose own means something to walpump or ClickHouse.
 
-use super::tid::TID_COLUMN;
-
+pub const TID_COLUMN: (&str, &str) = ("_tid", "UInt128");
 /// By column name, PostgreSQL's text of each value in the row that its column does not hold exactly.
 pub const EXACT_COLUMN: (&str, &str) = ("_exact", "Map(String, Nullable(String))");
 /// The same for the sort key's columns, in one string. It ends the sort key, so that two keys with the

@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::inventory::Version;
+use super::names::TID_COLUMN;
 use crate::catalog::Catalog;
 use crate::decode::{Table, TableId};
 use crate::sink::RowMatching;
 use crate::wal::{Ctid, Oid};
 
-pub const TID_COLUMN: (&str, &str) = ("_tid", "UInt128");
 /// A row with no tuple id gets this and its version instead, which no other row has.
 const NO_TID: u128 = 1 << 127;
 
