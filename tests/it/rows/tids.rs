@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use walpump::wal::Lsn;
+use walpump::catalog::LOG_FILE;
+use walpump::wal::{Lsn, Major};
 
 use crate::ddl;
 use crate::load::writers::while_running;
-use crate::support::{Follower, Line, Source, Walpump, each_major, newest, pg_bin, stdout_of};
+use crate::support::{
+    Changes, Follower, Line, Source, Walpump, each_major, newest, pg_bin, stdout_of,
+};
 
 /// Each way in which WAL puts a row somewhere. VACUUM frees places for later rows, and makes updates
 /// and deletes name a page of the visibility map too.
@@ -139,6 +142,45 @@ fn a_table_is_loaded_again_only_when_a_change_needs_an_id_that_has_moved() {
             assert_exact(&follower, &["t"]);
         }
     });
+}
+
+/// Its new file has no page images, like that of a TRUNCATE.
+#[test]
+fn pg_repack_makes_ids_stale() {
+    let source = Source::new(Major::V15);
+    source.sql(
+        "CREATE EXTENSION pg_repack; CREATE TABLE t (n int NOT NULL UNIQUE);
+         INSERT INTO t SELECT generate_series(1, 9); DELETE FROM t WHERE n < 4",
+    );
+    let follower = Follower::to_file(&source).with_load();
+    follower.catch_up();
+    stdout_of(source.tool("pg_repack").args(["--dbname=app", "--table=t"]));
+    source.sql("DELETE FROM t WHERE n = 8");
+    follower.catch_up();
+    assert_eq!(loads(&follower, "t"), 2);
+    assert_exact(&follower, &["t"]);
+}
+
+#[test]
+fn a_drain_gives_the_ids_of_a_run_and_says_that_it_cannot_load() {
+    let source = ddl::source(newest());
+    let follower = Follower::to_file(&source);
+    follower.catch_up();
+    // The first transaction is large enough to be spilled.
+    source.sql(
+        "CREATE TABLE t (n int, v text); ALTER TABLE t ALTER v SET STORAGE PLAIN;
+         BEGIN; INSERT INTO t SELECT g, repeat('x', 3000) FROM generate_series(1, 9000) g;
+         UPDATE t SET n = -n; DELETE FROM t WHERE n < -9; COMMIT;
+         ALTER TABLE t SET TABLESPACE spare; UPDATE t SET n = -n",
+    );
+    follower.catch_up();
+    assert_exact(&follower, &["t"]);
+    source.sql("VACUUM FULL t; DELETE FROM t WHERE n = 1");
+    follower.catch_up();
+    let drain = Walpump::new("drain").arg(source.data_dir().join("pg_wal"));
+    let drained = drain.option("--descriptors", follower.state().join(LOG_FILE)).run().succeeds();
+    let drained = drained.says("A drain cannot load");
+    assert!(Changes::parse(&drained.stdout) == follower.changes());
 }
 
 #[test]
