@@ -22,7 +22,8 @@ pub enum Change<'a> {
     Truncate { table: &'a Arc<Table>, stamp: Option<Stamp> },
     /// The `Load` rows that follow replace all rows of the table. With a stamp it is a rewrite in
     /// the stream, which ends with its transaction.
-    BeginLoad { table: &'a Arc<Table>, stamp: Option<Stamp> },
+    /// `is_requested`: the operator has asked for it, so the sink may make the table as it would a new one.
+    BeginLoad { table: &'a Arc<Table>, stamp: Option<Stamp>, is_requested: bool },
     /// Ends a load from the source. One that is given up has no end, and begins again later.
     EndLoad { table: &'a Arc<Table> },
     /// The table was dropped, or leaves the stream. `root_stays`: it was a partition, and went alone.

@@ -234,7 +234,7 @@ impl Ddl {
         self.altered.insert(id);
         let table = &stream.plan(id)?;
         stream.renew_tids(table, file);
-        stream.output.write(Change::BeginLoad { table, stamp: Some(stamp) })
+        stream.output.write(Change::BeginLoad { table, stamp: Some(stamp), is_requested: false })
     }
 
     /// Tells the sink what the commit leaves of the altered tables.

@@ -12,7 +12,7 @@ use super::copier::{CopyJob, CopyNews};
 use super::output::Stream;
 use super::select_list::{is_same, select_list};
 use super::spool::{Spool, Spooled};
-use super::table_state::TableState;
+use super::table_state::{LoadReason, TableState};
 use super::tids::SinkTids;
 use crate::decode::{NewRow, OldRow, Op, Row, Stamp, Table, TableId, Tids, Toast};
 use crate::error::{Error, Result};
@@ -302,9 +302,10 @@ impl Group {
                 false => stream.tables.roster.set_tids(table.id, SinkTids::Unreadable),
             }
             let reason = stream.tables.roster.state(table.id).and_then(TableState::load_reason);
+            let is_requested = reason == Some(LoadReason::Requested);
             info!(%table, "loading {table}, as {}", reason.unwrap_or_default());
             stream.tables.advance_load(table.id, TableState::Copying);
-            stream.output.write(Change::BeginLoad { table, stamp: None })?;
+            stream.output.write(Change::BeginLoad { table, stamp: None, is_requested })?;
         }
         let blocks = sources.iter().map(|source| u64::from(source.blocks)).sum();
         stream.output.progress.load.update(|load| load.begin(blocks));

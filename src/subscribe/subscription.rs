@@ -9,6 +9,7 @@ use super::options::Options;
 use super::output::{Destination, Output, Stream};
 use super::table_state::LoadReason;
 use super::tables::Tables;
+use crate::catalog::RelationKind;
 use crate::decode::{MessagePlace, Stamp, Table, TableId};
 use crate::error::{Error, Result};
 use crate::resolve::{Descriptors, Event, Subscriber};
@@ -67,10 +68,21 @@ impl Subscription {
         (Stream { at, tables: &mut self.tables, output: &mut self.output }, self.loads.as_mut())
     }
 
-    /// Leaves out the table's changes until it has been loaded again.
+    /// Leaves out the table's changes until it has been loaded again. A partitioned table stands for
+    /// its partitions.
     pub fn reload(&mut self, at: &Descriptors, id: TableId) {
-        let is_unseen = at.relation(id).is_none() && self.databases.contains(&id.database);
-        if is_unseen || self.tables.follows(id) {
+        let is_part = |it: &TableId| {
+            it.database == id.database
+                && at.catalog(id.database).lineage(it.oid).any(|(oid, _)| oid == id.oid)
+        };
+        let ids = match at.relation(id).map(|it| it.kind) {
+            Some(RelationKind::Partitioned) => {
+                self.tables.roster.tables.iter().copied().filter(is_part).collect()
+            }
+            None if self.databases.contains(&id.database) => vec![id],
+            _ => Vec::from_iter(self.tables.follows(id).then_some(id)),
+        };
+        for id in ids {
             self.tables.schedule.forgive(id);
             self.tables.need_copy(id, LoadReason::Requested);
         }

@@ -158,6 +158,10 @@ impl Tables {
             Some(state) if let Some(error) = state.failure() => {
                 TableState::NeedsCopy(LoadReason::Failed(error.into()))
             }
+            // A request asks for more than any other reason does.
+            Some(state) if state.load_reason() == Some(LoadReason::Requested) => {
+                TableState::NeedsCopy(LoadReason::Requested)
+            }
             _ => TableState::NeedsCopy(reason),
         };
         self.set_state(id, Some(state));

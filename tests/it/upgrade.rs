@@ -212,18 +212,23 @@ fn a_released_table_keeps_its_types_until_it_is_reloaded_and_gains_exact_in_plac
         let named = "SELECT DISTINCT _exact_, _tid_, _part FROM sink.t FINAL";
         assert_eq!(server.sql(named), "mine\t7\t9");
 
+        // Nor is a load that the source calls for.
+        source.sql("CREATE TYPE hue AS ENUM ('sad'); ALTER TABLE t ADD _hue hue DEFAULT 'sad'");
+        follower.catch_up();
+        let kept = columns(&server, "t");
+        source.sql("ALTER TYPE hue RENAME VALUE 'sad' TO 'blue'");
+        server.allow_reloads("public.t", 1);
+        follower.catch_up().says("loading public.t");
+        oracle::assert_equal(&source, &server);
+        assert_eq!((columns(&server, "t"), &columns(&server, "p")), (kept, &before[1]));
+
         server.allow_reloads("public.*", 1);
-        ["public.t", "public.p1"].iter().for_each(|table| _ = reload(&follower, table).succeeds());
+        ["public.t", "public.p"].iter().for_each(|table| _ = reload(&follower, table).succeeds());
         follower.catch_up();
         oracle::assert_equal(&source, &server);
         let computed =
             "SELECT sum(n * a), max(toYear(at)), sum(length(tags)), sum(_part_) FROM sink.t FINAL";
         assert_eq!(server.sql(computed), "6\t9999\t0\t18");
-        assert_eq!(columns(&server, "p"), before[1]);
-
-        server.sql("DROP TABLE sink.p SYNC");
-        server.allow_reloads("public.p", 1);
-        follower.catch_up();
         assert_eq!(server.sql("SELECT sum(n) FROM sink.p FINAL"), "3.5");
         server.clear();
     }

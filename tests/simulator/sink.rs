@@ -204,7 +204,7 @@ impl Store {
                 self.count(stamp);
                 self.rows_of(table).into_iter().for_each(Printed::clear);
             }
-            Change::BeginLoad { table, stamp } => {
+            Change::BeginLoad { table, stamp, .. } => {
                 note!("  sink: begin load of {} in {stamp:?}", table.id.oid);
                 self.count(stamp);
                 self.forget_load(table.id.oid);

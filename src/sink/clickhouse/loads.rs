@@ -16,8 +16,14 @@ use crate::decode::{Stamp, Table};
 use crate::error::Result;
 
 impl ClickHouse {
-    /// Starts a staging table, which readers do not see until it is whole.
-    pub(super) fn stage(&mut self, table: &Arc<Table>, stamp: Option<Stamp>) -> Result<()> {
+    /// Starts a staging table, which readers do not see until it is whole. Only a load that the
+    /// operator has requested `starts_afresh`, and may change the types that readers rely on.
+    pub(super) fn stage(
+        &mut self,
+        table: &Arc<Table>,
+        stamp: Option<Stamp>,
+        starts_afresh: bool,
+    ) -> Result<()> {
         let (id, version) = (table.id, self.version(stamp));
         // A table can come back at the very version at which it left, whose note is one further.
         if stamp.is_some() && version + 1 < self.ddl.inventory.applied_before(owner_of(table)) {
@@ -37,14 +43,14 @@ impl ClickHouse {
         if stamp.is_some() && self.plan_or_ask_for_load(table).is_none() {
             return Ok(());
         }
-        // A load that the sink has asked for itself is no occasion to change what readers rely on.
-        let starts_afresh = stamp.is_none() && !self.awaiting.contains(&id);
         let existing = self.ddl.inventory.of(owner_of(table)).map(|(existing, _)| existing);
         let mut layout = self.planner.plan(table, &self.state.bindings, existing, starts_afresh)?;
         if stamp.is_none() {
             layout.require_identity_for_order_by()?;
         }
-        if layout.is_partition() {
+        if layout.is_partition() && starts_afresh && layout.fields != self.plan(table)?.fields {
+            self.begin_succession(&layout, applied_before, false)?;
+        } else if layout.is_partition() {
             layout = self.align_root(table, applied_before, stamp.is_some())?;
         } else if has_failed {
             // A name that is still taken is not worth a load. On a first try it may be free by the end.

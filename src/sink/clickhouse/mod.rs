@@ -95,8 +95,8 @@ impl ClickHouse {
                 (table.id, about(table, self.describe(table, stamp)))
             }
             Change::Truncate { table, stamp } => (table.id, about(table, self.empty(table, stamp))),
-            Change::BeginLoad { table, stamp } => {
-                (table.id, about(table, self.stage(table, stamp)))
+            Change::BeginLoad { table, stamp, is_requested } => {
+                (table.id, about(table, self.stage(table, stamp, is_requested)))
             }
             Change::EndLoad { table } => return self.finish_load(table.id),
             Change::Drop { table, stamp, root_stays } => {

@@ -244,7 +244,7 @@ impl Sink for JsonLines {
         match change {
             Change::Describe { table, stamp } => self.encode(table, stamp, |_, _, _| Ok(())),
             Change::Row { table, row } => self.row(table, row),
-            Change::Truncate { table, stamp } | Change::BeginLoad { table, stamp } => {
+            Change::Truncate { table, stamp } | Change::BeginLoad { table, stamp, .. } => {
                 self.truncate(table, stamp)
             }
             Change::Drop { table, stamp, .. } => self.drop_table(table, stamp),

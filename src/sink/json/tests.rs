@@ -221,7 +221,7 @@ fn lines_have_the_documented_fields() {
         }));
         table.columns[0].missing = Some(Missing::Stored(vec![3, 0, 0, 0]));
     });
-    sink.write(Change::BeginLoad { table: &table, stamp: None }).unwrap();
+    sink.write(Change::BeginLoad { table: &table, stamp: None, is_requested: false }).unwrap();
     let (new, old, toast) = (NewRow::None, OldRow::None, &Toast::default());
     sink.row(
         &table,
