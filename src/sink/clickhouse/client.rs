@@ -1,6 +1,5 @@
 //! ClickHouse's HTTP interface: sends statements one at a time, and tries them again.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -15,7 +14,6 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use super::exceptions::{self, excerpt};
 use super::release::Release;
 use super::settings::Url;
-use super::sql;
 use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::crypto_provider;
 use crate::runtime::Stop;
@@ -214,30 +212,6 @@ impl Client {
         let rows =
             serde_json::Deserializer::from_slice(&answer).into_iter().collect::<Result<_, _>>();
         rows.map_err(|error| self.unexpected(error))
-    }
-
-    /// The engine of each database that the user can see.
-    pub fn database_engines(&self) -> Result<BTreeMap<String, String>> {
-        #[derive(serde::Deserialize)]
-        struct Database {
-            name: String,
-            engine: String,
-        }
-        let databases: Vec<Database> = self.rows("SELECT name, engine FROM system.databases")?;
-        Ok(databases.into_iter().map(|it| (it.name, it.engine)).collect())
-    }
-
-    /// For a `Replicated` database. A lone replica would wait for ever for another to confirm its
-    /// insert. Without the grant to ask, it is taken to have others.
-    pub fn is_only_replica(&self) -> Result<bool> {
-        let query = format!(
-            "SELECT max(replica_num) FROM system.clusters WHERE cluster = {} FORMAT TSV",
-            sql::text(&self.url.database)
-        );
-        match self.persist(|_| self.run(&query)) {
-            Ok(answer) => Ok(answer == b"1\n"),
-            Err(error) => self.confine(error).map(|_| false),
-        }
     }
 
     pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {

@@ -17,6 +17,7 @@ mod cell;
 mod client;
 mod conversion;
 mod copy;
+mod databases;
 mod ddl;
 mod definition;
 mod difference;
