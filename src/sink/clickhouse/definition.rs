@@ -26,6 +26,8 @@ pub enum ObjectKind {
     /// With its name.
     Index(String),
     Ttl,
+    /// With the column's name, in quotes.
+    ColumnTtl(String),
     Constraint,
     Other,
 }
@@ -126,7 +128,7 @@ fn column_objects(name: &str, rest: &str, renames: &Renames) -> Vec<Object> {
         let clause = match mark {
             "TTL" => {
                 let fixed = format!("MODIFY COLUMN {name} TTL");
-                return Some(object(ObjectKind::Ttl, &fixed, text, renames));
+                return Some(object(ObjectKind::ColumnTtl(name.clone()), &fixed, text, renames));
             }
             "CODEC" => format!("MODIFY COLUMN {name} CODEC{text}"),
             "STATISTICS" => format!("ADD STATISTICS IF NOT EXISTS {name} TYPE {}", inside()?),

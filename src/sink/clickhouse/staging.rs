@@ -32,6 +32,16 @@ fn renames(old: &Existing, new: &Existing) -> Renames {
         .collect()
 }
 
+/// Servers up to 25.8 cannot parse a column's TTL unless its type comes first.
+fn typed_clause(object: &Object, table: &Existing) -> String {
+    if let ObjectKind::ColumnTtl(name) = &object.kind
+        && let Some(column) = table.columns.iter().find(|it| sql::name(&it.name) == *name)
+    {
+        return object.clause.replacen(name, &format!("{name} {}", column.type_name), 1);
+    }
+    object.clause.clone()
+}
+
 impl Ddl {
     fn objects_of(&self, table: &Existing, renames: &Renames) -> Result<Vec<Object>> {
         let query = format!(
@@ -90,7 +100,9 @@ impl Ddl {
         };
         let mut wanted = self.objects_of(old, &renames(old, new))?;
         let present = self.objects_of(new, &Renames::new())?;
-        let is_late = |it: &Object| matches!(it.kind, ObjectKind::Ttl | ObjectKind::Constraint);
+        let is_late = |it: &Object| {
+            matches!(it.kind, ObjectKind::Ttl | ObjectKind::ColumnTtl(_) | ObjectKind::Constraint)
+        };
         wanted.retain(|it| which == Objects::All || !is_late(it));
         wanted.retain(|it| it.obstacle.is_some() || !present.contains(it));
         if wanted.is_empty() {
@@ -109,7 +121,8 @@ impl Ddl {
         let mut count_before = usize::MAX;
         while left.len() < std::mem::replace(&mut count_before, left.len()) {
             for object in std::mem::take(&mut left) {
-                let statement = format!("ALTER TABLE {} {}", self.qualified(to), object.clause);
+                let statement =
+                    format!("ALTER TABLE {} {}", self.qualified(to), typed_clause(&object, new));
                 if let Err(error) = self.run(&statement) {
                     let obstacle = Some(self.client.confine(error)?.to_string());
                     left.push(Object { obstacle, ..object });

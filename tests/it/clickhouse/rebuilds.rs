@@ -45,7 +45,7 @@ fn the_users_objects_outlast_a_rewrite_a_copy_and_a_reload() {
             "ADD PROJECTION by_day (SELECT id, at ORDER BY at)",
             "ADD CONSTRAINT small CHECK id < 100",
             "MODIFY COLUMN at CODEC(ZSTD(3))",
-            "MODIFY COLUMN _xid TTL at + INTERVAL 2 DAY",
+            "MODIFY COLUMN _xid UInt32 TTL at + INTERVAL 2 DAY",
             "ADD COLUMN twice Int64 MATERIALIZED id * 2",
             "ADD COLUMN next Int64 ALIAS twice + 1 FIRST",
             "ADD COLUMN remark String DEFAULT 'it''s, (new'",
