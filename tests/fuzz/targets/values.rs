@@ -82,7 +82,14 @@ fn write_row(table: usize, row: &Row<'_>) {
 fn run(mut input: &[u8]) {
     let [form, which] = take(&mut input);
     let (which, variant, toast) = (usize::from(which), usize::from(form >> 4), &Toast::default());
-    let row = Row { op: Op::Insert, stamp: None, new: NewRow::None, old: OldRow::None, tids: Default::default(), toast };
+    let row = Row {
+        op: Op::Insert,
+        stamp: None,
+        new: NewRow::None,
+        old: OldRow::None,
+        tids: Default::default(),
+        toast,
+    };
     match form & 0xF {
         COMPRESSED => {
             let length = ((input.len() as u32 + 4) << 2 | 2).to_le_bytes();
@@ -120,7 +127,14 @@ fn seeds_of(which: usize, new: &[u8], old: OldRow<'_>, chunks: &[Vec<u8>]) -> Ve
         seeds.push([&[COMPRESSED, which as u8], rest].concat());
     }
     let first_column = COLUMNS.iter().position(|(it, _)| it.id == table.id).unwrap();
-    let row = Row { op: Op::Update, stamp: None, new: NewRow::Tuple(new), old, tids: Default::default(), toast: &toast };
+    let row = Row {
+        op: Op::Update,
+        stamp: None,
+        new: NewRow::Tuple(new),
+        old,
+        tids: Default::default(),
+        toast: &toast,
+    };
     let mut fields = Vec::new();
     let read = RowReader::default().read_new(table, &row, |index, value| {
         let (mut text, Value::Datum(datum)) = (Vec::new(), value) else {
