@@ -9,7 +9,7 @@ use signal_hook::iterator::Signals;
 
 use super::destination::require_writable;
 use super::follow::FollowArgs;
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::run::Delivery;
 use crate::sink::SinkName;
 use crate::state::Checkpoint;
@@ -54,11 +54,17 @@ impl Hangups {
             }
         }
         let delivery = FollowArgs::from_arg_matches(&now).map_err(Error::usage)?.delivery()?;
-        // One that is in use may be down, and its file is locked.
         let known =
             Checkpoint::load(&self.state_dir)?.map(|it| it.subscriptions).unwrap_or_default();
-        let mut new = delivery.sinks.iter().filter(|(name, _)| !known.contains_key(name));
-        new.try_for_each(|(_, sink)| check_new(sink, &self.state_dir))?;
+        for (name, sink) in &delivery.sinks {
+            match known.contains_key(name) {
+                // One that is in use may be down, but its password or its settings may be new.
+                true => sink
+                    .check()
+                    .or_else(|it| if it.class() == Class::Retry { Ok(()) } else { Err(it) })?,
+                false => check_new(sink, &self.state_dir)?,
+            }
+        }
         Ok(delivery)
     }
 }

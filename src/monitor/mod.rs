@@ -9,3 +9,4 @@ mod troubles;
 
 pub use observed::Observed;
 pub use outages::OutageLog;
+pub use troubles::sink_trouble;

@@ -8,6 +8,7 @@ pub enum Party {
     /// It is no outage, but the run is not healthy yet.
     StartUp,
     Source,
+    Slot,
     Shadow,
     Sink,
     Load,
@@ -34,6 +35,10 @@ impl Observed {
     fn shadow_trouble(&self, is_shadow_open: bool) -> Option<(Party, String)> {
         let progress = self.progress();
         Some(match (is_shadow_open, progress.is_streaming, progress.shadow_problem.clone()) {
+            (true, false, None) => (
+                Party::StartUp,
+                "starting: waiting for transactions that were open at the start".into(),
+            ),
             (true, _, problem) => (Party::Shadow, problem?),
             (false, true, _) => (Party::Shadow, "the shadow is down".into()),
             (false, false, None) => (Party::StartUp, "starting: the shadow is not open yet".into()),
@@ -49,6 +54,9 @@ impl Observed {
         self.source_trouble()
             .into_iter()
             .for_each(|it| add(Party::Source, "the source", it, is_lost));
+        if let Some(cause) = self.stream.slot_waits.failure() {
+            add(Party::Slot, "the slot", cause, true);
+        }
         if let Some((party, text)) = self.shadow_trouble(is_shadow_open) {
             add(party, "the shadow", text, false);
         }

@@ -89,14 +89,7 @@ pub fn set_up(
         let existing = databases.followed.iter().filter(|it| facts.databases.contains(it));
         bind_rules(run, delivery, &Vec::from_iter(existing.cloned()), Some(&checkpoint))?;
     }
-    let followed = Vec::from_iter(databases.followed.iter().map(|(_, name)| name.clone()));
-    // Advice is no reason to fail a start.
-    _ = patterns::warn_of_selection(
-        run.source,
-        &followed,
-        &delivery.options.selection,
-        delivery.sinks(),
-    );
+    warn_of_selection(run, delivery, &databases);
     let mut names = facts.databases;
     let logged = |(&oid, it): (_, &Followed)| (oid, it.catalog.database.name.clone());
     names.extend(log.head().catalogs.databases.iter().map(logged));
@@ -116,6 +109,17 @@ pub fn set_up(
         checkpoint,
         compactor,
     ))
+}
+
+pub fn warn_of_selection(run: &Run<'_>, delivery: &Delivery, databases: &Databases) {
+    let followed = Vec::from_iter(databases.followed.iter().map(|(_, name)| name.clone()));
+    // Advice is no reason to fail.
+    _ = patterns::warn_of_selection(
+        run.source,
+        &followed,
+        &delivery.options.selection,
+        delivery.sinks(),
+    );
 }
 
 fn open_shadow_wal(

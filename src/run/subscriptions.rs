@@ -12,6 +12,7 @@ use super::options::Delivery;
 use super::session::Shared;
 use crate::decode::TableId;
 use crate::error::{Error, Result};
+use crate::monitor::sink_trouble;
 use crate::runtime::Stop;
 use crate::sink::SinkName;
 use crate::stages::{Command, DECODER_SLOT, Decoder, Ending, Report};
@@ -73,10 +74,10 @@ impl<'a> Subscriptions<'a> {
             return Ok(false);
         }
         self.shared.wiring.observed.retire_sinks_except(&names);
-        checkpointer.set_sinks(&names)?;
         for (_, running) in self.running.iter_mut().filter(|(name, _)| !names.contains(name)) {
             running.is_forgotten = true;
         }
+        checkpointer.set_sinks(&names)?;
         self.arrived.retain(|name| names.contains(name));
         let mut has_started = false;
         for (place, (name, sink)) in sinks.into_iter().enumerate() {
@@ -105,9 +106,14 @@ impl<'a> Subscriptions<'a> {
         let unanswered = self.requests.iter().filter(|(_, it)| !it.answered_by.contains(&name));
         let reloads = unanswered.map(|(path, it)| Command::Reload(it.table, path.clone()));
         let (events, sender) = (events.clone(), name.clone());
+        let progress = wiring.observed.sink(&name);
+        let mut positions = progress.positions();
+        // What an earlier decoder wrote past its last barrier is to come again.
+        (positions.delivered, positions.complete_at) = (positions.durable, positions.durable_at);
+        drop(positions);
         let decoder = Decoder {
             sink: sink.clone(),
-            progress: wiring.observed.sink(&name),
+            progress,
             options: options.clone(),
             position: position.clone(),
             reorder: wiring.reorder(&position.mark),
@@ -218,7 +224,7 @@ impl<'a> Subscriptions<'a> {
     pub fn interrupt(&self, all: bool) {
         let sinks = self.shared.wiring.observed.sinks();
         let is_down =
-            |name: &str| sinks.iter().any(|it| it.name == name && it.waits.failure().is_some());
+            |name: &str| sinks.iter().any(|it| it.name == name && sink_trouble(it).is_some());
         for (name, running) in self.running.iter().filter(|(_, it)| it.is_finishing) {
             if all || running.is_forgotten || is_down(name) {
                 running.stop.request();

@@ -12,7 +12,7 @@ use super::event::Event;
 use super::options::{Delivery, Run};
 use super::rules::bind_rules;
 use super::session::{Session, SessionEnd, Shared, connect};
-use super::setup::Setup;
+use super::setup::{Setup, warn_of_selection};
 use super::shadow_keeper::ShadowKeeper;
 use super::start_up::StartUp;
 use super::subscriptions::Subscriptions;
@@ -31,7 +31,7 @@ use crate::telemetry::SinkProgress;
 use crate::wal::Lsn;
 
 const TICK: Duration = Duration::from_millis(50);
-/// While start-up or an exit is being waited for.
+/// While start-up or an exit waits for the shadow.
 const QUICK_TICK: Duration = Duration::from_millis(2);
 const LOOK_AROUND_EVERY: Duration = Duration::from_millis(250);
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -154,10 +154,12 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             }
             let event = self.next_event(inbox, next_tick);
             if matches!(event, Event::Tick) {
-                let is_hurried = !self.start_up.is_over || self.start_up.until.is_some();
-                next_tick = Instant::now() + if is_hurried { QUICK_TICK } else { TICK };
+                next_tick = Instant::now() + TICK;
             }
             handled = self.handle(event);
+            if !self.start_up.is_over || self.subscriptions.arrival().is_some() {
+                next_tick = next_tick.min(Instant::now() + QUICK_TICK);
+            }
         }
     }
 
@@ -206,6 +208,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                     Delivery::refuse(&error);
                     return Ok(());
                 }
+                warn_of_selection(self.run, &delivery, databases);
                 self.subscriptions.set_delivery(delivery);
                 self.reconcile()
             }
@@ -333,6 +336,8 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
         }
         match is_outdated {
             Ok(false) => {}
+            // Every decoder would have to end, and one that is blocked cannot. The source is asked again.
+            Ok(true) if observed.sinks().iter().any(|it| it.waits.is_blocked()) => {}
             Ok(true) => self.close(Ok(Outcome::SetUpOutdated)),
             Err(error) => {
                 let lost = SessionEnd::of_source_error(error)?;

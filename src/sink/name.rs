@@ -62,7 +62,7 @@ impl SinkName {
     /// Finds what it can before a first start makes anything on the source.
     pub fn check(&self) -> Result<()> {
         match self {
-            Self::ClickHouse(url, _) => ClickHouse::check(url),
+            Self::ClickHouse(url, settings) => ClickHouse::check(url, settings),
             Self::Stdout | Self::Null | Self::File(_) => Ok(()),
         }
     }
@@ -85,6 +85,8 @@ impl SinkName {
             }
         };
         let Opening { state, printer, encoders, notices, waits, .. } = opening;
+        // A FIFO does not open before it has a reader.
+        let _wait = waits.begin();
         let sink = JsonLines::open(target, state, printer, notices)?;
         Ok(Box::new(sink.watched_by(waits).with_encoders(encoders)))
     }

@@ -15,7 +15,7 @@ use crate::pgwire::replication::{FromSender, StandbyStatus};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
 use crate::pump::Chunk;
 use crate::runtime::{Position, Producer, Stop};
-use crate::telemetry::Waits;
+use crate::telemetry::{Wait, Waits};
 use crate::wal::frame::Invalid;
 use crate::wal::page::{self, Cluster};
 use crate::wal::record::{HEADER_BYTES, RecordHeader};
@@ -40,6 +40,8 @@ pub struct StreamPositions {
     pub slot: Position,
     /// Since the source last spoke, unless the stream is paused.
     pub silence: Waits,
+    /// Open, with the cause, while the slot cannot be moved.
+    pub slot_waits: Waits,
 }
 
 pub struct Stream<'a> {
@@ -55,7 +57,7 @@ pub struct Stream<'a> {
     chunk: Option<Chunk>,
     slot_moved: Option<Instant>,
     /// Why the slot did not move the last time.
-    slot_failure: Option<Error>,
+    slot_failure: Option<(Error, Wait)>,
 }
 
 impl<'a> Stream<'a> {
@@ -187,14 +189,21 @@ impl<'a> Stream<'a> {
     }
 
     fn move_slot(&mut self, name: &str) {
-        let to = self.positions.released.get();
-        let failure = slot::advance(self.source, name, to).err();
-        match &failure {
-            None => self.positions.slot.advance(to),
-            Some(_) if failure == self.slot_failure => {}
-            Some(error) => tracing::warn!("{error}. Trying again until it works"),
+        let (to, _silence) = (self.positions.released.get(), self.positions.silence.begin());
+        match slot::advance(self.source, name, to) {
+            Ok(()) => {
+                self.positions.slot.advance(to);
+                self.slot_failure = None;
+            }
+            Err(error) if self.slot_failure.as_ref().is_some_and(|(last, _)| *last == error) => {}
+            Err(error) => {
+                tracing::warn!("{error}. Trying again until it works");
+                let wait = self.positions.slot_waits.begin();
+                wait.fail(&error);
+                self.slot_failure = Some((error, wait));
+            }
         }
-        (self.slot_moved, self.slot_failure) = (Some(Instant::now()), failure);
+        self.slot_moved = Some(Instant::now());
     }
 
     fn take_chunk(

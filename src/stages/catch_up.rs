@@ -53,6 +53,10 @@ impl Drop for CatchUp {
 fn read(wiring: &Wiring, from: Mark, own: &Arc<Broadcast>, stop: &Stop) -> Result<Batches> {
     let (cluster, live) =
         (wiring.log.header.cluster, wiring.live.as_ref().expect("a drain has one sink"));
+    // Only the shared stream makes sure that a source which comes back still has the same history.
+    if let Some(lost) = &wiring.observed.progress().source_lost {
+        return Err(Error::retry(lost));
+    }
     // What is read a second time counts in no statistics.
     let (unobserved, intake_stop) = (&Observed::default(), &Stop::default());
     let stream = Stream::open(&live.source, cluster, None, &unobserved.stream, from.read_from())?;
@@ -64,6 +68,8 @@ fn read(wiring: &Wiring, from: Mark, own: &Arc<Broadcast>, stop: &Stop) -> Resul
         let (take, pass) = (|| approach.next_chunk(&chunks), |chunk| chunks.pass(chunk));
         let pumped = pump_chunks(cluster, from, queue, take, pass, unobserved, |_, _, _| {});
         intake_stop.request();
+        // This wakes an intake that waits for room, while the shared pump may be waiting for us.
+        drop(chunks);
         let streamed = join(streamed);
         pumped.map_err(|invalid| Stream::damaged(cluster, &history, &invalid))?;
         match approach.joined.take() {

@@ -39,6 +39,7 @@ impl Position {
     pub fn for_new_sink(&self) -> Self {
         let mut new = Self::new(self.mark.clone(), self.resume.delivered);
         new.resume.roster.staling_commits.clone_from(&self.resume.roster.staling_commits);
+        new.resume.roster.rules.clone_from(&self.resume.roster.rules);
         new
     }
 }

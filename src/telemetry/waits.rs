@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 /// A wait that lasts this long is a problem, even if nothing has failed.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
+const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
 /// The waits for one party, on any number of threads.
 #[derive(Clone, Default)]
@@ -41,6 +42,11 @@ impl Waits {
 
     pub fn failure(&self) -> Option<String> {
         self.open().values().find_map(|it| it.failure.clone())
+    }
+
+    /// Whether a call has not come back for a while. One that fails and is repeated does come back.
+    pub fn is_blocked(&self) -> bool {
+        self.longest() > BLOCKED_AFTER && self.failure().is_none()
     }
 
     /// `what` is said of a party that has been waited for too long.

@@ -186,7 +186,10 @@ impl Status {
         let blame = |party, kind| {
             troubles.iter().find(|it| it.party == party).map(|it| holder(kind, it.text.clone()))
         };
-        if let Some(down) = blame(Party::Source, "source").or_else(|| blame(Party::Sink, "sink")) {
+        if let Some(down) = blame(Party::Source, "source")
+            .or_else(|| blame(Party::Slot, "source"))
+            .or_else(|| blame(Party::Sink, "sink"))
+        {
             return down;
         }
         let progress = live.progress();

@@ -17,8 +17,8 @@ use crate::sink::opening::Opening;
 
 impl ClickHouse {
     /// Fails at once, where [`ClickHouse::open`] would wait.
-    pub fn check(url: &Url) -> Result<()> {
-        Client::new(url, String::new(), &Stop::default()).greet().map(drop)
+    pub fn check(url: &Url, settings: &Settings) -> Result<()> {
+        Client::new(url, String::new(), &Stop::default()).greet()?.require_types(settings)
     }
 
     pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {

@@ -34,7 +34,7 @@ fn an_answer_is_waited_out_or_has_a_remedy() {
         }
         let error = thread::scope(|scope| {
             scope.spawn(|| mock.recv().unwrap().respond(answer).unwrap());
-            Sink::check(&url).unwrap_err()
+            Sink::check(&url, &Default::default()).unwrap_err()
         });
         assert!(error.class() == class && error.to_string().contains(said), "{text}: {error}");
     }

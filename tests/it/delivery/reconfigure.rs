@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use super::{T, changes_in, status, wait_for_log, wait_for_text};
-use crate::support::{Follower, Running, Scratch, Source, Walpump, newest, pg_bin};
+use crate::support::{ClickHouse, Follower, Running, Scratch, Source, Walpump, newest, pg_bin};
 
 struct Service<'a> {
     follower: Follower<'a>,
@@ -73,6 +73,19 @@ fn tables_rules_and_sinks_change_with_no_restart() {
     );
     assert_eq!(changes_in(&b).of("t").row_summaries(), ["truncate t", "load t 1,one"]);
     assert_eq!(changes_in(&b).of("u").row_summaries(), ["truncate u", "load u 1", "insert u 2"]);
+}
+
+#[test]
+fn a_mistyped_password_of_a_sink_in_use_is_refused_and_a_mistyped_table_is_warned_of() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(T);
+    let sink = format!("sink = {:?}", server.url("sink"));
+    let (service, mut running) = Service::start(&source, &sink);
+    service.reconfigure(&mut running, &sink.replace(ClickHouse::PASSWORD, "typo"), "is refused");
+    service.reconfigure(&mut running, &format!("{sink}\nexclude_table = 'public.tt'"), APPLIED);
+    source.sql("INSERT INTO t VALUES (1, 'goes on')");
+    running.wait_until("it goes on", |_| server.sql("SELECT v FROM sink.t") == "goes on");
+    running.terminate().succeeds().says("--exclude-table public.tt applies to no table");
 }
 
 #[test]

@@ -100,6 +100,28 @@ fn lag_follows_the_source_while_a_blocked_sink_pauses_the_stream() {
 }
 
 #[test]
+fn a_start_that_waits_and_a_slot_that_cannot_move_show() {
+    let source = Source::new(newest());
+    source.sql("CREATE TABLE t (id int); CREATE ROLE cdc LOGIN REPLICATION");
+    let mut open = source.session();
+    open.run("BEGIN; INSERT INTO t VALUES (1)");
+    let follower =
+        Follower::new(&source, "null").with_url(source.url().replace("postgres@", "cdc@"));
+    let mut running = follower.command().args(["--metrics", ":0"]).spawn();
+    running.wait_until("it waits", |it| it.stderr().contains("waiting for transactions"));
+    wait_for_problem(&follower, &mut running, "starting: waiting for transactions");
+    open.run("COMMIT");
+    wait_for_health(&mut running);
+
+    source.sql("ALTER ROLE cdc NOLOGIN");
+    source.sql(&"INSERT INTO t VALUES (2); SELECT pg_switch_wal();".repeat(3));
+    wait_for_problem(&follower, &mut running, "slot");
+    assert_eq!(status(&follower)["held_by"]["kind"], "source");
+    source.sql("ALTER ROLE cdc LOGIN");
+    wait_for_health(&mut running);
+}
+
+#[test]
 fn a_silent_source_shows_and_its_lag_grows() {
     let source = Source::new(newest());
     let follower = Follower::new(&source, "null");
