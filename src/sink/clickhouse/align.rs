@@ -8,10 +8,11 @@ use super::cell::{self, Fit, Way};
 use super::conversion::{Cell, Origin};
 use super::ddl::staging_name;
 use super::difference::{Difference, add_clause, difference};
-use super::exact::Edit;
+use super::exact::{Edit, entry_text};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
 use super::replica::ClickHouse;
+use super::sql;
 use crate::advice::Problem;
 use crate::decode::{ForeignBatch, Table, Value};
 use crate::error::Result;
@@ -34,6 +35,7 @@ impl ClickHouse {
     /// Creates, alters or copies the owner's table to fit. `None`: its rows do not tell what it should hold.
     pub(super) fn align(&mut self, table: &Arc<Table>, version: Version) -> Result<Option<Layout>> {
         let (mut is_changed, mut must_copy, mut is_copied) = (false, false, false);
+        let mut is_marked = false;
         loop {
             let layout = self.plan(table)?;
             let (owner, inventory) = (layout.owner, &self.ddl.inventory);
@@ -45,11 +47,11 @@ impl ClickHouse {
             };
             let is_named = note.source == layout.source
                 && inventory.shown(owner).is_some_and(|it| it.name == layout.name);
-            let step = match if must_copy {
-                Difference::Rebuild
-            } else {
-                difference(existing, note, &layout)
-            } {
+            let next = match must_copy {
+                true => Difference::Rebuild,
+                false => difference(existing, note, &layout),
+            };
+            let step = match next {
                 Difference::None if is_named => {
                     // An earlier run may have died between a change and the view's.
                     let is_resumed =
@@ -58,6 +60,15 @@ impl ClickHouse {
                         .then(|| self.ddl.renew_view(owner))
                         .transpose()
                         .map(|_| Some(layout));
+                }
+                Difference::Add(_) if !self.knows_missing_values(&layout) => return Ok(None),
+                _ if !is_marked => {
+                    // What would stop the change halfway is found before any of it is applied.
+                    self.former_holder(&layout)?;
+                    // The rows that this sends may make a column nullable, which outdates the plan.
+                    self.mark(owner, version)?;
+                    is_marked = true;
+                    continue;
                 }
                 Difference::Rebuild if is_named => {
                     if is_copied || !self.rebuild(&layout, version)? {
@@ -68,15 +79,18 @@ impl ClickHouse {
                 }
                 Difference::None | Difference::Rebuild => None,
                 Difference::Alter(clause, edit) => Some((clause, edit)),
+                Difference::Widen { clause, column } => {
+                    // No precision has room for NaN.
+                    let may_fit = format!("{} != 'NaN'", entry_text(&column));
+                    if self.table_with_entry(owner, &may_fit)?.is_some() {
+                        must_copy = true;
+                        continue;
+                    }
+                    Some((clause, None))
+                }
                 Difference::AddOwn(clause) => Some((clause, None)),
-                Difference::Add(_) if !self.knows_missing_values(&layout) => return Ok(None),
                 Difference::Add(field) => Some(self.add_step(&layout, field)?),
             };
-            if !is_changed {
-                // What would stop the change halfway is found before any of it is applied.
-                self.former_holder(&layout)?;
-            }
-            self.mark(owner, version)?;
             match step {
                 Some((clause, edit)) => must_copy = !self.try_alter(&layout, &clause, edit)?,
                 None => self.take_name(&layout)?,
@@ -107,9 +121,7 @@ impl ClickHouse {
 
     /// Copies the owner's rows into a table of the new shape, which one `EXCHANGE` puts in place.
     fn rebuild(&mut self, layout: &Layout, version: Version) -> Result<bool> {
-        let owner = layout.owner;
-        self.mark(owner, version)?;
-        let Some((table, _)) = self.ddl.inventory.of(owner) else { return Ok(false) };
+        let Some((table, _)) = self.ddl.inventory.of(layout.owner) else { return Ok(false) };
         let (table, mut origins) = (table.clone(), Vec::new());
         for (index, field) in layout.fields.iter().enumerate() {
             origins.push(match table.column(field.attnum) {
@@ -128,7 +140,7 @@ impl ClickHouse {
         let (field, mut cell) = (&layout.fields[index], Vec::new());
         let (fit, text) = self.missing_value(layout, index, &mut cell)?;
         let value = (fit != Fit::Null && text.is_some()).then(|| field.kind.literal(&cell));
-        let text = text.map_or("NULL".into(), |it| format!("unhex('{}')", hex::encode(it)));
+        let text = sql::bytes_or_null(text.as_deref());
         let is_known = self.knows_missing_values(layout) && (fit != Fit::Null || field.nullable);
         Ok(is_known
             .then(|| Cell { value, exact: (fit != Fit::Exact).then(|| ("true".into(), text)) }))

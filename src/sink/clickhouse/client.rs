@@ -95,6 +95,7 @@ pub struct Client {
     pub release: Release,
     /// A replica refuses to read unless it has all that was inserted.
     is_sequential: bool,
+    answer_timeout: Option<Duration>,
     waits: Waits,
     stop: Stop,
 }
@@ -124,6 +125,7 @@ impl Client {
             wants_quorum: false,
             release: Release::OLDEST,
             is_sequential: true,
+            answer_timeout: Some(ANSWER_TIMEOUT),
             waits: Waits::default(),
             stop: stop.clone(),
         }
@@ -169,6 +171,12 @@ impl Client {
         self.under(String::new())
     }
 
+    /// For statements that go through a whole table. After a lost answer they would start anew, and
+    /// take as long again.
+    pub fn patient(&self) -> Self {
+        Self { answer_timeout: None, ..self.clone() }
+    }
+
     fn under(&self, query_id: String) -> Self {
         Self { query_id, successes: Arc::default(), ..self.clone() }
     }
@@ -203,6 +211,12 @@ impl Client {
     /// Repeats a statement that reads the rows of `table` until it has an answer.
     pub fn read(&self, table: &str, statement: &str) -> Result<Vec<u8>> {
         self.persist(|_| self.reading(table, |client| client.run(statement)))
+    }
+
+    /// Whether any version of a row in `table`, a qualified name, meets the condition.
+    pub fn has_row(&self, table: &str, condition: &str) -> Result<bool> {
+        let query = format!("SELECT 1 FROM {table} WHERE {condition} LIMIT 1");
+        Ok(!self.patient().read(table, &query)?.is_empty())
     }
 
     pub fn rows<T: DeserializeOwned>(&self, query: &str) -> Result<Vec<T>> {
@@ -249,7 +263,7 @@ impl Client {
     fn post(&self, headers: Headers, body: &Arc<Vec<u8>>) -> Result<Vec<u8>> {
         let (client, upload, (reply, replied)) = (self.clone(), Upload::of(body), bounded(1));
         let exchange = move || {
-            _ = reply.send(client.request(headers, upload, Some(ANSWER_TIMEOUT)).and_then(|it| {
+            _ = reply.send(client.request(headers, upload, client.answer_timeout).and_then(|it| {
                 it.into_with_config().read_to_vec().map_err(|error| client.lost(error))
             }));
         };

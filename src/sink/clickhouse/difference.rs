@@ -14,6 +14,11 @@ pub enum Difference {
     None,
     /// At least this clause of `ALTER TABLE`, after any edit of `_exact`.
     Alter(String, Option<Edit>),
+    /// This clause, which gives a `Decimal` more digits. It cannot bring back a value that did not fit.
+    Widen {
+        clause: String,
+        column: String,
+    },
     /// This clause, which adds a column of walpump's.
     AddOwn(String),
     /// Adding this field, whose default the caller must work out.
@@ -26,6 +31,7 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
     if note.key != layout.key_attnums()
         || note.is_by_tid != layout.is_by_tid()
         || note.is_partitioned != layout.is_partition()
+        || table.has_own(EXACT_KEY_COLUMN.0) && !layout.has_exact_key()
     {
         return Difference::Rebuild;
     }
@@ -46,7 +52,10 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
         } else if is_retyped {
             let type_name = field.type_name();
             let clause = format!("MODIFY COLUMN {} {type_name}", sql::name(&column.name));
-            modify.get_or_insert(Difference::Alter(clause, None));
+            modify.get_or_insert(match Kind::of_column(&column.type_name) {
+                Some(kind) if kind == field.kind => Difference::Alter(clause, None),
+                _ => Difference::Widen { clause, column: column.name.clone() },
+            });
         } else if is_renamed {
             // The name may be another column's until that is renamed too.
             let holder = table.columns.iter().find(|it| it.name == field.name);

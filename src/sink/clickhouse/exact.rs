@@ -118,6 +118,16 @@ pub fn take_texts<'a>(bytes: &mut &'a [u8]) -> Option<Vec<NamedText<'a>>> {
     (0..count).map(entry).collect()
 }
 
+/// A condition for the rows whose `_exact` has an entry for this column.
+pub fn has_entry(column: &str) -> String {
+    format!("mapContains({EXACT}, {})", sql::text(column))
+}
+
+/// An expression for that entry's text, which is null without one.
+pub fn entry_text(column: &str) -> String {
+    format!("{EXACT}[{}]", sql::text(column))
+}
+
 /// What must happen to a table's `_exact` before one of its columns is altered. Each can be repeated.
 pub enum Edit {
     Drop(String),
@@ -136,10 +146,8 @@ impl Edit {
     /// A condition for the rows that it changes.
     pub fn rows(&self) -> String {
         match self {
-            Self::Drop(column) | Self::Rename { from: column, .. } => {
-                format!("mapContains({EXACT}, {})", sql::text(column))
-            }
-            Self::Add { column, .. } => format!("NOT mapContains({EXACT}, {})", sql::text(column)),
+            Self::Drop(column) | Self::Rename { from: column, .. } => has_entry(column),
+            Self::Add { column, .. } => format!("NOT {}", has_entry(column)),
         }
     }
 
@@ -154,10 +162,7 @@ impl Edit {
                 format!("mapApply((k, v) -> (if(k = {from}, {to}, k), v), {EXACT})")
             }
             Self::Add { column, text } => {
-                let text = text
-                    .as_ref()
-                    .map_or("NULL".into(), |it| format!("unhex('{}')", hex::encode(it)));
-                let column = sql::text(column);
+                let (column, text) = (sql::text(column), sql::bytes_or_null(text.as_deref()));
                 format!("mapConcat({EXACT}, map({column}, CAST({text} AS Nullable(String))))")
             }
         }

@@ -113,19 +113,22 @@ impl ClickHouse {
         }
     }
 
+    /// The qualified name of the owner's table, if a row there meets this condition on `_exact`.
+    pub(super) fn table_with_entry(
+        &self,
+        owner: TableId,
+        condition: &str,
+    ) -> Result<Option<String>> {
+        let table = self.ddl.inventory.of(owner).filter(|(it, _)| it.has_own(EXACT_COLUMN.0));
+        let Some((table, _)) = table else { return Ok(None) };
+        let table = self.ddl.qualified(&table.name);
+        Ok(self.ddl.client.has_row(&table, condition)?.then_some(table))
+    }
+
     /// ClickHouse rewrites only `_exact`, and only in the parts that have a row to change.
     pub(super) fn edit_exact(&mut self, owner: TableId, edit: &Edit) -> Result<()> {
-        let table = self.ddl.inventory.of(owner).filter(|(it, _)| it.has_own(EXACT_COLUMN.0));
-        let Some((table, _)) = table else { return Ok(()) };
-        let (table, rows) = (self.ddl.qualified(&table.name), edit.rows());
-        if self
-            .ddl
-            .client
-            .read(&table, &format!("SELECT 1 FROM {table} WHERE {rows} LIMIT 1"))?
-            .is_empty()
-        {
-            return Ok(());
-        }
+        let rows = edit.rows();
+        let Some(table) = self.table_with_entry(owner, &rows)? else { return Ok(()) };
         let (exact, result) = (EXACT_COLUMN.0, edit.result());
         self.ddl.run(&format!("ALTER TABLE {table} UPDATE {exact} = {result} WHERE {rows}"))?;
         failpoint::reach("exact edited");

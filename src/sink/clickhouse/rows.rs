@@ -102,9 +102,8 @@ impl ClickHouse {
         if layout.is_by_tid() && !layout.needs_full_identity && row.tids.old.is_some() {
             // The subscription cannot know which rows 0.1.0 sent after its last checkpoint.
             let (into, rows) = (self.ddl.qualified(&leaf.into), layout.own_rows());
-            let query =
-                format!("SELECT 1 FROM {into} WHERE {rows} AND {} LIMIT 1", tid::is_lacking());
-            leaf.has_all_tids = about(table, client.read(&into, &query))?.is_empty();
+            let lacking = format!("{rows} AND {}", tid::is_lacking());
+            leaf.has_all_tids = !about(table, client.has_row(&into, &lacking))?;
             if leaf.has_all_tids {
                 return self.take_row(table, row);
             }

@@ -17,6 +17,10 @@ pub fn text(text: &str) -> String {
     quoted(text, '\'')
 }
 
+pub fn bytes_or_null(bytes: Option<&[u8]>) -> String {
+    bytes.map_or("NULL".into(), |it| format!("unhex('{}')", hex::encode(it)))
+}
+
 pub fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")
 }
