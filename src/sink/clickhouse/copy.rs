@@ -4,7 +4,7 @@
 //! source's, the table's note must say that a replay starts there, as the deletions and older
 //! versions are left behind.
 
-use tracing::info;
+use tracing::{info, warn};
 
 use super::conversion::{Conversion, Origin};
 use super::ddl::{Ddl, copy_name};
@@ -20,6 +20,10 @@ const READ_SETTINGS: &str = "do_not_merge_across_partitions_select_final = 1, \
     output_format_decimal_trailing_zeros = 0, max_execution_time = 0";
 const INSERT_SETTINGS: &str =
     "insert_allow_materialized_columns = 1, max_partitions_per_insert_block = 0";
+
+/// How often a copy is begun, or lacks memory, before it is given up.
+const ATTEMPTS: usize = 6;
+const LACKS_MEMORY: &str = "Code: 241.";
 
 /// The rows of a table that are to be copied.
 pub struct Rows {
@@ -89,13 +93,13 @@ impl Ddl {
     }
 
     /// Makes the staging table [`copy_name`], and returns how many rows it has. `None`, with no such
-    /// table: a value does not convert, or the new sort key does not tell the rows apart.
+    /// table: a value does not convert, the new sort key does not tell the rows apart, or ClickHouse
+    /// cannot get through it.
     pub fn copy(&mut self, rows: &Rows, layout: &Layout, note: &Note) -> Result<Option<u64>> {
         let (table, staging) = (self.qualified(&rows.table.name), copy_name(layout.owner));
         let conditions = rows.conversion.conditions.join(" AND ");
         let misfits = format!("{} AND NOT ({conditions})", rows.condition);
-        if !conditions.is_empty() && self.client.persist(|_| self.count_rows(&table, &misfits))? > 0
-        {
+        if !conditions.is_empty() && self.may_have_rows(&table, &misfits)? {
             return Ok(None);
         }
         let copied =
@@ -119,31 +123,58 @@ impl Ddl {
              SELECT {values} FROM {from} FINAL WHERE {}",
             rows.condition
         );
-        // The source is counted last, as its TTL may take rows away meanwhile.
-        let whole_count = || -> Result<_> {
-            let copied = self.count_rows(&to, "true")?;
-            Ok((copied >= self.count_rows(&from, &rows.condition)?).then_some(copied))
-        };
-        self.client.persist(|has_failed| {
-            // A copy that outlasts the wait for its answer goes on, and has ended by now.
-            if has_failed {
-                if let Some(copied) = whole_count()? {
-                    return Ok(Some(copied));
+        let (mut attempts, mut before) = (0, None);
+        let copied = self.persist_within_memory(|| {
+            // A copy whose answer was lost has ended by now. It is held against the earlier count, as
+            // the source's TTL may since have taken as many rows as a partial copy lacks.
+            if let Some(before) = before {
+                if self.count_rows(&to, "true")? >= before {
+                    return Ok(Some(before));
+                } else if attempts == ATTEMPTS {
+                    warn!("giving up the copy of {from}, which was cut short {ATTEMPTS} times");
+                    return Ok(None);
                 }
                 self.client.run(&format!("TRUNCATE TABLE {to}"))?;
             }
-            self.client.reading(&from, |client| client.run(&statement))?;
+            let wanted = self.count_rows(&from, &rows.condition)?;
+            (attempts, before) = (attempts + 1, Some(wanted));
+            self.client.patient().reading(&from, |client| client.run(&statement))?;
             failpoint::reach("sink altered");
-            whole_count()
+            let copied = self.count_rows(&to, "true")?;
+            // The source's TTL may have taken rows before they were read.
+            let is_whole = copied >= wanted || copied >= self.count_rows(&from, &rows.condition)?;
+            Ok(is_whole.then_some(copied))
+        });
+        copied.map(Option::flatten)
+    }
+
+    /// Repeats `work` while it fails for a passing reason. `None`: it keeps running out of memory.
+    fn persist_within_memory<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<Option<T>> {
+        let mut shortages = 0;
+        self.client.persist(|_| match work() {
+            Err(error) if error.to_string().contains(LACKS_MEMORY) => {
+                shortages += 1;
+                if shortages < ATTEMPTS {
+                    return Err(error);
+                }
+                warn!("giving up reading a whole table inside ClickHouse: {error}");
+                Ok(None)
+            }
+            result => result.map(Some),
         })
     }
 
+    /// Whether a row of `table`, a qualified name, meets the condition, or ClickHouse lacks the memory to tell.
+    pub fn may_have_rows(&self, table: &str, condition: &str) -> Result<bool> {
+        Ok(self.persist_within_memory(|| self.count_rows(table, condition))? != Some(0))
+    }
+
     /// One attempt. `table` is a qualified name.
-    pub fn count_rows(&self, table: &str, condition: &str) -> Result<u64> {
+    fn count_rows(&self, table: &str, condition: &str) -> Result<u64> {
         let query = format!(
             "SELECT count() FROM {table} FINAL WHERE {condition} SETTINGS {READ_SETTINGS} FORMAT RowBinary"
         );
-        let answer = self.client.reading(table, |client| client.run(&query))?;
+        let answer = self.client.patient().reading(table, |client| client.run(&query))?;
         Ok(u64::from_le_bytes(answer.try_into().map_err(|_| self.client.unexpected("no count"))?))
     }
 }

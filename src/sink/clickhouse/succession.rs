@@ -105,7 +105,7 @@ impl ClickHouse {
         let condition = format!(
             "{dropped} AND _leaf NOT IN (SELECT DISTINCT _leaf FROM {new} WHERE {dropped})"
         );
-        Ok(self.ddl.client.persist(|_| self.ddl.count_rows(&old, &condition))? > 0)
+        self.ddl.may_have_rows(&old, &condition)
     }
 }
 

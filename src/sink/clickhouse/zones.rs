@@ -4,10 +4,10 @@
 
 use std::sync::Arc;
 
+use super::exact::entry_text;
 use super::kind::Kind;
 use super::names::EXACT_COLUMN;
 use super::replica::ClickHouse;
-use super::sql;
 use crate::decode::scalar::Scalar;
 use crate::decode::{Codec, Table};
 use crate::error::Result;
@@ -36,11 +36,10 @@ impl ClickHouse {
         let (exact, name) = (EXACT_COLUMN.0, self.ddl.qualified(&table.name));
         for column in fields.filter_map(|field| table.column(field.attnum)) {
             // The infinities print alike.
-            let (rows, key) = (layout.own_rows(), sql::text(&column.name));
-            let has_text = format!("{rows} AND {exact}[{key}] NOT LIKE '%infinity'");
+            let (rows, text) = (layout.own_rows(), entry_text(&column.name));
+            let has_text = format!("{rows} AND {text} NOT LIKE '%infinity'");
             if Kind::of_column(&column.type_name) != Some(Kind::DateTime64)
-                || table.has_own(exact)
-                    && self.ddl.client.persist(|_| self.ddl.count_rows(&name, &has_text))? > 0
+                || table.has_own(exact) && self.ddl.may_have_rows(&name, &has_text)?
             {
                 return Ok(false);
             }
