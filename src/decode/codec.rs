@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::limits::MAX_NESTING;
 use super::scalar::Scalar;
-use super::withheld::{HashKey, Withheld, Withholding};
+use super::withheld::{HashKey, RuleDigest, Withheld, Withholding};
 use crate::catalog::{Catalog, Column, MoneyDecimals, OutputFunction, Storage, Type, TypeForm};
 use crate::wal::Oid;
 
@@ -46,7 +46,7 @@ pub struct Field {
     pub codec: Option<Codec>,
     pub storage: Storage,
     has_foreign: bool,
-    withholds: bool,
+    rule: Option<RuleDigest>,
     needs_reprint: bool,
 }
 
@@ -72,8 +72,18 @@ impl Codec {
     pub fn withholds(&self) -> bool {
         match self.innermost_element() {
             Self::Hashed(..) | Self::Excluded => true,
-            Self::Composite(fields) => fields.iter().any(|field| field.withholds),
+            Self::Composite(fields) => fields.iter().any(|field| field.rule.is_some()),
             _ => false,
+        }
+    }
+
+    /// What is withheld and under which key, if anything is.
+    pub fn rule(&self) -> Option<RuleDigest> {
+        match self.innermost_element() {
+            Self::Hashed(inner, key) => Some(RuleDigest::hashed(key, inner.rule())),
+            Self::Excluded => Some(RuleDigest::EXCLUDED),
+            Self::Composite(fields) => RuleDigest::of_fields(fields.iter().map(|it| it.rule)),
+            _ => None,
         }
     }
 
@@ -216,9 +226,9 @@ impl<'a> Resolver<'a> {
     fn field(&mut self, relation: Oid, attnum: i16, column: &Column, depth: usize) -> Field {
         let codec =
             (!column.is_dropped()).then(|| self.column(relation, attnum, column, depth + 1));
-        let [has_foreign, withholds, needs_reprint] =
-            [Codec::has_foreign, Codec::withholds, Codec::needs_reprint]
-                .map(|test| codec.as_ref().is_some_and(test));
-        Field { codec, storage: column.storage, has_foreign, withholds, needs_reprint }
+        let [has_foreign, needs_reprint] =
+            [Codec::has_foreign, Codec::needs_reprint].map(|test| codec.as_ref().is_some_and(test));
+        let rule = codec.as_ref().and_then(Codec::rule);
+        Field { codec, storage: column.storage, has_foreign, rule, needs_reprint }
     }
 }

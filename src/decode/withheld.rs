@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug};
 use std::sync::Arc;
 
-use ring::hmac;
+use ring::{digest, hmac};
 use serde::{Deserialize, Serialize};
 
 use super::BadValue;
@@ -31,6 +31,36 @@ pub struct HashKey(Arc<(hmac::Key, KeyDigest)>);
 /// Tells one key from another, without giving it away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyDigest([u8; 32]);
+
+/// Tells one way of withholding a value from another. It has a key's digest only in hashed form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RuleDigest([u8; 8]);
+
+impl RuleDigest {
+    pub(super) const EXCLUDED: Self = Self([0; 8]);
+
+    pub(super) fn hashed(key: &HashKey, inner: Option<Self>) -> Self {
+        Self::of(b'h', key.digest().0.into_iter().chain(inner.into_iter().flat_map(|it| it.0)))
+    }
+
+    /// `None` if no field has a rule.
+    pub(super) fn of_fields(fields: impl Iterator<Item = Option<Self>>) -> Option<Self> {
+        let ruled = fields.zip(0u64..).filter_map(|(rule, at)| Some([at.to_le_bytes(), rule?.0]));
+        let mut bytes = ruled.flatten().flatten().peekable();
+        bytes.peek().is_some().then(|| Self::of(b'f', bytes))
+    }
+
+    fn of(tag: u8, bytes: impl Iterator<Item = u8>) -> Self {
+        let hash = digest::digest(&digest::SHA256, &Vec::from_iter([tag].into_iter().chain(bytes)));
+        Self(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
+    }
+}
+
+impl fmt::Display for RuleDigest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
 
 impl HashKey {
     pub fn new(secret: &[u8]) -> Self {

@@ -72,7 +72,7 @@ impl Conversion {
         // 0.1.0 kept no text of a value that a chosen type spells in another way.
         let has_lost_spelling = is_released(column)
             && ![Kind::String, Kind::natural(&source.codec, source.modifier)].contains(&kind);
-        let (value, exact) = if column.withholds() != field.withholds {
+        let (value, exact) = if column.rule() != field.rule.as_deref() {
             return None;
         } else if kind == field.kind {
             if years_of(column) != field.style.years

@@ -46,7 +46,7 @@ pub fn difference(table: &Existing, note: &Note, layout: &Layout) -> Difference 
         if (is_retyped || is_renamed) && layout.key.contains(&index)
             || is_retyped && !can_modify(&column.type_name, field)
             // The type may be the same, but the old values and the default must go.
-            || column.withholds() != field.withholds
+            || column.rule() != field.rule.as_deref()
         {
             return Difference::Rebuild;
         } else if is_retyped {

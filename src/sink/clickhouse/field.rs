@@ -30,8 +30,8 @@ pub struct Field {
     /// The operator chose the type.
     pub is_chosen: bool,
     pub is_low_cardinality: bool,
-    /// A rule hashes its values, or withholds a part of them.
-    pub withholds: bool,
+    /// The digest of the rule that hashes its values, or withholds a part of them.
+    pub rule: Option<String>,
     pub nullable: bool,
     pub way: Way,
 }
@@ -128,7 +128,7 @@ impl Field {
             way: Way::between(&column.codec, &kind),
             is_chosen: chosen.is_some(),
             is_low_cardinality: chosen.map_or(is_enum, |it| it.is_low_cardinality),
-            withholds: column.codec.withholds(),
+            rule: column.codec.rule().map(|digest| digest.to_string()),
             kind,
             origin,
         }
@@ -156,7 +156,7 @@ impl Field {
     pub fn definition(&self, default: &str) -> String {
         let default =
             if default.is_empty() { String::new() } else { format!(" DEFAULT {default}") };
-        let comment = Column::comment(self.attnum, &self.origin, self.withholds);
+        let comment = Column::comment(self.attnum, &self.origin, self.rule.as_deref());
         format!("{} {}{default} COMMENT {comment}", sql::name(&self.name), self.type_name())
     }
 }

@@ -12,8 +12,8 @@ use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::wal::{Oid, SystemId};
 
-/// Ends the comment of a column that is under a rule.
-const WITHHOLDS: &str = " under a rule";
+/// In a column's comment, before the digest that ends it.
+const UNDER_RULE: &str = " under rule ";
 const PREFIX: &str = "walpump ";
 const VERSION: u32 = 1;
 /// Of tables that are being built beside the one that they will replace.
@@ -92,8 +92,9 @@ pub struct Column {
 }
 
 impl Column {
-    pub fn comment(attnum: i16, origin: impl std::fmt::Display, withholds: bool) -> String {
-        sql::text(&format!("{PREFIX}{attnum} {origin}{}", if withholds { WITHHOLDS } else { "" }))
+    pub fn comment(attnum: i16, origin: impl std::fmt::Display, rule: Option<&str>) -> String {
+        let rule = rule.map(|digest| format!("{UNDER_RULE}{digest}")).unwrap_or_default();
+        sql::text(&format!("{PREFIX}{attnum} {origin}{rule}"))
     }
 
     /// Whether it is one of walpump's, such as `_lsn`.
@@ -110,9 +111,9 @@ impl Column {
         self.type_name.contains("Nullable(") && !self.type_name.starts_with("Array")
     }
 
-    /// Whether it was made for values that a rule hashes, or leaves a part out of.
-    pub fn withholds(&self) -> bool {
-        self.origin.as_ref().is_some_and(|(_, kind)| kind.ends_with(WITHHOLDS))
+    /// The digest of the rule that its values are under.
+    pub fn rule(&self) -> Option<&str> {
+        Some(self.origin.as_ref()?.1.rsplit_once(UNDER_RULE)?.1)
     }
 }
 
