@@ -2,7 +2,7 @@
 //!
 //! A value that changes its type goes by way of PostgreSQL's text, as it would in a load.
 
-use super::field::{Field, is_released, years_of};
+use super::field::{Field, is_released, notation_of, years_of};
 use super::inventory::{Column, Existing};
 use super::kind::Kind;
 use super::layout::Layout;
@@ -82,7 +82,8 @@ impl Conversion {
             }
             (name, entry.filter(|_| field.can_be_inexact()))
         } else {
-            let printed = print(&name, &kind, Notation::between(&source.codec, &kind));
+            let printed =
+                print(&name, &kind, notation_of(&source.codec, &kind, is_released(column)));
             let printed = printed.filter(|_| !has_lost_spelling)?;
             let text = entry
                 .map_or(printed.clone(), |(has, text)| format!("if({has}, {text}, {printed})"));
