@@ -122,15 +122,12 @@ impl ClickHouse {
     /// Copies the owner's rows into a table of the new shape, which one `EXCHANGE` puts in place.
     fn rebuild(&mut self, layout: &Layout, version: Version) -> Result<bool> {
         let Some((table, _)) = self.ddl.inventory.of(layout.owner) else { return Ok(false) };
-        let (table, mut origins) = (table.clone(), Vec::new());
-        for (index, field) in layout.fields.iter().enumerate() {
-            origins.push(match table.column(field.attnum) {
-                Some(_) => Origin::Column(field.attnum),
-                None if let Some(cell) = self.missing_cell(layout, index)? => {
-                    Origin::Constant(cell)
-                }
-                None => return Ok(false),
-            });
+        let mut origins = Origin::of_fields(table, layout);
+        for (index, origin) in origins.iter_mut().enumerate() {
+            if let Origin::Constant(cell) = origin {
+                let Some(missing) = self.missing_cell(layout, index)? else { return Ok(false) };
+                *cell = missing;
+            }
         }
         self.ddl.replace_by_copy(layout, &origins, version)
     }

@@ -1,5 +1,6 @@
 //! ClickHouse's HTTP interface: sends statements one at a time, and tries them again.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -226,6 +227,15 @@ impl Client {
         let rows =
             serde_json::Deserializer::from_slice(&answer).into_iter().collect::<Result<_, _>>();
         rows.map_err(|error| self.unexpected(error))
+    }
+
+    /// The answer to a query that selects only `name`.
+    pub fn names(&self, query: &str) -> Result<BTreeSet<String>> {
+        #[derive(serde::Deserialize)]
+        struct Named {
+            name: String,
+        }
+        Ok(self.rows::<Named>(query)?.into_iter().map(|it| it.name).collect())
     }
 
     pub fn unexpected(&self, what: impl std::fmt::Display) -> Error {

@@ -2,6 +2,7 @@
 //!
 //! A value that changes its type goes by way of PostgreSQL's text, as it would in a load.
 
+use super::exact::{entry_text, has_entry};
 use super::field::{Field, is_released, notation_of, years_of};
 use super::inventory::{Column, Existing};
 use super::kind::Kind;
@@ -19,6 +20,16 @@ pub enum Origin {
     Column(i16),
     /// They all have this one.
     Constant(Cell),
+}
+
+impl Origin {
+    /// For each field, its column in `table`, or else the default of its type.
+    pub fn of_fields(table: &Existing, layout: &Layout) -> Vec<Self> {
+        Vec::from_iter(layout.fields.iter().map(|field| match table.column(field.attnum) {
+            Some(_) => Self::Column(field.attnum),
+            None => Self::Constant(Cell::default()),
+        }))
+    }
 }
 
 /// Expressions for one field of a row.
@@ -66,9 +77,8 @@ impl Conversion {
         source: &TableColumn,
     ) -> Option<Cell> {
         let (kind, name) = (Kind::of_column(&column.type_name)?, sql::name(&column.name));
-        let key = sql::text(&column.name);
-        let entry = (table.has_own(EXACT))
-            .then(|| (format!("mapContains({EXACT}, {key})"), format!("{EXACT}[{key}]")));
+        let entry =
+            (table.has_own(EXACT)).then(|| (has_entry(&column.name), entry_text(&column.name)));
         // 0.1.0 kept no text of a value that a chosen type spells in another way.
         let has_lost_spelling = is_released(column)
             && ![Kind::String, Kind::natural(&source.codec, source.modifier)].contains(&kind);

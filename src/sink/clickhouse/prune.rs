@@ -53,16 +53,11 @@ impl Pruner {
         age: Duration,
         is_wanted: &dyn Fn(&str) -> bool,
     ) -> Result<Vec<String>> {
-        #[derive(Deserialize)]
-        struct Named {
-            name: String,
-        }
-        let old_enough: Vec<Named> = self.client.rows(&format!(
+        let old_enough = self.client.names(&format!(
             "SELECT name FROM system.tables WHERE database = {} AND age('second', metadata_modification_time, now()) >= {}",
             sql::text(&self.client.url.database),
             age.as_secs()
         ))?;
-        let old_enough = BTreeSet::from_iter(old_enough.into_iter().map(|it| it.name));
         let dropped = self.inventory.ours().filter(|(table, note)| {
             note.is_retired
                 && table.name.ends_with(&format!("{DROPPED_SUFFIX}{}", note.made / 1000))

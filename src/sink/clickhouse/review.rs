@@ -36,10 +36,6 @@ impl Review {
         system: SystemId,
         home_database: Oid,
     ) -> Result<Self> {
-        #[derive(serde::Deserialize)]
-        struct Named {
-            name: String,
-        }
         let client = Client::new(url, String::new(), &Stop::default());
         require_own_database(settings.views.as_deref(), &client)?;
         let release = client.greet()?;
@@ -47,8 +43,8 @@ impl Review {
         require_grants(&client, release, settings.views.as_deref())?;
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
-        let views = settings.views.as_deref().map(|it| client.rows::<Named>(&foreign_views(it)));
-        let foreign_views = views.transpose()?.into_iter().flatten().map(|it| it.name).collect();
+        let views = settings.views.as_deref().map(|it| client.names(&foreign_views(it)));
+        let foreign_views = views.transpose()?.unwrap_or_default();
         let planner = Planner::new(settings, home_database, ServerYears::ask(&client)?);
         Ok(Self { planner, system, inventory, foreign_views, named: BTreeMap::new() })
     }

@@ -3,7 +3,7 @@
 //! Its *successor* takes all rows and changes under a hidden name, and its note lists the partitions
 //! that have yet to be rewritten or loaded. Readers keep the old table until there is none.
 
-use super::conversion::{Cell, Origin};
+use super::conversion::Origin;
 use super::copy::Rows;
 use super::ddl::copy_name;
 use super::inventory::{Note, Version};
@@ -45,11 +45,7 @@ impl ClickHouse {
     /// The rows that the root keeps of dropped partitions. They have no value in a new column.
     fn history(&self, layout: &Layout) -> Option<Rows> {
         let (table, _) = self.ddl.inventory.of(layout.owner)?;
-        let origins =
-            Vec::from_iter(layout.fields.iter().map(|field| match table.column(field.attnum) {
-                Some(_) => Origin::Column(field.attnum),
-                None => Origin::Constant(Cell::default()),
-            }));
+        let origins = Origin::of_fields(table, layout);
         let rows = Rows::new(table, &other_leaves(self.with_siblings(layout)), &origins, layout);
         rows.filter(|_| self.keeps_dropped_partitions(layout.owner))
     }
