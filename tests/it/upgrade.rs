@@ -241,7 +241,8 @@ fn a_released_key_of_a_chosen_type_still_finds_its_rows() {
     for commit in releases() {
         let source = Source::new(newest());
         source.sql(
-            "CREATE TABLE t (id numeric PRIMARY KEY, n int); INSERT INTO t VALUES (1.5, 0), (2, 0)",
+            "CREATE TABLE t (id numeric PRIMARY KEY, n int, wide numeric(76, 20) DEFAULT 1.5);
+             INSERT INTO t VALUES (1.5, 0), (2, 0)",
         );
         let follower = follow(&source, &server);
         for walpump in [Walpump::released(commit, "run"), Walpump::new("run")] {
@@ -251,6 +252,13 @@ fn a_released_key_of_a_chosen_type_still_finds_its_rows() {
             verify(&follower).run().succeeds();
         }
         assert_eq!(server.sql("SELECT id, n FROM sink.t FINAL ORDER BY id"), "1.5\t2\n2\t0");
+        // A copy keeps the zeros that PostgreSQL prints.
+        let config = format!("{config}\nclickhouse.tables.'public.t'.types.wide = 'String'");
+        with_config(follower.command().arg("--until-lsn=current"), &config).succeeds();
+        assert_eq!(
+            server.sql("SELECT DISTINCT wide FROM sink.t"),
+            source.sql("SELECT DISTINCT wide FROM t")
+        );
         server.assert_reloads_were_allowed();
         server.clear();
     }

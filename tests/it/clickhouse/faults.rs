@@ -204,3 +204,30 @@ fn tables_equal_the_source_whatever_is_killed_and_whenever() {
     Havoc::begin(&follower).with_sink_server(&restart).wreak();
     assert_equal(&source, &server);
 }
+
+#[test]
+fn a_copy_that_lacks_memory_starts_anew_and_at_last_gives_way_to_a_load() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(
+        "CREATE TABLE once (id int PRIMARY KEY); INSERT INTO once VALUES (1), (2);
+         CREATE TABLE ever (id int PRIMARY KEY); INSERT INTO ever VALUES (1), (2)",
+    );
+    let proxy = Proxy::lacking_memory(&server, |statement, is_repeated| {
+        if statement.contains("`ever` FINAL") {
+            return Some(Vec::new());
+        }
+        // The one row that is copied then expires, so that the counts agree.
+        let expiry = "ALTER TABLE sink.once DELETE WHERE id = 1".into();
+        (statement.starts_with("INSERT") && statement.contains("`once` FINAL") && !is_repeated)
+            .then(|| vec![format!("{statement} AND id = 1"), expiry])
+    });
+    let follower = Follower::new(&source, &proxy.url("http")).with_load();
+    follower.catch_up();
+    source.sql("ALTER TABLE once RENAME id TO k; DELETE FROM once WHERE k = 1");
+    follower.catch_up();
+    assert_equal(&source, &server);
+    source.sql("ALTER TABLE ever RENAME id TO k");
+    server.allow_reloads("public.ever", 1);
+    follower.catch_up().says("loading public.ever");
+    assert_equal(&source, &server);
+}

@@ -10,17 +10,23 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use super::DATABASE;
 use crate::support::ClickHouse;
 
-#[derive(Clone, Copy, PartialEq)]
+/// Given a statement and whether it has come before, says what is done before memory runs out, if it does.
+type Shortage = fn(&str, bool) -> Option<Vec<String>>;
+
+#[derive(Clone, Copy)]
 enum Quirk {
     None,
     /// The first reply to each statement that changes something is lost.
     Lossy,
     /// It answers as a replica does after `REPLACE PARTITION`.
     LacksQuorumPart,
+    LacksMemory(Shortage),
 }
 
 const NOT_IN_QUORUM: &str = "HTTP/1.1 500 Internal Server Error\r\nX-ClickHouse-Exception-Code: 289\r\n\
     Connection: close\r\n\r\nCode: 289. Replica doesn't have part '1_0_0_1'. (REPLICA_IS_NOT_IN_QUORUM)";
+const NO_MEMORY: &str = "HTTP/1.1 500 Internal Server Error\r\nX-ClickHouse-Exception-Code: 241\r\n\
+    Connection: close\r\n\r\nCode: 241. DB::Exception: memory limit exceeded. (MEMORY_LIMIT_EXCEEDED)";
 const DONE: &str = "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
 
 #[derive(Clone)]
@@ -47,6 +53,10 @@ impl Proxy {
 
     pub fn lacking_quorum_part(server: &ClickHouse) -> Self {
         Self::start(server, Quirk::LacksQuorumPart, None)
+    }
+
+    pub fn lacking_memory(server: &ClickHouse, shortage: Shortage) -> Self {
+        Self::start(server, Quirk::LacksMemory(shortage), None)
     }
 
     pub fn secure(server: &ClickHouse, tls: ServerConfig) -> Self {
@@ -95,7 +105,14 @@ impl Proxy {
         let reads_rows = statement.contains("SELECT")
             && statement.contains(&format!("FROM `{DATABASE}`."))
             && !statement.starts_with("CREATE");
-        if self.quirk != Quirk::LacksQuorumPart {
+        if let Quirk::LacksMemory(shortage) = self.quirk {
+            for part in shortage(statement, self.count(statement) > 0)? {
+                let length = |text: &str| format!("ength: {}\r\n", text.len());
+                let head = head.replace(&length(statement), &length(&part));
+                self.pass_on(&head, part.as_bytes(), &mut Vec::new()).unwrap();
+            }
+            Some(NO_MEMORY)
+        } else if !matches!(self.quirk, Quirk::LacksQuorumPart) {
             None
         } else if statement.starts_with("SYSTEM SYNC REPLICA") {
             Some(DONE)
@@ -103,6 +120,12 @@ impl Proxy {
             (reads_rows && head.contains("select_sequential_consistency=1"))
                 .then_some(NOT_IN_QUORUM)
         }
+    }
+
+    fn pass_on(&self, head: &str, body: &[u8], reply: &mut Vec<u8>) -> io::Result<usize> {
+        let mut server = TcpStream::connect(("127.0.0.1", self.upstream))?;
+        server.write_all(&[head.as_bytes(), b"Connection: close\r\n\r\n", body].concat())?;
+        server.read_to_end(reply)
     }
 
     /// One request, after which both connections close.
@@ -128,13 +151,11 @@ impl Proxy {
         if let Some(own) = self.own_reply(&head, &statement) {
             reply = own.into();
         } else if !hangs {
-            let mut server = TcpStream::connect(("127.0.0.1", self.upstream))?;
-            server.write_all(&[head.as_bytes(), b"Connection: close\r\n\r\n", &body].concat())?;
-            server.read_to_end(&mut reply)?;
+            self.pass_on(&head, &body, &mut reply)?;
         }
         let statement = statement.into_owned();
         let mut seen = self.seen.lock().unwrap();
-        let is_lost = self.quirk == Quirk::Lossy
+        let is_lost = matches!(self.quirk, Quirk::Lossy)
             && !statement.starts_with("SELECT")
             && !seen.contains(&statement);
         seen.push(statement);

@@ -1,8 +1,9 @@
 //! The `[clickhouse]` settings, and names that are taken.
 
 use super::oracle::assert_equal;
-use super::{columns, follow, run_with};
+use super::{columns, follow, run_with, tables, until_current};
 use crate::support::{ClickHouse, Source, newest};
+use crate::tools::with_config;
 
 const SETTINGS: &str = r#"
 [clickhouse]
@@ -112,4 +113,76 @@ fn a_name_that_is_taken_stops_the_run_and_harms_no_table() {
     for (table, rows) in [("t", "42"), ("ours FINAL", ""), ("a__b FINAL", "2"), ("b FINAL", "3")] {
         assert_eq!(server.sql(&format!("SELECT id FROM sink.{table}")), rows, "{table}");
     }
+}
+
+fn partitioned(name: &str, columns: &str) -> String {
+    format!(
+        "CREATE TABLE {name} (id int PRIMARY KEY, {columns}) PARTITION BY RANGE (id);
+         CREATE TABLE {name}0 PARTITION OF {name} FOR VALUES FROM (0) TO (10);
+         CREATE TABLE {name}1 PARTITION OF {name} FOR VALUES FROM (10) TO (20);"
+    )
+}
+
+#[test]
+fn wider_types_bring_values_back_and_keep_nulls_and_partitions() {
+    const SETTINGS: &str = "[clickhouse.tables]
+        'public.t'.types.x = 'Decimal(5, 2)'\n'public.k'.types.n = 'Int64'";
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, x numeric); INSERT INTO t VALUES (1, 12345.67);
+         {} INSERT INTO k VALUES (1, 1), (11, 2); {}",
+        partitioned("k", "n int").replace("id int PRIMARY KEY", "PRIMARY KEY (id, n), id int"),
+        partitioned("p", "n numeric(5, 2) NOT NULL"),
+    ));
+    let follower = follow(&source, &server);
+    run_with(&follower, SETTINGS).succeeds();
+    // The truncate leaves only p1 with a block, which the change of p0 then sends.
+    source.sql(
+        "ALTER TABLE k ALTER n TYPE bigint; INSERT INTO k VALUES (2, 3);
+         BEGIN; TRUNCATE p0; COMMIT;
+         BEGIN; INSERT INTO p VALUES (11, 'NaN'); ALTER TABLE p ALTER n TYPE numeric(8, 2);
+         INSERT INTO p VALUES (1, 123456); COMMIT",
+    );
+    let log = run_with(&follower, &SETTINGS.replace("(5, 2)", "(12, 2)")).stderr;
+    let found = (
+        server.sql("SELECT x, length(_exact) FROM sink.t FINAL"),
+        server.sql("SELECT count() FROM sink.k FINAL"),
+        log.contains("copying public.p"),
+    );
+    assert_eq!(found, ("12345.67\t0".into(), "3".into(), false), "{log}");
+    assert_equal(&source, &server);
+}
+
+#[test]
+fn kept_partitions_are_set_aside_when_their_rule_or_its_key_changes() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source.sql(&format!(
+        "CREATE TYPE pair AS (a text, b text); {} {} {}
+         INSERT INTO fields VALUES (1, '(a,b)'), (11, '(a,b)');
+         INSERT INTO hashed VALUES (1, 'v'), (11, 'v'); INSERT INTO same VALUES (1, '(a,b)'), (11, '(a,b)')",
+        partitioned("fields", "v pair"),
+        partitioned("hashed", "v text"),
+        partitioned("same", "v text"),
+    ));
+    let follower = follow(&source, &server);
+    let run = |key: &str, excluded: &str| {
+        let keep = ["fields", "hashed", "same"]
+            .map(|it| format!("clickhouse.tables.'public.{it}'.keep_dropped_partitions = true\n"));
+        let config = format!(
+            "{}rules.'public.hashed'.hash_columns = ['v']\nrules.'public.pair'.exclude_columns = {excluded}",
+            keep.concat()
+        );
+        with_config(until_current(&follower).env("WALPUMP_HASH_KEY", key), &config).succeeds();
+    };
+    run("one key", "['a']");
+    source.sql("DROP TABLE fields0, hashed0, same0");
+    run("one key", "['a']");
+    server.allow_reloads("public.*", 1);
+    run("another key", "['a', 'b']");
+    server.assert_reloads_were_allowed();
+    let found = ["fields", "hashed", "same"].map(|table| {
+        let is_set_aside = !tables(&server, &format!("{table}__history_%")).is_empty();
+        format!("{} {is_set_aside}", server.sql(&format!("SELECT min(id) FROM sink.{table}")))
+    });
+    assert_eq!(found, ["11 true", "11 true", "1 false"]);
 }
