@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::calendar::EPOCH_MICROS;
+use super::calendar::{DAY_MICROS, EPOCH_MICROS};
 use super::cell::{self, Fit, Source, Way};
 use super::exact::{ExactTexts, Inexact, Place};
 use super::field::Field;
@@ -17,6 +17,8 @@ use crate::wal::Lsn;
 
 /// The first word of a `JSON` column that is sent as text.
 const JSON_AS_STRINGS: u64 = 1;
+/// 2070-01-01. A TTL can add 36 years to it before `DateTime` ends and wraps around.
+const DELETION_DAY: i32 = 36_525;
 
 #[derive(Default)]
 pub struct Column {
@@ -167,7 +169,7 @@ impl Block {
             for (index, field) in
                 layout.fields.iter().enumerate().filter(|(it, _)| !layout.key.contains(it))
             {
-                self.columns[index].push_blank(field);
+                self.columns[index].push_for_deletion(field);
                 self.bytes += field.kind.width().unwrap_or(1);
             }
         } else {
@@ -339,9 +341,18 @@ impl Block {
 }
 
 impl Column {
-    fn push_blank(&mut self, field: &Field) {
-        self.nulls.extend(field.nullable.then_some(1));
-        field.kind.push_blank(&mut self.cells);
+    /// A blank, but for dates and timestamps. With 1970 or NULL there, a user's TTL would take the
+    /// deletion before the versions that it hides.
+    fn push_for_deletion(&mut self, field: &Field) {
+        let is_dated = matches!(field.kind, Kind::Date32 | Kind::DateTime64);
+        self.nulls.extend(field.nullable.then_some(u8::from(!is_dated)));
+        match field.kind {
+            Kind::Date32 => self.cells.extend(DELETION_DAY.to_le_bytes()),
+            Kind::DateTime64 => {
+                self.cells.extend((i64::from(DELETION_DAY) * DAY_MICROS).to_le_bytes());
+            }
+            _ => field.kind.push_blank(&mut self.cells),
+        }
     }
 }
 

@@ -28,8 +28,21 @@ pub enum ObjectKind {
     Ttl,
     /// With the column's name, in quotes.
     ColumnTtl(String),
-    Constraint,
+    /// With its name, as ClickHouse prints it.
+    Constraint(String),
     Other,
+}
+
+impl ObjectKind {
+    /// The clause of `ALTER TABLE` that removes it, if it is one that takes or refuses rows or values.
+    pub fn removal(&self) -> Option<String> {
+        match self {
+            Self::Ttl => Some("REMOVE TTL".into()),
+            Self::ColumnTtl(name) => Some(format!("MODIFY COLUMN {name} REMOVE TTL")),
+            Self::Constraint(name) => Some(format!("DROP CONSTRAINT IF EXISTS {name}")),
+            _ => None,
+        }
+    }
 }
 
 /// Words, quoted text and single marks. End to end they are `text`.
@@ -151,7 +164,7 @@ pub fn objects(statement: &str, is_extra: impl Fn(&str) -> bool, renames: &Renam
             let (name, rest) = first_token(rest);
             let kind = match first {
                 "INDEX" => ObjectKind::Index(unquoted(name)),
-                "CONSTRAINT" => ObjectKind::Constraint,
+                "CONSTRAINT" => ObjectKind::Constraint(name.into()),
                 _ => ObjectKind::Other,
             };
             objects.push(object(kind, &format!("ADD {first} IF NOT EXISTS {name}"), rest, renames));

@@ -92,6 +92,7 @@ fn remedy(code: u32) -> &'static str {
     const READONLY: u32 = 164;
     const SIZES_OF_ARRAYS_DONT_MATCH: u32 = 190;
     const SETTING_CONSTRAINT_VIOLATION: u32 = 452;
+    const VIOLATED_CONSTRAINT: u32 = 469;
     const ACCESS_DENIED: u32 = 497;
     match code {
         UNKNOWN_SETTING => ". Upgrade ClickHouse",
@@ -100,6 +101,9 @@ fn remedy(code: u32) -> &'static str {
         }
         SIZES_OF_ARRAYS_DONT_MATCH => {
             ". Upgrade to ClickHouse 26.4 or later, or rename the columns that have a dot in their names"
+        }
+        VIOLATED_CONSTRAINT => {
+            ". Correct the row, or drop the constraint. A deletion has no values outside the sort key, so write it as CHECK _is_deleted OR (...)"
         }
         ACCESS_DENIED => ". Grant that in ClickHouse",
         _ => ". Mend that in ClickHouse. If one table causes it, --exclude-table leaves that out",

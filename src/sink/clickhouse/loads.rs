@@ -62,7 +62,8 @@ impl ClickHouse {
         self.state.loads += u64::from(stamp.is_none());
         let load = if stamp.is_none() { self.state.loads } else { 0 };
         let (staging, note) = (staging_name(id), self.ddl.note(&layout, applied_before, load));
-        self.ddl.create_staging(&staging, &layout, &note, Objects::All)?;
+        let objects = if stamp.is_none() { Objects::BeforeLoad } else { Objects::All };
+        self.ddl.create_staging(&staging, &layout, &note, objects)?;
         self.discard(id);
         self.forget_trouble(id);
         self.copying.extend(stamp.is_none().then_some(id));

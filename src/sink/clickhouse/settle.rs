@@ -7,6 +7,7 @@ use super::difference::{Difference, difference};
 use super::inventory::Version;
 use super::layout::Layout;
 use super::replica::{ClickHouse, Leaf, Load, about};
+use super::staging::Objects;
 use crate::decode::TableId;
 use crate::error::{Error, Result};
 
@@ -85,7 +86,9 @@ impl ClickHouse {
             return self.ddl.drop_staging(staging);
         }
         self.ddl.amend(owner, |note| note.load = note.load.max(load.note.load))?;
-        if load.rows == 0 {
+        self.ddl.add_owners_objects(owner, staging, Objects::All)?;
+        // The TTL may just have taken every row.
+        if load.rows == 0 || self.ddl.is_empty(staging)? {
             self.clear_rows(layout.table.id, owner)?;
         } else if let Some((root, _)) = self.ddl.inventory.of(owner) {
             let (root, staging) = (self.ddl.qualified(&root.name), self.ddl.qualified(staging));

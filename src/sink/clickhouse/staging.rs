@@ -17,6 +17,18 @@ pub enum Objects {
     All,
     /// No TTL, as the rows will be counted, and no constraint, as they may be older than it.
     BeforeCopy,
+    /// No TTL, as the changes that follow the rows may need the large values of expired ones.
+    BeforeLoad,
+}
+
+impl Objects {
+    fn include(self, kind: &ObjectKind) -> bool {
+        match kind {
+            ObjectKind::Ttl | ObjectKind::ColumnTtl(_) => self == Self::All,
+            ObjectKind::Constraint(_) => self != Self::BeforeCopy,
+            _ => true,
+        }
+    }
 }
 
 /// The columns of `old` that have another name in `new`, or none.
@@ -93,17 +105,31 @@ impl Ddl {
         self.add_objects(&model.name.clone(), staging, which).map(drop)
     }
 
-    /// Gives `to` the objects of `from` that it lacks. Returns those that it cannot have.
+    /// Only TTLs and constraints are removed. The others do no harm to the rows.
+    fn remove_object(&self, table: &Existing, object: &Object) -> Result<()> {
+        let Some(clause) = object.kind.removal() else { return Ok(()) };
+        let statement = format!("ALTER TABLE {} {clause}", self.qualified(&table.name));
+        self.client.persist(|has_failed| {
+            // ClickHouse refuses to remove a TTL twice.
+            if !has_failed || self.objects_of(table, &Renames::new())?.contains(object) {
+                self.client.run(&statement)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives `to` the objects of `from` that it lacks, in place of those that the user has removed
+    /// or changed since. Returns those that it cannot have.
     fn add_objects(&mut self, from: &str, to: &str, which: Objects) -> Result<Vec<Object>> {
         let Some((old, new)) = self.inventory.named(from).zip(self.inventory.named(to)) else {
             return Ok(Vec::new());
         };
         let mut wanted = self.objects_of(old, &renames(old, new))?;
         let present = self.objects_of(new, &Renames::new())?;
-        let is_late = |it: &Object| {
-            matches!(it.kind, ObjectKind::Ttl | ObjectKind::ColumnTtl(_) | ObjectKind::Constraint)
-        };
-        wanted.retain(|it| which == Objects::All || !is_late(it));
+        for object in present.iter().filter(|it| !wanted.contains(it)) {
+            self.remove_object(new, object)?;
+        }
+        wanted.retain(|it| which.include(&it.kind));
         wanted.retain(|it| it.obstacle.is_some() || !present.contains(it));
         if wanted.is_empty() {
             return Ok(wanted);
@@ -132,6 +158,11 @@ impl Ddl {
         self.client.persist(|_| self.inventory.refresh(&self.client, &[to]))?;
         lost.append(&mut left);
         Ok(lost)
+    }
+
+    pub fn is_empty(&self, table: &str) -> Result<bool> {
+        let table = self.qualified(table);
+        Ok(self.client.read(&table, &format!("SELECT 1 FROM {table} LIMIT 1"))?.is_empty())
     }
 
     /// Comes last before `to` replaces `from`, which the user may have altered meanwhile.

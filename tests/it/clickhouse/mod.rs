@@ -4,6 +4,7 @@ mod busy;
 mod carry;
 mod cases;
 mod encoders;
+mod expiry;
 mod faults;
 mod http;
 mod identity;
