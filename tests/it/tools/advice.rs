@@ -207,10 +207,9 @@ fn check_finds_what_clickhouse_would_refuse() {
     check("clickhouse.views = 'sink'").exits_with(2).says("a database of their own");
     let found = check(&format!("{config}'public.log'.order_by = ['at']")).exits_with(3).stderr;
     for (kind, objects) in [
-        ("outside the key", ": public.trip in"),
+        ("outside the key", ": public.log, public.trip in"),
         ("the same name", ": a.b as a__b, public.a__b as a__b in"),
         ("did not make", ": public.taken as taken, public.viewed as viewed in"),
-        ("Take `order_by` out", ": public.log in"),
     ] {
         assert!(line_with(&found, kind).contains(objects), "{found}");
     }
