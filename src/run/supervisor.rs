@@ -157,7 +157,12 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                 next_tick = Instant::now() + TICK;
             }
             handled = self.handle(event);
-            if !self.start_up.is_over || self.subscriptions.arrival().is_some() {
+            let received = self.shared.wiring.observed.stream.received.get();
+            let is_near_exit = self
+                .start_up
+                .until
+                .is_some_and(|until| until <= received.max(self.shared.setup.flush));
+            if !self.start_up.is_over || is_near_exit {
                 next_tick = next_tick.min(Instant::now() + QUICK_TICK);
             }
         }
