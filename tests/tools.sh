@@ -69,7 +69,7 @@ install_repack() {
     install_postgres 15 && { [[ -x $bin/pg_repack ]] || install_debian postgresql-15-repack; }
 }
 
-# One test runs pgvector on PostgreSQL 17.
+# The tests run pgvector on PostgreSQL 17.
 install_pgvector() {
     local bin
     install_postgres 17 && bin=$(pg_bin 17) || return

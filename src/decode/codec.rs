@@ -188,14 +188,14 @@ impl<'a> Resolver<'a> {
 
     fn resolve(&mut self, type_: &Type, depth: usize) -> Option<Codec> {
         Some(match &type_.form {
-            TypeForm::Base(output) => match Scalar::from_symbol(&output.symbol) {
-                Some(Scalar::Money(_)) if output.library.is_none() => {
+            TypeForm::Base(output) => match Scalar::of(output) {
+                Some(Scalar::Money(_)) => {
                     Codec::Scalar(Scalar::Money(self.catalog.database.money_decimals))
                 }
-                Some(scalar) if output.library.is_none() => {
+                Some(scalar) => {
                     Codec::Scalar(scalar.on_major(self.catalog.database.major))
                 }
-                _ => Codec::Foreign(Arc::new(output.clone()), type_.storage),
+                None => Codec::Foreign(Arc::new(output.clone()), type_.storage),
             },
             TypeForm::Enum(labels) => {
                 let mut labels = labels.clone();

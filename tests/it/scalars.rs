@@ -1,9 +1,9 @@
-//! Stored values of every built-in scalar type print as the server that stored them prints them.
+//! Stored values of every scalar type that walpump knows print as the server that stored them prints them.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use walpump::catalog::Charset;
+use walpump::catalog::{Charset, OutputFunction};
 use walpump::decode::scalar::{Scalar, TextClass};
 use walpump::wal::Major;
 
@@ -38,12 +38,12 @@ fn server(major: Major) -> Source {
 
 /// Stores column `v` of `query`, and reads each datum from its page, beside its text.
 /// Also returns the type's output function.
-fn stored(source: &Source, query: &str, expected_text: &str) -> (String, Vec<(Vec<u8>, String)>) {
+fn stored(source: &Source, query: &str, expected_text: &str) -> (OutputFunction, Vec<(Vec<u8>, String)>) {
     let output = source.sql(&format!(
         "{OUTPUT_SETTINGS} SET max_stack_depth = '7MB'; SET jit = off;
          DO $$ BEGIN PERFORM setseed(0.25); END $$;
          CREATE TEMP TABLE t AS {query};
-         SELECT prosrc, (SELECT count(*) FROM t)
+         SELECT probin, prosrc, (SELECT count(*) FROM t)
          FROM pg_attribute JOIN pg_type y ON y.oid = atttypid JOIN pg_proc p ON p.oid = typoutput
          WHERE attrelid = 't'::regclass AND attnum = 1;
          SELECT encode(t_attrs[1], 'hex'), encode(convert_to({expected_text}, 'UTF8'), 'hex')
@@ -52,16 +52,17 @@ fn stored(source: &Source, query: &str, expected_text: &str) -> (String, Vec<(Ve
          WHERE t.ctid = t_ctid;"
     ));
     let mut lines = output.lines().map(|line| line.split('|').collect::<Vec<_>>());
-    let [symbol, count] = lines.next().unwrap()[..] else { panic!("{output}") };
+    let [library, symbol, count] = lines.next().unwrap()[..] else { panic!("{output}") };
     let values: Vec<_> =
         lines.map(|row| (unhex(row[0]), String::from_utf8(unhex(row[1])).unwrap())).collect();
     assert_eq!(values.len().to_string(), count);
-    (symbol.to_owned(), values)
+    let library = (!library.is_empty()).then(|| library.into());
+(OutputFunction { library, symbol: symbol.into() }, values)
 }
 
 fn samples(source: &Source, query: &str, expected_text: &str) -> Vec<Sample> {
-    let (symbol, values) = stored(source, query, expected_text);
-    let scalar = Scalar::from_symbol(&symbol).expect(&symbol).on_major(source.major());
+    let (output, values) = stored(source, query, expected_text);
+    let scalar = Scalar::of(&output).expect(&output.symbol).on_major(source.major());
     values.into_iter().map(|(datum, text)| Sample { scalar, datum, text }).collect()
 }
 
@@ -74,6 +75,35 @@ fn samples_of_every_type(source: &Source, count: usize) -> Vec<Sample> {
     (scalar_values(source.major()).iter())
         .flat_map(|values| samples(source, &values.query(count), &values.expected_text("v")))
         .collect()
+}
+
+/// Makes the extensions too. conda-forge has pgvector for PostgreSQL 17.
+fn samples_of_extensions(source: &Source, count: usize) -> Vec<Sample> {
+    source.sql(
+        "CREATE EXTENSION citext; CREATE EXTENSION hstore; CREATE EXTENSION ltree;
+         CREATE CAST (bytea AS hstore) WITHOUT FUNCTION",
+    );
+    let some = |least| format!("FROM generate_series(1, gen.int({least}, 9 + 0 * n)) i");
+    let (any, several) = (some(0), some(1));
+    let mut values = vec![
+        "gen.text(0, 20)::citext".into(),
+        format!("SELECT coalesce(hstore(array_agg(gen.text(0, 9)), array_agg(nullif(gen.text(0, 9), ''))), '') {any}"),
+        format!("SELECT coalesce(string_agg(gen.chars('abZ09_', gen.int(1, 17)), '.'), '')::ltree {any}"),
+        // The layout of PostgreSQL 8.4: a => bc, d => NULL. Then a later one, with no flag in its header.
+        r"'\x02000000010002000000000001000900070000006162636400'::bytea::hstore".into(),
+        r"'\x01000000010000800300000061 6263'::bytea::hstore".into(),
+    ];
+    if source.major() == Major::V17 {
+        source.sql("CREATE EXTENSION vector");
+        values.extend([
+            format!("SELECT array_agg(gen.float4())::vector {several}"),
+            format!("SELECT array_agg((random() - 0.5) * 2 ^ gen.int(-24, 16))::halfvec {several}"),
+            format!("SELECT array_agg(gen.float4() * gen.int(0, 1)::float4)::vector::sparsevec {several}"),
+            "'{1000000000:-1}/1000000000'::sparsevec".into(),
+        ]);
+    }
+    let query = |value| format!("SELECT ({value}) AS v FROM generate_series(1, {count}) n");
+    values.iter().flat_map(|value| samples(source, &query(value), AS_TEXT)).collect()
 }
 
 /// Prints after other text, and checks what the printer promises of any output.
@@ -112,7 +142,11 @@ fn assert_printed_alike(samples: &[Sample]) {
 
 #[test]
 fn edge_and_random_values_print_as_the_server_prints_them() {
-    each_major(|major| assert_printed_alike(&samples_of_every_type(&server(major), 60)));
+    each_major(|major| {
+        let source = server(major);
+        assert_printed_alike(&samples_of_every_type(&source, 60));
+        assert_printed_alike(&samples_of_extensions(&source, 200));
+    });
 }
 
 #[test]
@@ -163,11 +197,12 @@ fn deeply_nested_values_print_on_a_small_stack() {
 #[test]
 fn text_inside_any_type_is_converted_from_the_databases_encoding() {
     let source = Source::builder(newest()).initdb_arg("--encoding=LATIN1").start();
-    source.sql("CREATE EXTENSION pageinspect");
+    source.sql("CREATE EXTENSION pageinspect; CREATE EXTENSION hstore");
     let characters = (0x80..=0xff).map(|byte| (vec![byte], char::from(byte).to_string()));
     let latin1 = Charset::of_characters(characters.collect());
-    for type_name in ["text", "name", "jsonb", "jsonpath", "xml", "tsvector", "tsquery"] {
-        let query = format!("SELECT ('\"caf' || chr(233) || '\"')::{type_name} AS v");
+    for type_name in ["text", "name", "jsonb", "jsonpath", "xml", "tsvector", "tsquery", "hstore"] {
+        let key = if type_name == "hstore" { "k=>" } else { "" };
+        let query = format!("SELECT ('{key}\"caf' || chr(233) || '\"')::{type_name} AS v");
         let Sample { scalar, datum, text } = samples(&source, &query, AS_TEXT).remove(0);
         assert!(datum.contains(&233) && text.contains("café"));
         let mut out = "é".as_bytes().to_vec();
@@ -192,7 +227,7 @@ fn every_built_in_base_type_is_printed_and_tested_or_has_a_reason_not_to_be() {
             let [name, symbol, is_tested] = line.split('|').collect::<Vec<_>>()[..] else {
                 panic!("{line}")
             };
-            match Scalar::from_symbol(symbol) {
+            match Scalar::of(&OutputFunction { library: None, symbol: symbol.into() }) {
                 Some(_) => assert_eq!(is_tested, "t", "{name} has no test values"),
                 None => without_printer.push(name),
             }
@@ -203,7 +238,8 @@ fn every_built_in_base_type_is_printed_and_tested_or_has_a_reason_not_to_be() {
 
 #[test]
 fn damaged_datums_give_an_error_or_text_of_bounded_size() {
-    let mut samples = samples_of_every_type(&server(newest()), 40);
+    let source = server(Major::V17);
+ let mut samples = [samples_of_every_type(&source, 40), samples_of_extensions(&source, 40)].concat();
     samples.retain(|sample| (1..2000).contains(&sample.datum.len()));
     let byte = prop_oneof![any::<u8>(), select(&[0, 1, 0x7f, 0x80, 0xff][..])];
     let edits = prop::collection::vec((any::<Index>(), byte, 1..=4usize), 0..4);

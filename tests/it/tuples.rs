@@ -13,10 +13,11 @@ use walpump::shadow::Capture;
 use walpump::sink::{Change, JsonLines, Sink, Target};
 use walpump::wal::{Major, Oid};
 
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{Scratch, Source, each_major, newest};
 
 const SETUP: &str = r#"
-CREATE EXTENSION pageinspect; CREATE EXTENSION hstore;
+CREATE EXTENSION pageinspect;
 CREATE CAST (bytea AS hstore) WITHOUT FUNCTION;
 CREATE FUNCTION pick(n int) RETURNS int LANGUAGE sql RETURN floor(random() * n);
 CREATE FUNCTION maybe(anyelement) RETURNS anyelement LANGUAGE sql
@@ -133,6 +134,7 @@ impl ForeignPrinter for Blind {
 impl Server {
     fn new(major: Major, script: &str) -> Self {
         let source = Source::builder(major).setting("timezone", "UTC").start();
+        source.sql(FOREIGN_HSTORE);
         source.sql(SETUP);
         source.sql(script);
         Self { connection: connect(&source), source }
@@ -261,8 +263,9 @@ fn large_dropped_and_missing_values_equal_the_servers_own_output() {
 fn text_in_another_encoding_comes_out_as_utf8() {
     let source = Source::builder(newest()).initdb_arg("--encoding=LATIN1").initdb_arg("--locale=C");
     let source = source.setting("client_encoding", "UTF8").start();
+    source.sql(FOREIGN_HSTORE);
     source.sql(
-        "CREATE EXTENSION pageinspect; CREATE EXTENSION hstore;
+        "CREATE EXTENSION pageinspect;
          CREATE CAST (bytea AS hstore) WITHOUT FUNCTION; CREATE TYPE e AS ENUM (E'\\xE9');
          CREATE TABLE t AS SELECT chr(233) a, ARRAY[chr(233)] b, chr(233)::e c, hstore(chr(233), '') d",
     );

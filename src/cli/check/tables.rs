@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::advice::Problem;
 use crate::catalog::{Catalog, ObjectId, TypeForm};
+use crate::decode::scalar::Scalar;
 use crate::decode::{Table, TableColumn};
 use crate::error::Result;
 use crate::pgwire::{ConnInfo, quote_ident};
@@ -112,6 +113,7 @@ impl TableCheck {
         for id in catalog.reach(ObjectId::Type(type_oid)) {
             if let ObjectId::Type(oid) = id
                 && let Some(TypeForm::Base(output)) = catalog.type_(oid).map(|it| &it.form)
+                && Scalar::of(output).is_none()
                 && let Some(library) = output.library.as_ref().filter(|it| !libraries.has(it))
             {
                 let problem = Problem::new(

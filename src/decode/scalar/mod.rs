@@ -1,4 +1,5 @@
-//! Prints stored values of PostgreSQL's built-in scalar types as their output functions do.
+//! Prints stored values of PostgreSQL's built-in scalar types, and of a few extensions', as their
+//! output functions do.
 //!
 //! The settings are `TimeZone=UTC`, `DateStyle=ISO`, `IntervalStyle=postgres`, `bytea_output=hex`,
 //! `extra_float_digits=1` and, but for its number of decimals, `lc_monetary=C`. Types that hold other
@@ -8,6 +9,7 @@ mod binary;
 mod datetime;
 mod datum;
 mod digits;
+mod extension;
 mod float;
 mod geometry;
 mod interval;
@@ -24,11 +26,12 @@ mod xml;
 pub use datetime::print_timestamptz;
 pub use datum::BadValue;
 pub use digits::put_integer;
+pub use extension::{Extension, vector_elements};
 pub use jsonb::print as print_jsonb;
 pub use system::put_lsn;
 
 use super::OutputCursor;
-use crate::catalog::{Charset, MoneyDecimals};
+use crate::catalog::{Charset, MoneyDecimals, OutputFunction};
 use crate::wal::{Lsn, Major};
 use datum::exact;
 use digits::push_integer;
@@ -86,6 +89,7 @@ pub enum Scalar {
     Snapshot,
     Int2Vector,
     OidVector,
+    Extension(Extension),
 }
 
 /// What a printed value can hold, so that a caller can skip quoting or escaping.
@@ -104,9 +108,12 @@ pub enum TextClass {
 }
 
 impl Scalar {
-    /// The printer for a type, by the `pg_proc.prosrc` of its output function.
-    pub fn from_symbol(output_function: &str) -> Option<Scalar> {
-        Some(match output_function {
+    /// The printer for a type, unless only its output function can print it.
+    pub fn of(output: &OutputFunction) -> Option<Scalar> {
+        if output.library.is_some() {
+            return Extension::of(output).map(Self::Extension);
+        }
+        Some(match output.symbol.as_str() {
             "boolout" => Self::Bool,
             "int2out" => Self::Int2,
             "int4out" => Self::Int4,
@@ -156,7 +163,7 @@ impl Scalar {
         })
     }
 
-    /// The printer for values that `major` wrote. [`Scalar::from_symbol`] assumes the newest.
+    /// The printer for values that `major` wrote. [`Scalar::of`] assumes the newest.
     pub fn on_major(self, major: Major) -> Scalar {
         match self {
             Self::Interval if major < Major::V17 => Self::FiniteInterval,
@@ -255,6 +262,7 @@ impl Scalar {
             Self::Snapshot => system::print_snapshot(datum, out)?,
             Self::Int2Vector => system::print_vector(datum, i16::from_le_bytes, out)?,
             Self::OidVector => system::print_vector(datum, u32::from_le_bytes, out)?,
+            Self::Extension(extension) => extension.print(datum, charset, out)?,
         }
         Ok(())
     }
@@ -292,7 +300,8 @@ impl Scalar {
             | Self::PgLsn
             | Self::Snapshot
             | Self::Int2Vector
-            | Self::OidVector => TextClass::Plain,
+            | Self::OidVector
+            | Self::Extension(Extension::Vector | Extension::Halfvec | Extension::Sparsevec) => TextClass::Plain,
             Self::Text => TextClass::Verbatim,
             Self::Name
             | Self::Bytea
@@ -301,7 +310,8 @@ impl Scalar {
             | Self::Xml
             | Self::Tsvector
             | Self::Tsquery
-            | Self::Char => TextClass::Any,
+            | Self::Char
+            | Self::Extension(Extension::Hstore | Extension::Ltree) => TextClass::Any,
         }
     }
 }

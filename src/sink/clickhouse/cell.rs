@@ -49,6 +49,7 @@ pub enum Way {
     Date,
     Timestamp,
     Uuid,
+    Vector,
     Verbatim,
     Print,
     /// Only the shadow can print it.
@@ -67,6 +68,8 @@ impl Way {
             Kind::Date32 => Self::Date,
             Kind::DateTime64 => Self::Timestamp,
             Kind::Uuid => Self::Uuid,
+            Kind::Vector if *scalar == Scalar::Extension(Extension::Vector) => Self::Vector,
+            Kind::Vector => Self::Print,
             _ => Self::SameBytes,
         }
     }
@@ -100,6 +103,11 @@ pub fn from_datum(
             out.extend(micros().to_le_bytes());
         }
         (Way::Uuid, 16) => push_uuid(u128::from_be_bytes(datum.as_chunks().0[0]), out),
+        (Way::Vector, _) => {
+            let elements = vector_elements::<4>(datum)?;
+            push_length(elements.len(), out);
+            out.extend_from_slice(elements.as_flattened());
+        }
         (Way::Verbatim, _) if let Some(text) = source.charset.borrow_utf8(datum) => {
             push_string(text.as_bytes(), out);
         }

@@ -8,6 +8,7 @@ use super::names::{column_name, is_walpumps};
 use super::settings::TypeSetting;
 use super::sql;
 use super::style::{Notation, Style};
+use crate::decode::scalar::Scalar;
 use crate::decode::{Codec, TableColumn};
 
 /// In a column's comment, after its type: 0.1.0 did not make it.
@@ -74,7 +75,8 @@ fn released_text(existing: &Column, column: &TableColumn, natural: &Kind) -> Opt
         (Codec::Scalar(_), Kind::Decimal { precision, scale }) => {
             !column.type_name.starts_with(&format!("numeric({precision},{scale})"))
         }
-        (element, _) => !matches!(element, Codec::Scalar(_)),
+        (Codec::Scalar(scalar), _) => matches!(scalar, Scalar::Extension(_)),
+        _ => true,
     };
     let had_misfit = existing.origin.as_ref()?.1 == natural.to_string();
     let has_same_shape = kind == Kind::String || matches!(natural, Kind::Array(_));

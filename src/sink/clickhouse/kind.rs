@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use super::sql;
 use crate::decode::Codec;
-use crate::decode::scalar::Scalar;
+use crate::decode::scalar::{Extension, Scalar};
 
 const MAX_PRECISION: u8 = 76;
 
@@ -43,9 +43,7 @@ pub enum Kind {
 
 /// Whether it is pgvector's `vector` or `halfvec`.
 pub fn is_vector(codec: &Codec) -> bool {
-    let Codec::Foreign(output, _) = codec else { return false };
-    output.library.as_deref().is_some_and(|it| it.rsplit('/').next() == Some("vector"))
-        && matches!(output.symbol.as_str(), "vector_out" | "halfvec_out")
+    matches!(codec, Codec::Scalar(Scalar::Extension(Extension::Vector | Extension::Halfvec)))
 }
 
 impl Kind {
@@ -88,7 +86,7 @@ impl Kind {
             Codec::Scalar(Scalar::Uuid) => Self::Uuid,
             Codec::Array(element) if element.delimiter == b',' && !codec.has_foreign() => {
                 match Self::natural(&element.codec, modifier) {
-                    Self::Array(_) => Self::String,
+                    Self::Array(_) | Self::Vector => Self::String,
                     element => Self::Array(Box::new(element)),
                 }
             }

@@ -2,6 +2,7 @@
 
 use super::oracle::assert_equal;
 use super::{DATABASE, columns, follow, until_current};
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{ClickHouse, Follower, Scratch, Source, newest};
 
 /// Large values that are set, left alone and moved to another key, foreign values, a COPY whose rows
@@ -25,9 +26,9 @@ const WORKLOAD: &str = "
 
 fn source() -> Source {
     let source = Source::new(newest());
-    source.sql(
-        "CREATE EXTENSION hstore;
-         CREATE FUNCTION noise(n int) RETURNS text LANGUAGE sql VOLATILE
+    source.sql(FOREIGN_HSTORE);
+source.sql(
+        "CREATE FUNCTION noise(n int) RETURNS text LANGUAGE sql VOLATILE
              RETURN (SELECT string_agg(md5(random()::text), '') FROM generate_series(1, n));
          CREATE TABLE t (id int PRIMARY KEY, n int, h hstore, v text DEFAULT noise(200));
          INSERT INTO t SELECT -g, g, 'k=>v', 'loaded' FROM generate_series(1000, 9000) g;

@@ -13,6 +13,7 @@ use super::oracle::assert_equal;
 use super::proxy::Proxy;
 use super::{DATABASE, follow, until_current};
 use crate::recovery::{havoc::Havoc, sink::wait_for_pause, small_segments};
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{ClickHouse, Follower, Scratch, Source, Walpump, newest, stdout_of};
 
 fn source_with_table() -> Source {
@@ -47,7 +48,8 @@ fn a_wrong_password_leaves_no_slot_and_no_password_is_printed_or_kept() {
 #[test]
 fn a_value_that_could_not_be_printed_is_not_sent_blank() {
     let (source, server) = (source_with_table(), ClickHouse::new());
-    source.sql("CREATE EXTENSION hstore; ALTER TABLE t ADD h hstore");
+    source.sql(FOREIGN_HSTORE);
+source.sql("ALTER TABLE t ADD h hstore");
     let proxy = Proxy::plain(&server);
     let follower = Follower::new(&source, &proxy.url("http")).with_load();
     follower.catch_up();

@@ -199,7 +199,8 @@ fn the_manuals_queries_give_the_results_that_it_shows() {
     with_config(until_current(&follower), "").succeeds();
     source.sql(&format!(
         "{table} INSERT INTO v SELECT id + 3, whole, half FROM v; UPDATE v SET half = '[2]' WHERE id = 3;
-         ALTER TABLE v ADD added vector DEFAULT '[1,2]'"
+         ALTER TABLE v ADD added vector DEFAULT '[1,2]', ADD many vector[], ADD sparse sparsevec;
+         UPDATE v SET many = ARRAY[added, NULL], sparse = added WHERE id = 1"
     ));
     with_config(until_current(&follower), config).succeeds();
     let mut statement = String::new();
@@ -214,7 +215,8 @@ fn the_manuals_queries_give_the_results_that_it_shows() {
     assert_eq!(statement, "");
     assert_eq!(
         columns(&server, "v"),
-        "id Int32, whole Array(Float32), half Array(Float32), added Array(Float32)"
+        "id Int32, whole Array(Float32), half Array(Float32), added Array(Float32), \
+         many Nullable(String), sparse Nullable(String)"
     );
     assert_eq!(
         server.sql("SELECT id FROM sink.v FINAL WHERE notEmpty(_exact) ORDER BY id"),

@@ -4,6 +4,7 @@ use std::thread;
 
 use super::{T, finish, source};
 use crate::load::wait_for;
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{Follower, each_major, newest};
 
 const QUIET: &str = "
@@ -57,7 +58,8 @@ fn a_row_arrives_while_a_catalog_that_its_hold_reads_is_locked() {
 #[test]
 fn catalogs_that_vacuum_shortens_do_not_stall_a_hold() {
     let source = source(newest());
-    source.sql(&format!("{T} CREATE EXTENSION hstore; CREATE TABLE h (tags hstore)"));
+    source.sql(FOREIGN_HSTORE);
+source.sql(&format!("{T} CREATE TABLE h (tags hstore)"));
     let follower = Follower::to_file(&source);
     let running = follower.spawn();
     let churn = "

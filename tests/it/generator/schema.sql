@@ -1,4 +1,6 @@
 CREATE EXTENSION hstore;
+-- Under this name walpump does not know it, so its values go through the shadow.
+UPDATE pg_proc SET probin = '$libdir/hstore.so' WHERE proname = 'hstore_out';
 CREATE SCHEMA other;
 CREATE TYPE mood AS ENUM ('m0', 'm1');
 CREATE TYPE pair AS (a int, b text);

@@ -1,7 +1,9 @@
 //! Values arrive as PostgreSQL prints them, whatever their type and the database's encoding.
 
+use walpump::wal::Major;
+
 use super::attached;
-use crate::support::values::{GENERATORS, OUTPUT_SETTINGS, scalar_values};
+use crate::support::values::{FOREIGN_HSTORE, GENERATORS, OUTPUT_SETTINGS, scalar_values};
 use crate::support::{Follower, Source, Walpump, each_major, newest};
 
 pub const CONTAINERS: &str = r#"
@@ -22,17 +24,17 @@ FROM generate_series(0, 20) n;"#;
 
 pub const EXTENSIONS: &str = r#"
 CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE EXTENSION citext;
-CREATE TYPE tagged AS (n int, h hstore);
+CREATE TYPE tagged AS (n int, h hstore, q lquery[]);
 CREATE TABLE extended (id int PRIMARY KEY, h hstore, l ltree, c citext, ls ltree[], t tagged);
-INSERT INTO extended VALUES (1, 'a=>"b \"c\"", é=>NULL', 'a.b', 'MiXed', '{a.b,NULL,""}', (1, 'k=>v'));
+INSERT INTO extended VALUES (1, 'a=>"b \"c\"", é=>NULL', 'a.b', 'MiXed', '{a.b,NULL,""}', (1, 'k=>v', '{"a.*{1,2}"}'));
 INSERT INTO extended (id, h, c)
 SELECT 2, hstore(array_agg(md5(g::text)), array_agg(g::text)), repeat('Ab', 9000) FROM generate_series(1, 900) g;
 ALTER TABLE extended ADD older hstore DEFAULT 'x=>y';"#;
 
 const DROPPED_EXTENSION: &str = "
-CREATE EXTENSION hstore; CREATE TABLE brief (id int PRIMARY KEY, tags hstore);
-INSERT INTO brief VALUES (1, 'a=>b');
-DROP EXTENSION hstore CASCADE;";
+CREATE EXTENSION cube; CREATE TABLE brief (id int PRIMARY KEY, place cube);
+INSERT INTO brief VALUES (1, '1,2');
+DROP EXTENSION cube CASCADE;";
 
 #[test]
 fn every_type_arrives_as_postgres_prints_it() {
@@ -54,14 +56,15 @@ fn every_type_arrives_as_postgres_prints_it() {
         source.sql(&[&script, "COMMIT;", CONTAINERS, DROPPED_EXTENSION, EXTENSIONS].concat());
         follower.catch_up();
         follower.assert_equals_source();
-        assert_eq!(follower.changes().of("brief").row_summaries(), [r#"insert brief 1,"a"=>"b""#]);
+        assert_eq!(follower.changes().of("brief").row_summaries(), ["insert brief 1,(1, 2)"]);
     });
 }
 
 #[test]
 fn an_extension_value_that_cannot_be_printed_is_an_error_that_names_its_column() {
     let source = Source::builder(newest()).setting("wal_keep_size", "1GB").start();
-    source.sql("CREATE EXTENSION hstore; CREATE TABLE t (id int PRIMARY KEY, tags hstore)");
+    source.sql(FOREIGN_HSTORE);
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, tags hstore)");
     let follower = Follower::to_file(&source);
     let mut without_module = follower.command().args(["--no-module", "--until-lsn", "current"]);
     without_module.run().succeeds();
@@ -73,6 +76,30 @@ fn an_extension_value_that_cannot_be_printed_is_an_error_that_names_its_column()
     let drain = Walpump::new("drain").arg(source.data_dir().join("pg_wal"));
     let mut drain = drain.option("--descriptors", follower.state().join("descriptors.log"));
     drain.run().exits_with(3).says("tags").says("walpump run");
+}
+
+/// conda-forge has pgvector for this major.
+#[test]
+fn common_extensions_need_neither_the_module_nor_a_shadow() {
+    let source = Source::builder(Major::V17).setting("wal_keep_size", "1GB").start();
+    source.sql(
+        "CREATE EXTENSION citext; CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE EXTENSION vector;
+         CREATE TABLE t (c citext, h hstore, l ltree[], v vector, half halfvec, s sparsevec)",
+    );
+    let follower = Follower::to_file(&source);
+    let mut without_module = follower.command().args(["--no-module", "--until-lsn", "current"]);
+    without_module.run().succeeds();
+    source.sql(
+        "INSERT INTO t SELECT 'Ab', 'a=>b', '{a.b}', array_agg(n / 7.0), '[0.1]', '{2:1}/3'
+         FROM generate_series(1, 5000) n",
+    );
+    without_module.run().succeeds();
+    follower.assert_equals_source();
+    let drain = Walpump::new("drain").arg(source.data_dir().join("pg_wal"));
+    let mut drain = drain.option("--descriptors", follower.state().join("descriptors.log"));
+    let drained = drain.run().succeeds().stdout;
+    let written = std::fs::read_to_string(follower.sink_file()).unwrap();
+    assert_eq!(drained.lines().last().unwrap(), written.lines().last().unwrap());
 }
 
 #[test]

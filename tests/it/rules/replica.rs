@@ -3,6 +3,7 @@
 use super::{
     KEY, USERS_RULE, assert_no_secret, catch_up, expected, oracle, sorted, verify, with_rules,
 };
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{ClickHouse, Follower, Source, newest};
 
 #[track_caller]
@@ -25,8 +26,9 @@ fn assert_lacks_secrets(server: &ClickHouse) {
 #[test]
 fn a_replica_loses_what_new_rules_withhold_and_follows_changes_by_a_hashed_key() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
-    source.sql(&format!(
-        "{} CREATE EXTENSION hstore;
+    source.sql(FOREIGN_HSTORE);
+source.sql(&format!(
+        "{}
          CREATE TABLE users (id int PRIMARY KEY, ssn text, tags hstore, notes text, day date);
          ALTER TABLE users ALTER notes SET STORAGE EXTERNAL;
          INSERT INTO users SELECT n, 's3cret', 's3cret => 1', repeat('s3cret', 900), '2000-01-01'

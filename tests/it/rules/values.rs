@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{KEY, USERS_RULE, assert_no_secret, assert_replays_to, catch_up, oracle, verify};
-use crate::support::values::{GENERATORS, OUTPUT_SETTINGS, scalar_values};
+use crate::support::values::{FOREIGN_HSTORE, GENERATORS, OUTPUT_SETTINGS, scalar_values};
 use crate::support::{Follower, Source, newest};
 
 const OTHER_TYPES: [(&str, &str); 7] = [
@@ -19,8 +19,9 @@ const OTHER_TYPES: [(&str, &str); 7] = [
 #[test]
 fn every_type_has_the_hash_of_its_text_when_streamed_and_when_loaded() {
     let source = Source::new(newest());
-    source.sql(&format!(
-        "{GENERATORS} {} CREATE EXTENSION hstore; CREATE TYPE mood AS ENUM ('ok');
+    source.sql(FOREIGN_HSTORE);
+source.sql(&format!(
+        "{GENERATORS} {} CREATE TYPE mood AS ENUM ('ok');
          CREATE TYPE pair AS (n int, h hstore); CREATE TABLE first (v int)",
         oracle(KEY)
     ));
@@ -79,8 +80,9 @@ fn a_row_type_inside_another_table_is_withheld_as_its_own_table_is() {
                INSERT INTO audit VALUES ({id}, ROW(NULL, NULL, NULL, ''), '{{}}', NULL);"#
         )
     };
-    source.sql(&format!(
-        r#"{} CREATE EXTENSION hstore;
+    source.sql(FOREIGN_HSTORE);
+source.sql(&format!(
+        r#"{}
            CREATE TABLE users (ssn text, gone int, id int, email hstore, city text);
            ALTER TABLE users DROP gone;
            INSERT INTO users VALUES ('s3cret, "1"', 1, '"s3cret (" => 1', 'a "b", c');

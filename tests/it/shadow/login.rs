@@ -4,6 +4,7 @@ use walpump::catalog::LOG_FILE;
 
 use super::{FLOOD, T, until_current};
 use crate::load::reload;
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{Follower, Source, Walpump, each_major, newest};
 use crate::tools::paste_command;
 
@@ -81,7 +82,8 @@ fn a_transaction_that_changes_and_fills_a_table_in_a_closed_database_loses_no_ro
 #[test]
 fn a_value_that_a_closed_database_must_print_stops_the_run_until_a_reload() {
     let source = Source::new(newest());
-    source.sql("CREATE EXTENSION hstore; CREATE TABLE h (tags hstore)");
+    source.sql(FOREIGN_HSTORE);
+source.sql("CREATE TABLE h (tags hstore)");
     let (follower, mut session) = (Follower::to_file(&source), source.session());
     let mut running = follower.spawn();
     session.run("SELECT");

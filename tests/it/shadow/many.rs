@@ -1,6 +1,7 @@
 //! More followed databases than walpump keeps sessions for.
 
 use crate::load::wait_for;
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{Follower, Source, newest, setting};
 
 #[test]
@@ -8,7 +9,8 @@ fn databases_share_a_few_sessions_for_captures_and_for_printing() {
     // Over 116 is more than the shadow's max_connections, and takes 20 MiB for each.
     let count = setting("WALPUMP_TEST_DATABASES", 14) as usize;
     let source = Source::builder(newest()).setting("max_connections", 10).start();
-    source.sql("CREATE EXTENSION hstore; CREATE TABLE h (id int PRIMARY KEY, tags hstore)");
+    source.sql(FOREIGN_HSTORE);
+source.sql("CREATE TABLE h (id int PRIMARY KEY, tags hstore)");
     let names: Vec<_> = (0..count).map(|number| format!("d{number}")).collect();
     let in_each = |sql: &str| {
         let script = names.iter().map(|name| format!("\\connect {name}\n{sql};\n"));

@@ -3,6 +3,7 @@
 use super::{FLOOD, T, until_current};
 use crate::ddl::FLUSH;
 use crate::load::wait_for;
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{Follower, Session, Source, each_major, newest};
 
 fn overflow(source: &Source) -> Session {
@@ -15,8 +16,9 @@ fn overflow(source: &Source) -> Session {
 fn a_restart_inside_the_transaction_loses_no_row_and_waits_for_nothing() {
     each_major(|major| {
         let source = Source::new(major);
-        source.sql(&format!(
-            "{T} CREATE TABLE long (n int); CREATE EXTENSION hstore; CREATE TABLE h (tags hstore);
+        source.sql(FOREIGN_HSTORE);
+source.sql(&format!(
+            "{T} CREATE TABLE long (n int); CREATE TABLE h (tags hstore);
              CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
              CREATE TABLE p0 PARTITION OF p FOR VALUES FROM (0) TO (1)"
         ));

@@ -6,6 +6,10 @@ use walpump::wal::Major;
 /// Creates schema `gen`, which [`Values::query`] needs, in a UTF8 database.
 pub const GENERATORS: &str = include_str!("values.sql");
 
+/// Creates hstore under a library name that walpump does not know, so that only the shadow can print it.
+pub const FOREIGN_HSTORE: &str = "CREATE EXTENSION hstore; \
+    UPDATE pg_proc SET probin = '$libdir/hstore.so' WHERE proname = 'hstore_out';";
+
 /// Settings under which a server prints values as walpump does.
 pub const OUTPUT_SETTINGS: &str = "SET TimeZone = 'UTC'; SET DateStyle = 'ISO'; \
     SET IntervalStyle = 'postgres'; SET bytea_output = 'hex'; SET extra_float_digits = 1; \

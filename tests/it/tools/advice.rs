@@ -158,9 +158,10 @@ fn check_finds_types_and_encodings_that_a_run_would_stop_on() {
     let (source, dir) = (Source::new(newest()), Scratch::new());
     let library = dir.join("absent");
     source.sql(&format!(
-        "CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE TYPE pair AS (tags hstore[]);
-         CREATE TABLE t (id int PRIMARY KEY, v pair, path ltree);
+        "CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE TYPE pair AS (tags hstore[], at ltree);
+         CREATE TABLE t (id int PRIMARY KEY, v pair, path lquery);
          UPDATE pg_proc SET probin = '{}' WHERE proname = 'hstore_out';
+         UPDATE pg_proc SET probin = '/nowhere/ltree' WHERE proname = 'ltree_out';
          CREATE TYPE span AS RANGE (subtype = regclass); CREATE TABLE u (id int PRIMARY KEY, v span);
          CREATE DATABASE mule ENCODING MULE_INTERNAL LOCALE 'C' TEMPLATE template0",
         library.display()
@@ -169,14 +170,14 @@ fn check_finds_types_and_encodings_that_a_run_would_stop_on() {
     let found = app().run().exits_with(3).says("column v of public.u").stderr;
     assert!(line_with(&found, "lacks the library").contains("absent for public.t in"));
     assert!(!found.contains("ltree"));
-    app().arg("--no-module").run().exits_with(3).says("(ltree) of public.t");
+    app().arg("--no-module").run().exits_with(3).says("(lquery) of public.t");
     check(&source, &source.url_for("mule")).run().exits_with(3).says("another encoding");
     app().option("--database", "mule").run().exits_with(3).says("another encoding");
 
     source.sql("DROP TABLE u");
     let follower = Follower::to_file(&source);
     follower.catch_up();
-    source.sql("INSERT INTO t VALUES (1, ROW(ARRAY['a=>1'::hstore]))");
+    source.sql("INSERT INTO t VALUES (1, ROW(ARRAY['a=>1'::hstore], 'a.b'))");
     follower.command().run().exits_with(3).says("Install this extension's package");
     let installed = stdout_of(pg_tool(newest(), "pg_config").arg("--pkglibdir"));
     fs::copy(format!("{}/hstore.so", installed.trim()), library.with_extension("so")).unwrap();

@@ -8,6 +8,7 @@ use super::{backquoted, paste_command, paste_sql, status, with_config};
 use crate::clickhouse::follow;
 use crate::clickhouse::oracle::assert_equal;
 use crate::recovery::small_segments;
+use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{
     ClickHouse, Follower, Outcome, Scratch, Source, Stop, Walpump, each_major, files_in, newest,
     stdout_of,
@@ -170,7 +171,8 @@ fn a_damaged_state_is_restored_or_removed() {
 #[test]
 fn a_type_that_cannot_be_printed_or_loaded_goes_on_once_that_is_mended() {
     let source = Source::new(newest());
-    source.sql("CREATE EXTENSION hstore; CREATE TABLE t (id int PRIMARY KEY, tags hstore)");
+    source.sql(FOREIGN_HSTORE);
+source.sql("CREATE TABLE t (id int PRIMARY KEY, tags hstore)");
     let follower = Follower::to_file(&source).with_load();
     follower.catch_up();
     source.sql("INSERT INTO t VALUES (1, 'a=>1')");
