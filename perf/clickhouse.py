@@ -5,12 +5,15 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 from process import Command
 from rig import ROOT, scratch
@@ -45,6 +48,17 @@ class ClickHouse:
         if response.status != 200:
             raise SystemExit(f"ClickHouse said: {body.decode(errors='replace')}")
         return body
+
+    def repeat(self, inserts: list[Request]) -> float:
+        """Sends them side by side, as walpump's threads did, and returns the seconds."""
+        lanes: dict[str, list[Request]] = defaultdict(list)
+        for insert in inserts:
+            query_id = parse_qs(urlsplit(insert.path).query)["query_id"][0]
+            lanes[query_id.partition("#")[0]].append(insert)
+        begun = time.perf_counter()
+        with ThreadPoolExecutor(len(lanes)) as threads:
+            list(threads.map(lambda lane: list(map(self.run, lane)), lanes.values()))
+        return time.perf_counter() - begun
 
     def sql(self, statement: str) -> str:
         return self.run(Request("/", {}, statement.encode())).decode().strip()

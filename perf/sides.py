@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -124,10 +123,8 @@ class Sides(ExitStack):
 
     def clickhouse_alone(self) -> Run:
         inserts = self.inserts
-        begun, before = time.perf_counter(), cpu_seconds(self.server.pid)
-        for insert in inserts:
-            self.server.run(insert)
-        run = Run(time.perf_counter() - begun, cpu_seconds(self.server.pid) - before)
+        before = cpu_seconds(self.server.pid)
+        run = Run(self.server.repeat(inserts), cpu_seconds(self.server.pid) - before)
         self.server.sql("TRUNCATE ALL TABLES FROM recorded")
         return run
 

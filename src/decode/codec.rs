@@ -192,9 +192,7 @@ impl<'a> Resolver<'a> {
                 Some(Scalar::Money(_)) => {
                     Codec::Scalar(Scalar::Money(self.catalog.database.money_decimals))
                 }
-                Some(scalar) => {
-                    Codec::Scalar(scalar.on_major(self.catalog.database.major))
-                }
+                Some(scalar) => Codec::Scalar(scalar.on_major(self.catalog.database.major)),
                 None => Codec::Foreign(Arc::new(output.clone()), type_.storage),
             },
             TypeForm::Enum(labels) => {

@@ -38,7 +38,11 @@ fn server(major: Major) -> Source {
 
 /// Stores column `v` of `query`, and reads each datum from its page, beside its text.
 /// Also returns the type's output function.
-fn stored(source: &Source, query: &str, expected_text: &str) -> (OutputFunction, Vec<(Vec<u8>, String)>) {
+fn stored(
+    source: &Source,
+    query: &str,
+    expected_text: &str,
+) -> (OutputFunction, Vec<(Vec<u8>, String)>) {
     let output = source.sql(&format!(
         "{OUTPUT_SETTINGS} SET max_stack_depth = '7MB'; SET jit = off;
          DO $$ BEGIN PERFORM setseed(0.25); END $$;
@@ -57,7 +61,7 @@ fn stored(source: &Source, query: &str, expected_text: &str) -> (OutputFunction,
         lines.map(|row| (unhex(row[0]), String::from_utf8(unhex(row[1])).unwrap())).collect();
     assert_eq!(values.len().to_string(), count);
     let library = (!library.is_empty()).then(|| library.into());
-(OutputFunction { library, symbol: symbol.into() }, values)
+    (OutputFunction { library, symbol: symbol.into() }, values)
 }
 
 fn samples(source: &Source, query: &str, expected_text: &str) -> Vec<Sample> {
@@ -87,8 +91,12 @@ fn samples_of_extensions(source: &Source, count: usize) -> Vec<Sample> {
     let (any, several) = (some(0), some(1));
     let mut values = vec![
         "gen.text(0, 20)::citext".into(),
-        format!("SELECT coalesce(hstore(array_agg(gen.text(0, 9)), array_agg(nullif(gen.text(0, 9), ''))), '') {any}"),
-        format!("SELECT coalesce(string_agg(gen.chars('abZ09_', gen.int(1, 17)), '.'), '')::ltree {any}"),
+        format!(
+            "SELECT coalesce(hstore(array_agg(gen.text(0, 9)), array_agg(nullif(gen.text(0, 9), ''))), '') {any}"
+        ),
+        format!(
+            "SELECT coalesce(string_agg(gen.chars('abZ09_', gen.int(1, 17)), '.'), '')::ltree {any}"
+        ),
         // The layout of PostgreSQL 8.4: a => bc, d => NULL. Then a later one, with no flag in its header.
         r"'\x02000000010002000000000001000900070000006162636400'::bytea::hstore".into(),
         r"'\x01000000010000800300000061 6263'::bytea::hstore".into(),
@@ -239,7 +247,8 @@ fn every_built_in_base_type_is_printed_and_tested_or_has_a_reason_not_to_be() {
 #[test]
 fn damaged_datums_give_an_error_or_text_of_bounded_size() {
     let source = server(Major::V17);
- let mut samples = [samples_of_every_type(&source, 40), samples_of_extensions(&source, 40)].concat();
+    let mut samples =
+        [samples_of_every_type(&source, 40), samples_of_extensions(&source, 40)].concat();
     samples.retain(|sample| (1..2000).contains(&sample.datum.len()));
     let byte = prop_oneof![any::<u8>(), select(&[0, 1, 0x7f, 0x80, 0xff][..])];
     let edits = prop::collection::vec((any::<Index>(), byte, 1..=4usize), 0..4);

@@ -301,7 +301,9 @@ impl Scalar {
             | Self::Snapshot
             | Self::Int2Vector
             | Self::OidVector
-            | Self::Extension(Extension::Vector | Extension::Halfvec | Extension::Sparsevec) => TextClass::Plain,
+            | Self::Extension(Extension::Vector | Extension::Halfvec | Extension::Sparsevec) => {
+                TextClass::Plain
+            }
             Self::Text => TextClass::Verbatim,
             Self::Name
             | Self::Bytea

@@ -14,7 +14,7 @@ use super::number::{Scaled, float, parse};
 use super::print::print;
 use super::style::{Notation, Style};
 use crate::catalog::Charset;
-use crate::decode::scalar::TextClass;
+use crate::decode::scalar::{Extension, Scalar, TextClass, vector_elements};
 use crate::decode::{BadValue, Codec, recycle};
 
 /// 1000 hours, where `Time64` ends.

@@ -53,6 +53,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a stop waits for an answer. The next opening waits for the statement's id instead.
 const STOP_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Enough for each thread of a sink.
+const IDLE_CONNECTIONS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A statement that takes longer is not abandoned: its id makes the next attempt wait for it.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
@@ -117,6 +119,7 @@ impl Client {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             // Below the three seconds after which older servers close an idle connection.
             .max_idle_age(Duration::from_secs(2))
+            .max_idle_connections_per_host(IDLE_CONNECTIONS)
             .build();
         Self {
             agent: config.into(),

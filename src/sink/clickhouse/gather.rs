@@ -77,16 +77,13 @@ impl ClickHouse {
     /// While ClickHouse keeps up, a row is sent at once. While it is busy, rows gather.
     /// Returns when the next of the blocks that are still gathering is due.
     pub(super) fn send_due(&mut self) -> Result<Option<Instant>> {
-        let streamed = || self.filling.values().filter(|id| self.leaves[*id].load.is_none());
-        if !self.sender.has_room(streamed().next().is_some())? {
-            return Ok(None);
-        }
+        let leaves = self.filling.values().map(|id| &self.leaves[id]);
+        let streamed = leaves.filter(|it| it.load.is_none()).map(|it| (it, it.into.as_str()));
         let (now, mut due, mut later) = (Instant::now(), Vec::new(), Vec::new());
-        for &id in streamed() {
-            let leaf = &self.leaves[&id];
-            match leaf.sent.map(|sent| sent + self.sender.delay(&leaf.into)) {
+        for (leaf, delay) in self.sender.delays(streamed)? {
+            match leaf.sent.map(|sent| sent + delay) {
                 Some(at) if at > now => later.push(at),
-                _ => due.push(id),
+                _ => due.push(leaf.layout.table.id),
             }
         }
         due.into_iter().try_for_each(|id| self.send(id))?;
@@ -139,6 +136,7 @@ impl ClickHouse {
         let mut pieces = block.into_native(&leaf.layout);
         let statement = format!("INSERT INTO {} FORMAT Native\n", self.ddl.qualified(&leaf.into));
         pieces.insert(0, statement.into_bytes());
-        self.sender.send(Insert { ticket, is_load: leaf.load.is_some(), source, commit, pieces })
+        let into = leaf.into.clone();
+        self.sender.send(Insert { ticket, source, into, commit, pieces })
     }
 }

@@ -44,7 +44,7 @@ impl ClickHouse {
             Default::default();
         let (awaiting, failed, unreported, cancelled) = Default::default();
         let mut sink = Self {
-            sender: Sender::start(ddl.client.lane("rows")?, notices.clone()),
+            sender: Sender::start(&ddl.client, notices.clone())?,
             planner: Planner::new(settings, ownership.home_database, years),
             inexact_counts: inexact_counts.clone(),
             logged_inexact: BTreeSet::new(),

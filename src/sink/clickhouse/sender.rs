@@ -1,11 +1,13 @@
-//! The thread that compresses and inserts blocks, in order, and watches how many parts they make.
+//! The threads that compress and insert blocks, and watch how many parts they make.
+//!
+//! Each ClickHouse table takes one block at a time, in order. Several tables take theirs side by side.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{self, bounded};
 use crossbeam::sync::WaitGroup;
 use foldhash::HashMap;
 
@@ -18,7 +20,9 @@ use crate::runtime::Cores;
 use crate::sink::interface::{Notice, Notices};
 use crate::wal::Lsn;
 
-const QUEUED_BLOCKS: usize = 2;
+/// The names of the threads' query ids. A start waits for each, so more threads would slow it.
+const LANES: [&str; 4] = ["rows", "rows2", "rows3", "rows4"];
+const QUEUED_BYTES: usize = 32 << 20;
 const COUNT_PARTS_EVERY: Duration = Duration::from_secs(2);
 /// With up to this many parts, a table's rows are sent at once.
 const FEW_PARTS: u32 = 20;
@@ -30,12 +34,19 @@ pub type Ticket = u64;
 
 pub struct Insert {
     pub ticket: Ticket,
-    pub is_load: bool,
     pub source: Arc<Table>,
+    /// The ClickHouse table.
+    pub into: String,
     /// The commit of the last row, unless the rows were loaded.
     pub commit: Option<Lsn>,
     /// The statement, then the data.
     pub pieces: Vec<Vec<u8>>,
+}
+
+impl Insert {
+    fn size_bytes(&self) -> usize {
+        self.pieces.iter().map(Vec::capacity).sum()
+    }
 }
 
 /// ClickHouse has refused a table's block for good.
@@ -52,20 +63,33 @@ struct State {
     outstanding: BTreeSet<Ticket>,
     /// Unanswered barriers, oldest first: the last ticket before each, and the state to save.
     barriers: VecDeque<(Ticket, Vec<u8>)>,
-    queued: usize,
-    /// Those of the queued blocks that are no part of a load.
-    streamed: usize,
+    /// By ClickHouse table. A table is here while one of its blocks waits or is being sent.
+    queues: HashMap<String, VecDeque<Insert>>,
+    /// The tables of `queues` that no thread is sending to, in turn.
+    unattended: VecDeque<String>,
+    /// Includes the blocks that are being sent.
+    queued_bytes: usize,
     refusals: BTreeMap<TableId, Refusal>,
-    /// A flush has held rows back because the thread was busy.
+    /// A flush has held rows back because the threads were busy.
     owes_ready: bool,
     is_closed: bool,
     failure: Option<Error>,
     /// Of the tables that have more than a few.
     parts: HashMap<String, u32>,
+    /// `None` while a thread is counting.
+    parts_counted: Option<Instant>,
+}
+
+impl State {
+    /// Whether the threads are about to run out of blocks.
+    fn has_room(&self) -> bool {
+        self.unattended.len() < LANES.len()
+    }
 }
 
 struct Shared {
     state: Mutex<State>,
+    queued: Condvar,
     sent: Condvar,
     /// Spares each commit the lock.
     has_refusals: AtomicBool,
@@ -77,12 +101,26 @@ impl Shared {
         self.state.lock().expect("no holder panics")
     }
 
-    fn finish(&self, state: &mut State, insert: &Insert, refusal: Option<Error>) {
-        state.queued -= 1;
-        state.streamed -= usize::from(!insert.is_load);
+    /// Waits for a block. `None` ends the thread.
+    fn take(&self) -> Option<Insert> {
+        let is_over = |state: &State| state.is_closed || state.failure.is_some();
+        let is_idle = |state: &mut State| state.unattended.is_empty() && !is_over(state);
+        let mut state = self.queued.wait_while(self.state(), is_idle).expect("no holder panics");
+        let table = (!is_over(&state)).then(|| state.unattended.pop_front())??;
+        state.queues.get_mut(&table)?.pop_front()
+    }
+
+    fn finish(&self, insert: Insert, bytes: usize, refusal: Option<Error>) {
+        let state = &mut *self.state();
+        if state.queues[&insert.into].is_empty() {
+            state.queues.remove(&insert.into);
+        } else {
+            state.unattended.push_back(insert.into);
+        }
+        state.queued_bytes -= bytes;
         // The flush that follows `Ready` also reports a refusal.
         let is_ready =
-            refusal.is_some() || state.streamed == 0 && std::mem::take(&mut state.owes_ready);
+            refusal.is_some() || state.has_room() && std::mem::take(&mut state.owes_ready);
         match refusal {
             Some(error) => {
                 let refusal = state.refusals.entry(insert.source.id);
@@ -101,6 +139,22 @@ impl Shared {
         self.sent.notify_all();
     }
 
+    fn fail(&self, error: Error) {
+        let mut state = self.state();
+        if !state.is_closed && state.failure.is_none() {
+            _ = self.notices.send(Notice::Failed(error.clone()));
+        }
+        state.failure.get_or_insert(error);
+        self.sent.notify_all();
+    }
+
+    /// Waits until `is_busy` no longer holds, unless a thread has failed.
+    fn wait_while(&self, is_busy: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
+        let waits = |state: &mut State| is_busy(state) && state.failure.is_none();
+        let state = self.sent.wait_while(self.state(), waits).expect("no holder panics");
+        state.failure.clone().map_or(Ok(state), Err)
+    }
+
     /// Answers each barrier that no longer has a block to wait for.
     fn answer_barriers(&self, State { barriers, outstanding, .. }: &mut State) {
         let first = outstanding.first().copied().unwrap_or(Ticket::MAX);
@@ -112,36 +166,34 @@ impl Shared {
 }
 
 pub struct Sender {
-    /// `None` ends the thread.
-    inserts: channel::Sender<Option<Insert>>,
     shared: Arc<Shared>,
-    thread: WaitGroup,
+    threads: WaitGroup,
 }
 
 impl Sender {
-    pub fn start(client: Client, notices: Notices) -> Self {
-        let (inserts, queue) = bounded(QUEUED_BLOCKS);
+    /// Returns once whatever an earlier opening was inserting has ended.
+    pub fn start(client: &Client, notices: Notices) -> Result<Self> {
+        let lanes = std::thread::scope(|scope| {
+            let connecting = LANES.map(|name| scope.spawn(|| client.lane(name)));
+            connecting.map(|it| it.join().expect("connecting does not panic"))
+        });
         let shared = Arc::new(Shared {
-            state: Mutex::default(),
+            state: Mutex::new(State { parts_counted: Some(Instant::now()), ..State::default() }),
+            queued: Condvar::new(),
             sent: Condvar::new(),
             has_refusals: false.into(),
             notices,
         });
-        let worker = Arc::clone(&shared);
-        let thread = WaitGroup::new();
-        let running = thread.clone();
-        Cores::allowed().spawn_unpinned("clickhouse", move || {
-            let _running = running;
-            if let Err(error) = send_all(&client, &queue, &worker) {
-                let mut state = worker.state();
-                if !state.is_closed {
-                    _ = worker.notices.send(Notice::Failed(error.clone()));
-                }
-                state.failure = Some(error);
-                worker.sent.notify_all();
-            }
-        });
-        Self { inserts, shared, thread }
+        let sender = Self { shared, threads: WaitGroup::new() };
+        for lane in lanes {
+            let (client, shared, running) =
+                (lane?, Arc::clone(&sender.shared), sender.threads.clone());
+            Cores::allowed().spawn_unpinned("clickhouse", move || {
+                let _running = running;
+                send_all(&client, &shared).unwrap_or_else(|error| shared.fail(error));
+            });
+        }
+        Ok(sender)
     }
 
     /// No barrier waits for a load's block, since a load that a crash cuts short starts again.
@@ -161,19 +213,36 @@ impl Sender {
     }
 
     pub fn send(&self, insert: Insert) -> Result<()> {
-        let mut state = self.shared.state();
-        state.queued += 1;
-        state.streamed += usize::from(!insert.is_load);
-        drop(state);
-        self.inserts.send(Some(insert)).or_else(|_| self.wait_idle().map(drop))
+        let state = &mut *self.shared.wait_while(|state| state.queued_bytes > QUEUED_BYTES)?;
+        state.queued_bytes += insert.size_bytes();
+        let queue = state.queues.entry(insert.into.clone());
+        if let Entry::Vacant(_) = queue {
+            state.unattended.push_back(insert.into.clone());
+            self.shared.queued.notify_one();
+        }
+        queue.or_default().push_back(insert);
+        Ok(())
     }
 
-    /// Whether no streamed block is queued. If one is and the caller `has_rows`, `Ready` follows once
-    /// none is. A load's blocks do not count, or it would hold up other tables to its end.
-    pub fn has_room(&self, has_rows: bool) -> Result<bool> {
-        let mut state = self.shared.state();
-        state.owes_ready = has_rows && state.streamed > 0;
-        state.failure.clone().map_or(Ok(state.streamed == 0), Err)
+    /// Gives each block, by its table, a time to gather rows, so that merges keep up with the inserts.
+    /// Leaves out those for which ClickHouse is too busy, in which case `Ready` follows.
+    pub fn delays<'a, T>(
+        &self,
+        blocks: impl Iterator<Item = (T, &'a str)>,
+    ) -> Result<Vec<(T, Duration)>> {
+        let state = &mut *self.shared.state();
+        let (mut blocks, mut delays) = (blocks.peekable(), Vec::new());
+        let has_room = state.has_room();
+        state.owes_ready = !has_room && blocks.peek().is_some();
+        for (block, table) in blocks.take_while(|_| has_room) {
+            if state.queues.contains_key(table) {
+                state.owes_ready = true;
+            } else {
+                let excess = state.parts.get(table).map_or(0, |it| it.saturating_sub(FEW_PARTS));
+                delays.push((block, (DELAY_PER_PART * excess).min(LONGEST_DELAY)));
+            }
+        }
+        state.failure.clone().map_or(Ok(delays), Err)
     }
 
     #[inline]
@@ -183,18 +252,9 @@ impl Sender {
 
     /// Returns the tables that were refused. Their blocks are sent again from now on.
     pub fn wait_idle(&self) -> Result<BTreeMap<TableId, Refusal>> {
-        let is_busy = |state: &mut State| state.queued > 0 && state.failure.is_none();
-        let mut state =
-            self.shared.sent.wait_while(self.shared.state(), is_busy).expect("no holder panics");
-        state.failure.clone().map_or(Ok(()), Err)?;
+        let mut state = self.shared.wait_while(|state| !state.queues.is_empty())?;
         self.shared.has_refusals.store(false, Relaxed);
         Ok(std::mem::take(&mut state.refusals))
-    }
-
-    /// How long to gather rows for a table, so that merges keep up with its inserts.
-    pub fn delay(&self, table: &str) -> Duration {
-        let parts = self.shared.state().parts.get(table).copied().unwrap_or(0);
-        (DELAY_PER_PART * parts.saturating_sub(FEW_PARTS)).min(LONGEST_DELAY)
     }
 
     /// Sends `Durable` once every block that has a row now has been acknowledged.
@@ -207,35 +267,33 @@ impl Sender {
 }
 
 impl Drop for Sender {
-    /// Gives up the queued blocks, and waits for an insert that is under way, which could
+    /// Gives up the queued blocks, and waits for the inserts that are under way, which could
     /// otherwise land after those of the next opening. A stop cuts that wait short.
     fn drop(&mut self) {
         self.shared.state().is_closed = true;
-        _ = self.inserts.send(None);
-        std::mem::take(&mut self.thread).wait();
+        self.shared.queued.notify_all();
+        std::mem::take(&mut self.threads).wait();
     }
 }
 
-fn send_all(
-    client: &Client,
-    queue: &channel::Receiver<Option<Insert>>,
-    shared: &Shared,
-) -> Result<()> {
-    let (counter, mut counted) = (client.unordered(), Instant::now());
-    for mut insert in queue.iter().map_while(|it| it) {
+fn send_all(client: &Client, shared: &Shared) -> Result<()> {
+    let counter = client.unordered();
+    while let Some(mut insert) = shared.take() {
+        let bytes = insert.size_bytes();
         let earlier = shared.state().refusals.get(&insert.source.id).map(|it| it.error.clone());
         let refusal = match earlier {
             None => send_one(client, &mut insert, shared)?,
             earlier => earlier,
         };
-        // A count that fails only leaves the pace as it is.
-        let parts = (counted.elapsed() > COUNT_PARTS_EVERY).then(|| count_parts(&counter).ok());
-        let mut state = shared.state();
-        if let Some(parts) = parts {
-            counted = Instant::now();
-            state.parts = parts.unwrap_or_else(|| std::mem::take(&mut state.parts));
+        let due = shared.state().parts_counted.take_if(|it| it.elapsed() > COUNT_PARTS_EVERY);
+        if due.is_some() {
+            let parts = count_parts(&counter);
+            let mut state = shared.state();
+            state.parts_counted = Some(Instant::now());
+            // A count that fails only leaves the pace as it is.
+            state.parts = parts.unwrap_or_else(|_| std::mem::take(&mut state.parts));
         }
-        shared.finish(&mut state, &insert, refusal);
+        shared.finish(insert, bytes, refusal);
     }
     Ok(())
 }

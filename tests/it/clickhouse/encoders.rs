@@ -27,7 +27,7 @@ const WORKLOAD: &str = "
 fn source() -> Source {
     let source = Source::new(newest());
     source.sql(FOREIGN_HSTORE);
-source.sql(
+    source.sql(
         "CREATE FUNCTION noise(n int) RETURNS text LANGUAGE sql VOLATILE
              RETURN (SELECT string_agg(md5(random()::text), '') FROM generate_series(1, n));
          CREATE TABLE t (id int PRIMARY KEY, n int, h hstore, v text DEFAULT noise(200));

@@ -49,7 +49,7 @@ fn a_wrong_password_leaves_no_slot_and_no_password_is_printed_or_kept() {
 fn a_value_that_could_not_be_printed_is_not_sent_blank() {
     let (source, server) = (source_with_table(), ClickHouse::new());
     source.sql(FOREIGN_HSTORE);
-source.sql("ALTER TABLE t ADD h hstore");
+    source.sql("ALTER TABLE t ADD h hstore");
     let proxy = Proxy::plain(&server);
     let follower = Follower::new(&source, &proxy.url("http")).with_load();
     follower.catch_up();

@@ -72,6 +72,33 @@ fn a_statement_waits_for_one_that_may_still_land_and_for_no_other() {
 }
 
 #[test]
+fn tables_take_their_inserts_side_by_side_and_each_in_order() {
+    let (source, server) = (Source::new(newest()), ClickHouse::new());
+    source
+        .sql("CREATE TABLE slow (id int PRIMARY KEY, v text); CREATE TABLE t (id int PRIMARY KEY)");
+    source.sql("INSERT INTO slow VALUES (0); INSERT INTO t VALUES (0)");
+    let proxy = Proxy::plain(&server);
+    let follower = Follower::new(&source, &proxy.url("http")).with_load();
+    follower.catch_up();
+    let slow = "INSERT INTO `sink`.`slow`";
+    proxy.hang_at(Some(slow));
+    let (earlier, mut running) = (proxy.count(slow), follower.spawn());
+    // The first row fills a block, so the table has two.
+    source.sql(
+        "BEGIN; INSERT INTO slow VALUES (1, repeat('x', 17000000)), (2, 'y');
+         INSERT INTO t VALUES (1); COMMIT",
+    );
+    running.wait_until("the other table has rows", |_| {
+        proxy.count(slow) > earlier && server.sql("SELECT count() > 1 FROM sink.t") == "1"
+    });
+    assert_eq!(proxy.count(slow), earlier + 1);
+    drop(running);
+    proxy.hang_at(None);
+    follower.catch_up();
+    assert_eq!(server.sql("SELECT count() FROM sink.slow FINAL"), "3");
+}
+
+#[test]
 fn an_insert_whose_answer_was_lost_is_sent_again_under_its_own_id() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");

@@ -59,7 +59,7 @@ fn a_row_arrives_while_a_catalog_that_its_hold_reads_is_locked() {
 fn catalogs_that_vacuum_shortens_do_not_stall_a_hold() {
     let source = source(newest());
     source.sql(FOREIGN_HSTORE);
-source.sql(&format!("{T} CREATE TABLE h (tags hstore)"));
+    source.sql(&format!("{T} CREATE TABLE h (tags hstore)"));
     let follower = Follower::to_file(&source);
     let running = follower.spawn();
     let churn = "

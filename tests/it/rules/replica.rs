@@ -27,7 +27,7 @@ fn assert_lacks_secrets(server: &ClickHouse) {
 fn a_replica_loses_what_new_rules_withhold_and_follows_changes_by_a_hashed_key() {
     let (source, server) = (Source::new(newest()), ClickHouse::new());
     source.sql(FOREIGN_HSTORE);
-source.sql(&format!(
+    source.sql(&format!(
         "{}
          CREATE TABLE users (id int PRIMARY KEY, ssn text, tags hstore, notes text, day date);
          ALTER TABLE users ALTER notes SET STORAGE EXTERNAL;

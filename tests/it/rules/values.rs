@@ -20,7 +20,7 @@ const OTHER_TYPES: [(&str, &str); 7] = [
 fn every_type_has_the_hash_of_its_text_when_streamed_and_when_loaded() {
     let source = Source::new(newest());
     source.sql(FOREIGN_HSTORE);
-source.sql(&format!(
+    source.sql(&format!(
         "{GENERATORS} {} CREATE TYPE mood AS ENUM ('ok');
          CREATE TYPE pair AS (n int, h hstore); CREATE TABLE first (v int)",
         oracle(KEY)
@@ -81,7 +81,7 @@ fn a_row_type_inside_another_table_is_withheld_as_its_own_table_is() {
         )
     };
     source.sql(FOREIGN_HSTORE);
-source.sql(&format!(
+    source.sql(&format!(
         r#"{}
            CREATE TABLE users (ssn text, gone int, id int, email hstore, city text);
            ALTER TABLE users DROP gone;

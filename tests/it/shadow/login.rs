@@ -83,7 +83,7 @@ fn a_transaction_that_changes_and_fills_a_table_in_a_closed_database_loses_no_ro
 fn a_value_that_a_closed_database_must_print_stops_the_run_until_a_reload() {
     let source = Source::new(newest());
     source.sql(FOREIGN_HSTORE);
-source.sql("CREATE TABLE h (tags hstore)");
+    source.sql("CREATE TABLE h (tags hstore)");
     let (follower, mut session) = (Follower::to_file(&source), source.session());
     let mut running = follower.spawn();
     session.run("SELECT");

@@ -10,7 +10,7 @@ fn databases_share_a_few_sessions_for_captures_and_for_printing() {
     let count = setting("WALPUMP_TEST_DATABASES", 14) as usize;
     let source = Source::builder(newest()).setting("max_connections", 10).start();
     source.sql(FOREIGN_HSTORE);
-source.sql("CREATE TABLE h (id int PRIMARY KEY, tags hstore)");
+    source.sql("CREATE TABLE h (id int PRIMARY KEY, tags hstore)");
     let names: Vec<_> = (0..count).map(|number| format!("d{number}")).collect();
     let in_each = |sql: &str| {
         let script = names.iter().map(|name| format!("\\connect {name}\n{sql};\n"));

@@ -17,7 +17,7 @@ fn a_restart_inside_the_transaction_loses_no_row_and_waits_for_nothing() {
     each_major(|major| {
         let source = Source::new(major);
         source.sql(FOREIGN_HSTORE);
-source.sql(&format!(
+        source.sql(&format!(
             "{T} CREATE TABLE long (n int); CREATE TABLE h (tags hstore);
              CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id);
              CREATE TABLE p0 PARTITION OF p FOR VALUES FROM (0) TO (1)"

@@ -172,7 +172,7 @@ fn a_damaged_state_is_restored_or_removed() {
 fn a_type_that_cannot_be_printed_or_loaded_goes_on_once_that_is_mended() {
     let source = Source::new(newest());
     source.sql(FOREIGN_HSTORE);
-source.sql("CREATE TABLE t (id int PRIMARY KEY, tags hstore)");
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, tags hstore)");
     let follower = Follower::to_file(&source).with_load();
     follower.catch_up();
     source.sql("INSERT INTO t VALUES (1, 'a=>1')");
