@@ -15,7 +15,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use walpump::wal::{Lsn, Major};
 
 use super::system::{self, DEADLINE, Scratch, stdout_of, wait_until};
-use super::{Session, pg_tool, template};
+use super::{Session, pg_bin, template};
 
 const DEFAULT_SETTINGS: &str = "
 wal_level = logical
@@ -191,7 +191,7 @@ impl Source {
 
     /// One of this major's programs, run as the cluster's owner, with `PG*` set to reach `app`.
     pub fn tool(&self, name: &str) -> Command {
-        let mut command = system::as_owner(pg_tool(self.major, name), &self.dir);
+        let mut command = system::as_owner(pg_bin(self.major).join(name), &self.dir);
         command.env("PGDATA", &self.data).env("PGHOST", self.socket_dir());
         command.env("PGPORT", self.port.to_string());
         command.env("PGUSER", "postgres").env("PGDATABASE", "app");

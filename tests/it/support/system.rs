@@ -5,7 +5,6 @@ use std::fs::{self, File, Permissions};
 use std::io::{Seek, Write};
 use std::ops::Deref;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -120,11 +119,14 @@ pub(super) fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Makes `command` run in `dir` as the user who owns the test clusters.
-pub(super) fn as_owner(mut command: Command, dir: &Path) -> Command {
-    if let Some(user) = unprivileged_user() {
-        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+/// A [`command`] that runs in `dir` as the user who owns the test clusters.
+pub(super) fn as_owner(program: impl AsRef<OsStr>, dir: &Path) -> Command {
+    // `Command::uid` would fork this large process, which costs more than most programs take to run.
+    let mut command = command("/usr/bin/setpriv");
+    if let Some(User { uid, gid, .. }) = unprivileged_user() {
+        command.args([format!("--reuid={uid}"), format!("--regid={gid}"), "--clear-groups".into()]);
     }
+    command.arg(program);
     command.current_dir(dir).env("HOME", dir);
     command
 }

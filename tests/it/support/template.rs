@@ -8,8 +8,8 @@ use std::process::Command;
 use nix::unistd::Uid;
 use walpump::wal::Major;
 
+use super::pg_bin;
 use super::system::{Scratch, as_owner, stdout_of};
-use super::{pg_bin, pg_tool};
 
 const DEFAULT_ARGUMENTS: [&str; 5] =
     ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
@@ -17,7 +17,7 @@ const DEFAULT_ARGUMENTS: [&str; 5] =
 /// Makes a new cluster with a database `app`. Later arguments override the defaults.
 pub(super) fn initdb(major: Major, arguments: &[String], data: &Path) {
     let scratch = Scratch::new();
-    let tool = |name| as_owner(pg_tool(major, name), &scratch);
+    let tool = |name| as_owner(pg_bin(major).join(name), &scratch);
     stdout_of(tool("initdb").args(DEFAULT_ARGUMENTS).args(arguments).arg(data));
 
     let script = scratch.join("setup.sql");

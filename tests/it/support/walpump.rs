@@ -44,7 +44,7 @@ impl Walpump {
     /// Like [`Self::new`], but never root. It runs a copy, as the build directory may be private.
     pub fn unprivileged(subcommand: &str) -> Self {
         let home = Scratch::new();
-        let mut command = system::as_owner(system::command(install(&home)), &home);
+        let mut command = system::as_owner(install(&home), &home);
         command.arg(subcommand);
         Self { command, _home: home }
     }
@@ -119,7 +119,7 @@ pub fn run_as_user(major: Major, script: &str) -> String {
     install(&home);
     let inherited = env::var("PATH").unwrap();
     let path = format!("{}:{}:{inherited}", home.display(), pg_bin(major).display());
-    let mut bash = system::as_owner(system::command("bash"), &home);
+    let mut bash = system::as_owner("bash", &home);
     bash.env("PATH", path).env("TMPDIR", &*home).env("no_proxy", "127.0.0.1");
     system::stdout_of(bash.args(["-ec", script]))
 }
