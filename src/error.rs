@@ -21,6 +21,7 @@ struct Details {
     class: Class,
     message: String,
     excuse: Option<Excuse>,
+    ends_the_run: bool,
 }
 
 /// Why an error is no failure of walpump's.
@@ -33,7 +34,8 @@ enum Excuse {
 impl Error {
     #[cold]
     pub fn new(class: Class, message: impl Display) -> Self {
-        Self(Box::new(Details { class, message: message.to_string(), excuse: None }))
+        let message = message.to_string();
+        Self(Box::new(Details { class, message, excuse: None, ends_the_run: false }))
     }
 
     pub fn retry(message: impl Display) -> Self {
@@ -68,6 +70,17 @@ impl Error {
 
     pub fn is_stop(&self) -> bool {
         self.0.excuse == Some(Excuse::Stop)
+    }
+
+    /// If a retry can help, then only as a new start.
+    pub fn ending_the_run(mut self) -> Self {
+        self.0.ends_the_run = true;
+        self
+    }
+
+    /// Whether a stream that has failed with this is opened again.
+    pub fn allows_reconnecting(&self) -> bool {
+        self.class() == Class::Retry && !self.0.ends_the_run
     }
 
     pub fn class(&self) -> Class {

@@ -9,6 +9,7 @@ pub enum Party {
     StartUp,
     Source,
     Slot,
+    Archive,
     Shadow,
     Sink,
     Load,
@@ -56,6 +57,9 @@ impl Observed {
             .for_each(|it| add(Party::Source, "the source", it, is_lost));
         if let Some(cause) = self.stream.slot_waits.failure() {
             add(Party::Slot, "the slot", cause, true);
+        }
+        if let Some(cause) = self.stream.archive_waits.failure() {
+            add(Party::Archive, "the archive", cause, false);
         }
         if let Some((party, text)) = self.shadow_trouble(is_shadow_open) {
             add(party, "the shadow", text, false);

@@ -6,6 +6,7 @@ use std::io;
 use crate::error::Error;
 
 const FEATURE_NOT_SUPPORTED: &str = "0A000";
+const UNDEFINED_FILE: &str = "58P01";
 
 #[derive(Debug)]
 pub enum PgError {
@@ -33,6 +34,11 @@ impl PgError {
         }
     }
 
+    /// A file is not there. From a walsender, that is a segment which the server has removed.
+    pub fn is_missing_file(&self) -> bool {
+        self.sqlstate() == Some(UNDEFINED_FILE)
+    }
+
     /// Reads the body of an ErrorResponse, which need not be UTF-8 before the login ends.
     pub(super) fn from_response(body: &[u8]) -> Self {
         let field = |code: u8| {
@@ -40,8 +46,11 @@ impl PgError {
             let text = fields.find_map(|field| field.strip_prefix(&[code]))?;
             Some(String::from_utf8_lossy(text).into_owned())
         };
+        // This routine refuses a removed WAL segment, with the code of whatever `errno` last held.
+        let is_removed_wal = field(b'R').is_some_and(|routine| routine == "CheckXLogRemoved");
+        let sqlstate = if is_removed_wal { Some(UNDEFINED_FILE.into()) } else { field(b'C') };
         Self::Server {
-            sqlstate: field(b'C').unwrap_or_default(),
+            sqlstate: sqlstate.unwrap_or_default(),
             message: field(b'M').unwrap_or_default(),
             detail: field(b'D'),
             hint: field(b'H'),

@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Result};
 use crate::monitor::status;
 use crate::pgwire::{ConnInfo, quote_literal};
 use crate::shadow::{self, DATA_DIR, PORT, SUPPORT_DIRS, WALSENDER_PORT, socket_path};
-use crate::source::slot_status;
+use crate::source::{archive, slot_status};
 use crate::state::{
     CHECKPOINT, LAST_ERROR, ORIGIN, Origin, REACHED, STATUS_SOCKET, has_begun, reload_requests,
     require_state,
@@ -70,6 +70,9 @@ impl<'a> Removal<'a> {
                 ));
             }
             tracing::warn!("{left}");
+        }
+        if self.has_begun {
+            archive::clean_up(self.dir);
         }
         self.paths()?.iter().try_for_each(|path| remove(path))?;
         match fs::remove_dir(self.dir) {

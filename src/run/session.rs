@@ -50,8 +50,9 @@ pub fn connect<'a>(
             stream.keep_wal(start)?;
             Err(Error::permanent(format!(
                 "the source no longer has the WAL from {oldest} on, which the sink {name} needs. It has \
-                 what the sinks that kept up need. Start once without that sink, and then add it \
-                 again, which loads it afresh"
+                 what the sinks that kept up need. If an archive has the rest, give \
+                 --restore-command. Otherwise start once without that sink, and then add it again, \
+                 which loads it afresh"
             )))
         }
         _ => Err(error),
@@ -68,7 +69,7 @@ pub enum SessionEnd {
 
 impl SessionEnd {
     pub fn of_source_error(error: Error) -> Result<Self> {
-        if error.class() == Class::Retry { Ok(Self::SourceLost(error)) } else { Err(error) }
+        if error.allows_reconnecting() { Ok(Self::SourceLost(error)) } else { Err(error) }
     }
 }
 
@@ -120,7 +121,7 @@ impl<'scope> Session<'scope> {
             let (take, pass) = (|| chunks.take(), |chunk| chunks.pass(chunk));
             // The feed comes first: a decoder may be waiting for a boundary in the same chunk.
             pump_chunks(cluster, start, (feed, queue), take, pass, observed, note)
-                .map_err(|invalid| Stream::damaged(cluster, &history, &invalid))
+                .map_err(|invalid| Stream::damaged(cluster, &history, &observed.stream, &invalid))
         };
         let (replay, waited_for) = (&*setup.access.replay, Arc::clone(&awaited));
         let publish = move || {

@@ -88,7 +88,8 @@ pub fn unlimited_slot(source: &ConnInfo) -> Result<Option<&'static str>> {
         session::open(source)?.simple("SELECT current_setting('max_slot_wal_keep_size') = '-1'")?;
     Ok(session::first(&rows)?.flag(0)?.then_some(
         "max_slot_wal_keep_size is unlimited, so a stopped walpump's slot can fill the source's \
-         disk. Set a limit that the disk has room for, such as:\n    \
+         disk. Set a limit that the disk has room for. With --restore-command it can be small, and \
+         otherwise it must cover walpump's longest stop:\n    \
          ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();",
     ))
 }

@@ -1,8 +1,10 @@
-//! Where WAL comes from: segment files, or a running server.
+//! Where WAL comes from: segment files, a running server, or its archive.
 
+pub mod archive;
 pub mod backup;
 pub mod checks;
 pub mod money;
+mod positions;
 pub mod reading;
 pub mod recent;
 pub mod seed;
@@ -10,6 +12,7 @@ pub mod segments;
 mod session;
 pub mod shadow_relations;
 pub mod slot;
+mod slot_keeper;
 pub mod slot_status;
 pub mod stream;
 pub mod tables;

@@ -1,53 +1,49 @@
 //! The live intake: streams WAL from the source into chunks, and moves the slot.
+//! What the source no longer has, it reads from the archive.
 //!
 //! Streaming pauses while the ring stays full, since a source cannot shut down while it has
 //! bytes to send. It also pauses for a moment to move the slot: see [`StandbyStatus::received`].
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::RecvTimeoutError;
 use zerocopy::IntoBytes;
 
+use super::archive::{Archive, Restored};
+pub use super::positions::StreamPositions;
 use super::session::{self, GIVE_UP_AFTER, POLL};
+use super::slot_keeper::SlotKeeper;
 use super::{checks, slot, wal_level};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::replication::{FromSender, StandbyStatus};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
 use crate::pump::Chunk;
-use crate::runtime::{Position, Producer, Stop};
-use crate::telemetry::{Wait, Waits};
+use crate::runtime::{Producer, Stop};
 use crate::wal::frame::Invalid;
-use crate::wal::page::{self, Cluster};
-use crate::wal::record::{HEADER_BYTES, RecordHeader};
-use crate::wal::{History, Lsn, SegmentName, Timeline};
+use crate::wal::page::Cluster;
+use crate::wal::record::RecordHeader;
+use crate::wal::{History, Lsn, Timeline};
 
 const STATUS_EVERY: Duration = Duration::from_secs(1);
-const MOVE_SLOT_EVERY: Duration = Duration::from_secs(1);
 const PAUSE_AFTER: Duration = Duration::from_millis(500);
 const END_PATIENCE: Duration = Duration::from_secs(10);
-const UNDEFINED_FILE: &str = "58P01";
 const SLOT_INVALIDATED: &str = "55000";
 
-/// What the intake shares with the other stages.
+/// What the source has sent besides WAL.
 #[derive(Default)]
-pub struct StreamPositions {
-    /// The end of the source's WAL, as it last said.
-    pub source: Position,
-    pub received: Position,
-    /// The source may drop WAL before this.
-    pub released: Position,
-    /// Where the slot is.
-    pub slot: Position,
-    /// Since the source last spoke, unless the stream is paused.
-    pub silence: Waits,
-    /// Open, with the cause, while the slot cannot be moved.
-    pub slot_waits: Waits,
+struct Heard {
+    wants_reply: bool,
+    timeline_has_ended: bool,
+    /// It has removed the next segment, and so has ended the stream.
+    gone: Option<PgError>,
 }
 
 pub struct Stream<'a> {
-    source: &'a ConnInfo,
+    cluster: Cluster,
     /// `None` for a stream of WAL that another's slot keeps.
-    slot: Option<&'a str>,
+    slot: Option<SlotKeeper<'a>>,
+    archive: Option<&'a Arc<Archive>>,
     connection: Connection,
     pub history: History,
     pub flush: Lsn,
@@ -55,9 +51,8 @@ pub struct Stream<'a> {
     next: Lsn,
     /// Taken from the ring, and not sent yet.
     chunk: Option<Chunk>,
-    slot_moved: Option<Instant>,
-    /// Why the slot did not move the last time.
-    slot_failure: Option<(Error, Wait)>,
+    /// The WAL from `next` on, while the source lacks it.
+    restored: Option<Restored>,
 }
 
 impl<'a> Stream<'a> {
@@ -83,49 +78,65 @@ impl<'a> Stream<'a> {
         let history = history(&mut connection, timeline)?;
         positions.source.advance(flush);
         Ok(Self {
-            source,
-            slot,
+            cluster,
+            slot: slot.map(|name| SlotKeeper::new(source, name, positions, cluster.segment_size)),
+            archive: None,
             connection,
             history,
             flush,
             positions,
             next: from,
             chunk: None,
-            slot_moved: None,
-            slot_failure: None,
+            restored: None,
         })
     }
 
-    /// Makes the slot anew where it is gone, as after a promotion, if WAL is still there `from` on.
+    pub fn with_archive(self, archive: Option<&'a Arc<Archive>>) -> Self {
+        Self { archive, ..self }
+    }
+
+    /// Makes the slot anew where it is gone, as after a promotion, if WAL can still be had `from` on.
     pub fn keep_wal(&mut self, from: Lsn) -> Result<()> {
-        let name = self.slot.expect("only a stream with a slot keeps WAL");
+        let name = self.slot.as_ref().expect("only a stream with a slot keeps WAL").name;
         let slot = slot::read(&mut self.connection, name)?;
         if matches!(slot, slot::Slot::Keeps { restart_lsn } if restart_lsn <= from) {
             return Ok(());
         }
-        if from < self.flush {
-            self.peek(from, 1)?.map_err(|gone| self.explain(gone, from))?;
+        if self.archive.is_none() && from < self.flush {
+            self.peek(from, 1)?.map_err(|gone| self.explain(&gone, from))?;
         }
-        slot::create(&mut self.connection, name)
+        self.slot.iter_mut().try_for_each(|slot| slot.renew(&mut self.connection, from))
     }
 
-    /// The error for streamed WAL that is not valid.
-    pub fn damaged(cluster: Cluster, history: &History, invalid: &Invalid) -> Error {
-        let Invalid { record, at, reason, .. } = invalid;
-        let segment = SegmentName::holding(*at, history.timeline_at(*at), cluster.segment_size);
+    /// The error for WAL that is not valid, of the stream that has these `positions`.
+    pub fn damaged(
+        cluster: Cluster,
+        history: &History,
+        positions: &StreamPositions,
+        invalid: &Invalid,
+    ) -> Error {
+        let (Invalid { record, at, reason, previous, .. }, restored) =
+            (invalid, positions.restored.get());
+        let segment = history.segment_holding(*at, cluster.segment_size);
+        let (place, remedy) = if *at < restored {
+            (format!("the archive's segment {segment}"), "Put a good copy in the archive")
+        } else if *previous < restored {
+            let place = format!("the source's segment {segment}, where it follows the archive's");
+            (place, "Make sure that the archive is this server's, and not that of a copy")
+        } else {
+            let place = format!("the source's segment {segment}");
+            (place, "Restore that segment from an archive or a replica")
+        };
         Error::permanent(format!(
-            "damaged WAL at {record} in the source's segment {segment}: {reason}. Restore that \
-             segment from an archive or a replica, or run `walpump remove` and start afresh"
+            "damaged WAL at {record} in {place}: {reason}. {remedy}, or run `walpump remove` and \
+             start afresh"
         ))
     }
 
     /// The header of the flushed record at `at`, if the source still keeps that WAL.
     pub fn header_at(&mut self, cluster: Cluster, at: Lsn) -> Result<Option<RecordHeader>> {
-        let room = (page::PAGE_BYTES - page::offset(at)).min(HEADER_BYTES);
-        let gap = if room < HEADER_BYTES { cluster.header_bytes(at + room) } else { 0 };
-        let Ok(mut bytes) = self.peek(at, HEADER_BYTES + gap)? else { return Ok(None) };
-        bytes.drain(room..room + gap);
-        Ok(RecordHeader::read(&bytes).ok())
+        let wal = self.peek(at, RecordHeader::span_at(cluster, at))?;
+        Ok(wal.ok().and_then(|wal| RecordHeader::from_wal(cluster, at, wal)))
     }
 
     /// At least `count` bytes, without the slot. The inner error says that they are gone.
@@ -136,7 +147,7 @@ impl<'a> Stream<'a> {
             let message = match self.connection.next_reply() {
                 Ok(Reply::CopyData(message)) => FromSender::parse(message),
                 Ok(_) => return Err(Error::retry("the source is shutting down")),
-                Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) => return Ok(Err(error)),
+                Err(error) if error.is_missing_file() => return Ok(Err(error)),
                 Err(error) => return Err(error.into()),
             };
             let wal = message.ok_or_else(session::unexpected_answer)?.wal;
@@ -155,8 +166,10 @@ impl<'a> Stream<'a> {
             Err(error) => error,
         };
         // A slot that version 18 gave up as idle still reads as sound. The next session makes it anew.
-        if let Some(name) = self.slot.filter(|_| error.sqlstate() == Some(SLOT_INVALIDATED)) {
-            slot::drop(&mut self.connection, name)?;
+        if let Some(slot) = &self.slot
+            && error.sqlstate() == Some(SLOT_INVALIDATED)
+        {
+            slot::drop(&mut self.connection, slot.name)?;
         }
         Err(error).context(|| "cannot stream WAL")
     }
@@ -165,45 +178,84 @@ impl<'a> Stream<'a> {
     pub fn run(mut self, chunks: Producer<Chunk>, stop: &Stop) -> Result<()> {
         let mut asked = Instant::now();
         while !stop.requested() {
-            if let Some(name) = self.slot.filter(|_| self.slot_is_due()) {
-                self.move_slot(name);
+            if let Some(slot) = self.slot.as_mut().filter(|slot| slot.is_due()) {
+                slot.tend(&mut self.connection);
             }
             match self.take_chunk(&chunks, POLL) {
-                Ok(()) => self.stream(&chunks, stop)?,
-                Err(RecvTimeoutError::Timeout) if asked.elapsed() < STATUS_EVERY => {}
-                // Lag is measured against the source's position, which a paused stream does not tell.
-                Err(RecvTimeoutError::Timeout) => {
-                    let _silence = self.positions.silence.begin();
-                    self.positions.source.advance(checks::identify(&mut self.connection)?.2);
-                    asked = Instant::now();
+                Ok(()) if self.restored.is_some() => self.read_restored(&chunks)?,
+                Ok(()) => {
+                    self.stream(&chunks, stop)?;
+                    continue;
                 }
+                Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
+            }
+            // Lag is measured against the source's position, which a paused stream does not tell.
+            if asked.elapsed() > STATUS_EVERY {
+                self.identify()?;
+                asked = Instant::now();
             }
         }
         Ok(())
     }
 
-    fn slot_is_due(&self) -> bool {
-        self.positions.released.get() > self.positions.slot.get()
-            && self.slot_moved.is_none_or(|moved| moved.elapsed() > MOVE_SLOT_EVERY)
+    /// The source's timeline and flush position.
+    fn identify(&mut self) -> Result<(Timeline, Lsn)> {
+        let _silence = self.positions.silence.begin();
+        let (_, timeline, flush) = checks::identify(&mut self.connection)?;
+        self.positions.source.advance(flush);
+        Ok((timeline, flush))
     }
 
-    fn move_slot(&mut self, name: &str) {
-        let (to, _silence) = (self.positions.released.get(), self.positions.silence.begin());
-        match slot::advance(self.source, name, to) {
-            Ok(()) => {
-                self.positions.slot.advance(to);
-                self.slot_failure = None;
-            }
-            Err(error) if self.slot_failure.as_ref().is_some_and(|(last, _)| *last == error) => {}
-            Err(error) => {
-                tracing::warn!("{error}. Trying again until it works");
-                let wait = self.positions.slot_waits.begin();
-                wait.fail(&error);
-                self.slot_failure = Some((error, wait));
+    /// The source has said that the next segment is `gone`.
+    fn turn_to_archive(&mut self, gone: &PgError) -> Result<()> {
+        let archive = self.archive.ok_or_else(|| self.explain(gone, self.next))?;
+        let (from, until) = (self.next, self.oldest_kept()?);
+        tracing::info!(
+            "the source no longer has {from} to {until}, so that comes from the archive"
+        );
+        self.positions.restored.advance(until);
+        self.restored = Some(archive.restore(&self.history, from..until));
+        Ok(())
+    }
+
+    /// Where the segments begin that the source has, after the next one. It is found by bisection, as
+    /// the source logs an error for each segment that it is asked for in vain.
+    fn oldest_kept(&mut self) -> Result<Lsn> {
+        let ((timeline, flush), size) = (self.identify()?, self.cluster.segment_size);
+        if timeline != self.history.newest {
+            return Err(Error::retry(format!("the source is on timeline {timeline} now")));
+        }
+        let mut gone = size.floor(self.next);
+        let mut kept = size.floor(flush).max(gone + size.bytes());
+        while kept - gone > size.bytes() {
+            let middle = size.floor(gone + (kept - gone) / 2);
+            match self.peek(middle, 1)? {
+                Ok(_) => kept = middle,
+                Err(_) => gone = middle,
             }
         }
-        self.slot_moved = Some(Instant::now());
+        Ok(kept)
+    }
+
+    fn read_restored(&mut self, chunks: &Producer<Chunk>) -> Result<()> {
+        let (restored, chunk) = (self.restored.as_mut().zip(self.chunk.as_mut()))
+            .expect("restoring starts with a chunk");
+        let count = restored.read_at(self.next, chunk.spare(), POLL)?;
+        chunk.advance(count);
+        self.next += count;
+        if self.restored.take_if(|restored| restored.end == self.next).is_some() {
+            tracing::info!("the stream takes over from the archive at {}", self.next);
+        }
+        self.send_chunk(chunks);
+        Ok(())
+    }
+
+    fn send_chunk(&mut self, chunks: &Producer<Chunk>) {
+        if let Some(chunk) = self.chunk.take_if(|chunk| !chunk.input().is_empty()) {
+            self.positions.received.advance(self.next);
+            chunks.send(chunk);
+        }
     }
 
     fn take_chunk(
@@ -220,24 +272,28 @@ impl<'a> Stream<'a> {
     /// One `START_REPLICATION`, up to the next pause.
     fn stream(&mut self, chunks: &Producer<Chunk>, stop: &Stop) -> Result<()> {
         let silence = self.positions.silence.begin();
-        let slot_clause = self.slot.map(|name| format!("SLOT {}", quote_ident(name)));
+        // The source ends the stream of a slot that it gives up on. While something holds the
+        // checkpoint back, all WAL since would then be restored again and again.
+        let slot = self.slot.as_ref().filter(|slot| self.archive.is_none() || !slot.is_ahead());
+        let slot_clause = slot.map(|slot| format!("SLOT {}", quote_ident(slot.name)));
         let timeline = self.start(self.next, &slot_clause.unwrap_or_default())?;
         let (mut reported, mut ended) = (Instant::now(), false);
-        while !(ended || stop.requested() || self.slot_is_due()) {
-            let mut wants_reply = false;
+        while !(ended || stop.requested() || self.slot.as_ref().is_some_and(SlotKeeper::is_due)) {
+            let mut heard = Heard::default();
             if self.connection.wait_readable(POLL)? {
-                (ended, wants_reply) = self.fill_chunk()?;
+                heard = self.fill_chunk()?;
                 silence.restart();
             } else if self.positions.silence.longest() > GIVE_UP_AFTER {
                 return Err(Error::retry("the source has stopped answering"));
             }
-            if let Some(chunk) = self.chunk.take_if(|chunk| !chunk.input().is_empty()) {
-                self.positions.received.advance(self.next);
-                chunks.send(chunk);
+            self.send_chunk(chunks);
+            if let Some(gone) = heard.gone {
+                return self.turn_to_archive(&gone);
             }
-            if !ended && (wants_reply || reported.elapsed() > STATUS_EVERY) {
+            ended = heard.timeline_has_ended;
+            if !ended && (heard.wants_reply || reported.elapsed() > STATUS_EVERY) {
                 // The answer tells an idle source from one that is stuck.
-                let status = StandbyStatus::received(self.next, !wants_reply);
+                let status = StandbyStatus::received(self.next, !heard.wants_reply);
                 self.connection.send_copy_data(status.as_bytes())?;
                 reported = Instant::now();
             }
@@ -252,23 +308,25 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    /// Takes the messages that are there already. Returns whether the timeline has ended, and
-    /// whether the source wants a status.
-    fn fill_chunk(&mut self) -> Result<(bool, bool)> {
+    /// Takes the messages that are there already.
+    fn fill_chunk(&mut self) -> Result<Heard> {
         let chunk = self.chunk.as_mut().expect("streaming starts with a chunk");
-        let mut wants_reply = false;
+        let mut heard = Heard::default();
         while chunk.spare().len() >= Chunk::MESSAGE_BYTES
             && self.connection.wait_readable(Duration::ZERO)?
         {
             let message = match self.connection.next_reply() {
                 Ok(Reply::CopyData(message)) => FromSender::parse(message),
-                Ok(Reply::CopyDone) => return Ok((true, false)),
+                Ok(Reply::CopyDone) => return Ok(Heard { timeline_has_ended: true, ..heard }),
                 Ok(_) => return Err(Error::retry("the source is shutting down")),
-                Err(error) => return Err(self.explain(error, self.next)),
+                Err(error) if error.is_missing_file() => {
+                    return Ok(Heard { gone: Some(error), ..heard });
+                }
+                Err(error) => return Err(error.into()),
             };
             let message = message.ok_or_else(session::unexpected_answer)?;
             self.positions.source.advance(message.server_end);
-            wants_reply |= message.wants_reply;
+            heard.wants_reply |= message.wants_reply;
             if let Some((start, bytes)) = message.wal {
                 if start != self.next || !chunk.push(bytes).is_empty() {
                     return Err(session::unexpected_answer());
@@ -276,31 +334,31 @@ impl<'a> Stream<'a> {
                 self.next += bytes.len();
             }
         }
-        Ok((false, wants_reply))
+        Ok(heard)
     }
 
     /// What is still on its way is dropped, and asked for again.
     fn end_stream(&mut self) -> Result<()> {
         self.connection.send_copy_done()?;
         while self.connection.wait_readable(END_PATIENCE)? {
-            if matches!(self.connection.next_reply()?, Reply::Ready) {
-                return Ok(());
+            match self.connection.next_reply() {
+                Ok(Reply::Ready) => return Ok(()),
+                // The next start meets a removed segment again, if it needs that.
+                Err(error) if !error.is_missing_file() => return Err(error.into()),
+                Ok(_) | Err(_) => {}
             }
         }
         Err(Error::retry("the source has stopped answering"))
     }
 
-    fn explain(&self, error: PgError, from: Lsn) -> Error {
-        if error.sqlstate() != Some(UNDEFINED_FILE) {
-            return error.into();
-        }
+    fn explain(&self, gone: &PgError, from: Lsn) -> Error {
         Error::permanent(format!(
-            "the source no longer has the WAL from {from} on, which walpump needs to reach {}: {error}. \
-             {} was dropped or invalidated. Stop the source, copy the missing segments back \
-             into its pg_wal and start it: while it runs, it refuses segments that it has removed. \
-             Or run `walpump remove` and start afresh, which loads every table again",
+            "the source no longer has the WAL from {from} on, which walpump needs to reach {}: {gone}. \
+             {} was dropped or invalidated. If an archive has that WAL, start again with its \
+             restore_command, as in --restore-command 'cp /archive/%f %p'. Otherwise run \
+             `walpump remove` and start afresh, which loads every table again",
             self.flush,
-            self.slot.map_or("The slot".into(), |name| format!("Slot {name}"))
+            self.slot.as_ref().map_or("The slot".into(), |slot| format!("Slot {}", slot.name))
         ))
     }
 }

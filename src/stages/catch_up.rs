@@ -71,7 +71,8 @@ fn read(wiring: &Wiring, from: Mark, own: &Arc<Broadcast>, stop: &Stop) -> Resul
         // This wakes an intake that waits for room, while the shared pump may be waiting for us.
         drop(chunks);
         let streamed = join(streamed);
-        pumped.map_err(|invalid| Stream::damaged(cluster, &history, &invalid))?;
+        pumped
+            .map_err(|invalid| Stream::damaged(cluster, &history, &unobserved.stream, &invalid))?;
         match approach.joined.take() {
             Some((batches, at)) if at == approach.received => Ok(batches),
             _ => streamed.and(Err(Error::retry("the shared stream has moved on"))),

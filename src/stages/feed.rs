@@ -8,7 +8,7 @@ use tracing::info;
 
 use super::catch_up::CatchUp;
 use super::wiring::Wiring;
-use crate::error::{Class, Result};
+use crate::error::Result;
 use crate::pump::Batches;
 use crate::subscribe::Worker;
 use crate::telemetry::SinkProgress;
@@ -84,7 +84,7 @@ impl<'a> Feed<'a> {
                     info!("the sink has caught up with the others");
                     (self.batches, self.progress.positions().is_catching_up) = (shared, false);
                 }
-                Some(Err(error)) if error.class() != Class::Retry => return Err(error),
+                Some(Err(error)) if !error.allows_reconnecting() => return Err(error),
                 Some(ended) => {
                     let failure = ended.err().map(|it| format!("the sink cannot catch up: {it}"));
                     self.progress.positions().catch_up_failure = failure;

@@ -15,4 +15,4 @@ pub use pump_stats::{Counters, PumpStats};
 pub use row_skips::{RowSkip, RowSkips};
 pub use sink_progress::{SinkPositions, SinkProgress, Suspension};
 pub use table_counts::{ColumnCounts, MOST_NAMED_TABLES, RowCounts, TableCounts};
-pub use waits::{Wait, Waits};
+pub use waits::{STUCK_AFTER, Wait, Waits};

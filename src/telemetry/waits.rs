@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// A wait that lasts this long is a problem, even if nothing has failed.
-const STUCK_AFTER: Duration = Duration::from_secs(10);
+pub const STUCK_AFTER: Duration = Duration::from_secs(10);
 const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
 /// The waits for one party, on any number of threads.

@@ -1,6 +1,6 @@
 //! A timeline and its ancestors.
 
-use super::{Lsn, Timeline};
+use super::{Lsn, SegmentName, SegmentSize, Timeline};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct History {
@@ -27,6 +27,11 @@ impl History {
 
     pub fn timeline_at(&self, lsn: Lsn) -> Timeline {
         self.parents.iter().find(|&&(_, end)| lsn < end).map_or(self.newest, |&(parent, _)| parent)
+    }
+
+    /// The whole one, where timelines share it: a child's starts with a copy of its parent's bytes.
+    pub fn segment_holding(&self, lsn: Lsn, size: SegmentSize) -> SegmentName {
+        SegmentName::holding(lsn, self.timeline_at(size.floor(lsn) + (size.bytes() - 1)), size)
     }
 
     /// Where `timeline` was left: [`Lsn::MAX`] for the newest, `None` if it is no ancestor.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::page::PAGE_BYTES;
+use super::page::{self, Cluster, PAGE_BYTES};
 use super::{Kind, Locator, Lsn, OriginId, Rmgr, Xid};
 
 pub const HEADER_BYTES: usize = 24;
@@ -47,6 +47,19 @@ impl RecordHeader {
     #[inline(always)]
     pub fn read(record: &[u8]) -> Result<Self, Malformed> {
         Fields(record).take()
+    }
+
+    /// How many bytes of WAL the header at `at` takes, with a page's header if one cuts it.
+    pub fn span_at(cluster: Cluster, at: Lsn) -> usize {
+        let room = PAGE_BYTES - page::offset(at);
+        HEADER_BYTES + if room < HEADER_BYTES { cluster.header_bytes(at + room) } else { 0 }
+    }
+
+    /// `wal` starts at `at`, and has at least [`Self::span_at`] bytes.
+    pub fn from_wal(cluster: Cluster, at: Lsn, mut wal: Vec<u8>) -> Option<Self> {
+        let room = (PAGE_BYTES - page::offset(at)).min(HEADER_BYTES);
+        wal.drain(room..room + Self::span_at(cluster, at) - HEADER_BYTES);
+        Self::read(&wal).ok()
     }
 
     #[inline(always)]

@@ -188,6 +188,7 @@ impl Status {
         };
         if let Some(down) = blame(Party::Source, "source")
             .or_else(|| blame(Party::Slot, "source"))
+            .or_else(|| blame(Party::Archive, "source"))
             .or_else(|| blame(Party::Sink, "sink"))
         {
             return down;
