@@ -27,7 +27,7 @@ fn copy_of(primary: &Source, fill: impl FnOnce(&Path)) -> Source {
     small_segments(primary.major()).setting("wal_keep_size", "64MB").before_start(replace).start()
 }
 
-fn standby_of(primary: &Source) -> Source {
+pub fn standby_of(primary: &Source) -> Source {
     copy_of(primary, |data| {
         let mut backup = primary.tool("pg_basebackup");
         stdout_of(backup.args(["--checkpoint=fast", "--no-sync", "-R", "-D"]).arg(data));
@@ -35,7 +35,7 @@ fn standby_of(primary: &Source) -> Source {
 }
 
 /// As from a disk's snapshot: it is not promoted, and so keeps the timeline.
-fn restored_from(primary: &Source) -> Source {
+pub fn restored_from(primary: &Source) -> Source {
     copy_of(primary, |data| {
         primary.stop(Stop::Fast);
         stdout_of(Command::new("cp").arg("-a").args([primary.data_dir(), data]));
@@ -43,12 +43,12 @@ fn restored_from(primary: &Source) -> Source {
     })
 }
 
-fn wait_for(standby: &Source, primary: &Source) {
+pub fn wait_for(standby: &Source, primary: &Source) {
     let has_all = format!("SELECT pg_last_wal_replay_lsn() >= '{}'", primary.flush_lsn());
     wait_until("the standby catches up", || standby.sql(&has_all) == "t");
 }
 
-fn promote(standby: &Source) {
+pub fn promote(standby: &Source) {
     assert_eq!(standby.sql("SELECT pg_promote()"), "t");
 }
 
