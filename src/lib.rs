@@ -2,6 +2,7 @@
 //!
 //! A module imports only from the groups above its own.
 
+pub mod delta;
 pub mod error;
 pub mod failpoint;
 

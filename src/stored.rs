@@ -5,11 +5,12 @@
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::delta::Delta;
 use crate::error::{Context, Error, Result};
 use crate::failpoint;
 
@@ -17,6 +18,8 @@ use crate::failpoint;
 const FRAME_HEADER_BYTES: usize = 12;
 /// No magic line is longer.
 const MOST_HEADER_BYTES: u64 = 64;
+/// A journal's deltas may take this much room, however small its value is.
+const LEAST_ROOM_FOR_DELTAS: u64 = 64 << 10;
 
 thread_local! {
     /// The version of the frame that is being read. serde has no other way to tell a field.
@@ -45,11 +48,27 @@ pub struct Frames<'a> {
 impl Frames<'_> {
     /// Reads the next frame in the layout of its version.
     pub fn take<T: DeserializeOwned>(&mut self) -> Result<T, BadFrame> {
-        READING.set(self.version);
-        let value = take_frame(&mut self.rest);
-        READING.set(u32::MAX);
-        value
+        in_version(self.version, || take_frame(&mut self.rest))
     }
+
+    /// Reads what a [`Journal`] has written. A torn delta is one whose save has not returned.
+    pub fn take_journal<T: DeserializeOwned + Delta>(&mut self) -> Result<T, BadFrame> {
+        let mut value: T = self.take()?;
+        loop {
+            let delta: Vec<u8> = match self.take() {
+                Err(BadFrame::Torn) => return Ok(value),
+                delta => delta?,
+            };
+            in_version(self.version, || value.apply(&mut &delta[..])).ok_or(BadFrame::Damaged)?;
+        }
+    }
+}
+
+fn in_version<T>(version: u32, read: impl FnOnce() -> T) -> T {
+    READING.set(version);
+    let value = read();
+    READING.set(u32::MAX);
+    value
 }
 
 /// For `#[serde(deserialize_with = "since::<2, _, _>")]`: older versions lack the field, and read
@@ -60,6 +79,19 @@ where
     T: Deserialize<'de> + Default,
 {
     if READING.get() < VERSION { Ok(T::default()) } else { T::deserialize(deserializer) }
+}
+
+/// Like [`since`], for a field that is no longer written: versions `FROM..UNTIL` have it.
+pub fn between<'de, const FROM: u32, const UNTIL: u32, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    if (FROM..UNTIL).contains(&READING.get()) {
+        T::deserialize(deserializer)
+    } else {
+        Ok(T::default())
+    }
 }
 
 impl Format {
@@ -101,9 +133,14 @@ impl Format {
 
     /// Replaces a file of one value, atomically and durably.
     pub fn save(self, path: &Path, value: &impl Serialize) -> Result<()> {
+        replace(path, &self.encode(value)).context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// The bytes of a file of one value.
+    pub fn encode(self, value: &impl Serialize) -> Vec<u8> {
         let mut bytes = self.header();
         append_frame(&mut bytes, value);
-        replace(path, &bytes).context(|| format!("cannot write {}", path.display()))
+        bytes
     }
 
     /// Reads a file of one value, if it exists.
@@ -127,6 +164,62 @@ impl Format {
                 path.display()
             ))
         })
+    }
+}
+
+/// Writes a file of one value that changes often, and little each time: the value, then its deltas.
+///
+/// Once they outweigh the value, the file is replaced. So a change costs at most about twice its size.
+pub struct Journal {
+    format: Format,
+    path: PathBuf,
+    /// The file's length as this has left it, and the length that it may grow to.
+    bytes: u64,
+    most_bytes: u64,
+}
+
+impl Journal {
+    /// Its first save replaces the file, which may be of an older version or have a torn end.
+    pub fn new(format: Format, path: PathBuf) -> Self {
+        Self { format, path, bytes: 0, most_bytes: 0 }
+    }
+
+    /// Makes the next save replace the file.
+    pub fn start_over(&mut self) {
+        self.most_bytes = 0;
+    }
+
+    /// `old` is the last value that was saved. After a crash the file has either that or `new`.
+    pub fn save<T: Serialize + Delta>(&mut self, old: &T, new: &T) -> Result<()> {
+        let (mut delta, mut frame) = (Vec::new(), Vec::new());
+        new.write(old, &mut delta);
+        append_frame(&mut frame, &delta);
+        // A write that fails leaves the file unknown, so nothing is appended after one.
+        let most_bytes = std::mem::take(&mut self.most_bytes);
+        let file = File::options().append(true).open(&self.path).ok().filter(|file| {
+            self.bytes + frame.len() as u64 <= most_bytes
+                && file.metadata().is_ok_and(|it| it.len() == self.bytes)
+        });
+        let written = match file {
+            Some(file) => self.append(file, &frame).map(|()| self.most_bytes = most_bytes),
+            None => self.replace(new),
+        };
+        written.context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn append(&mut self, mut file: File, frame: &[u8]) -> io::Result<()> {
+        file.write_all(frame)?;
+        failpoint::reach(format_args!("{} appended", self.format.name));
+        self.bytes += frame.len() as u64;
+        file.sync_data()
+    }
+
+    fn replace(&mut self, value: &impl Serialize) -> io::Result<()> {
+        let bytes = self.format.encode(value);
+        replace(&self.path, &bytes)?;
+        self.bytes = bytes.len() as u64;
+        self.most_bytes = self.bytes + self.bytes.max(LEAST_ROOM_FOR_DELTAS);
+        Ok(())
     }
 }
 
@@ -180,7 +273,33 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use imbl::OrdMap;
+
     use super::*;
+
+    #[test]
+    fn a_journal_has_its_last_whole_value_wherever_it_is_cut_and_stays_small() {
+        let (dir, format) = (tempfile::tempdir().unwrap(), Format { name: "test", version: 1 });
+        let path = dir.path().join("journal");
+        let read = |bytes: &[u8]| format.open(&path, bytes).unwrap().take_journal::<OrdMap<_, _>>();
+        let (mut journal, mut old) = (Journal::new(format, path.clone()), OrdMap::new());
+        let (mut length, mut replacements) = (usize::MAX, 0);
+        for round in 0..200u8 {
+            let new = old.update(round % 7, vec![round; 1000]);
+            journal.save(&old, &new).unwrap();
+            let mut bytes = fs::read(&path).unwrap();
+            assert!(read(&bytes).is_ok_and(|it| it == new));
+            assert!(bytes.len() < 80_000);
+            replacements += usize::from(bytes.len() < length);
+            for cut in (length..bytes.len()).step_by(301) {
+                assert!(read(&bytes[..cut]).is_ok_and(|it| it == old));
+            }
+            (old, length) = (new, bytes.len());
+            bytes[length - 500] ^= 1;
+            assert!(round == 0 || matches!(read(&bytes), Err(BadFrame::Damaged)));
+        }
+        assert_eq!(replacements, 4);
+    }
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     struct Grown(u8, #[serde(deserialize_with = "since::<2, _, _>")] Vec<u8>, u8);

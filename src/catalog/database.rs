@@ -1,7 +1,7 @@
 //! One database's objects at one moment.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -53,6 +53,12 @@ pub struct Catalog {
     non_heap_files: HashMap<Locator, Oid>,
     /// The table of each key's index.
     keyed: HashMap<Oid, Oid>,
+    /// Each object, and one that refers to it. It is made when first asked for, as most catalogs never are.
+    referrers: OnceLock<BTreeSet<(ObjectId, ObjectId)>>,
+}
+
+fn references(id: ObjectId, object: &Object) -> impl Iterator<Item = (ObjectId, ObjectId)> {
+    object.references().into_iter().map(move |target| (target, id))
 }
 
 fn files(oid: Oid, relation: &Relation) -> impl Iterator<Item = (Locator, FileRole)> {
@@ -62,8 +68,8 @@ fn files(oid: Oid, relation: &Relation) -> impl Iterator<Item = (Locator, FileRo
 
 impl Catalog {
     pub fn new(database: Database) -> Self {
-        let (objects, files, non_heap_files, keyed) = Default::default();
-        Self { database, objects, files, non_heap_files, keyed }
+        let (objects, files, non_heap_files, keyed, referrers) = Default::default();
+        Self { database, objects, files, non_heap_files, keyed, referrers }
     }
 
     /// Returns what the object was before.
@@ -72,11 +78,20 @@ impl Catalog {
             Some(object) => self.objects.insert(id, object),
             None => self.objects.remove(&id),
         };
+        if let Some(referrers) = self.referrers.get_mut() {
+            before
+                .iter()
+                .flat_map(|old| references(id, old))
+                .for_each(|it| _ = referrers.remove(&it));
+            referrers.extend(self.objects.get(&id).into_iter().flat_map(|new| references(id, new)));
+        }
         let ObjectId::Relation(oid) = id else { return before };
         if let Some(Object::Relation(old)) = &before {
             self.keyed.remove(&old.key_index);
-            if !old.non_heap_files.is_empty() {
-                self.non_heap_files.retain(|_, table| *table != oid);
+            for file in &old.non_heap_files {
+                if self.non_heap_files.get(file) == Some(&oid) {
+                    self.non_heap_files.remove(file);
+                }
             }
             for (file, role) in files(oid, old) {
                 // A rewrite swaps files, so another relation may have taken this one already.
@@ -153,11 +168,13 @@ impl Catalog {
 
     /// The objects that refer to any of `ids`, directly or not.
     pub fn dependents(&self, ids: &[ObjectId]) -> BTreeSet<ObjectId> {
-        let (mut found, mut newest) = (BTreeSet::new(), BTreeSet::from_iter(ids.iter().copied()));
-        while !newest.is_empty() {
-            let refers = |object: &Object| object.references().iter().any(|id| newest.contains(id));
-            let users = self.objects().filter(|(_, object)| refers(object)).map(|(id, _)| id);
-            newest = users.filter(|&id| found.insert(id)).collect();
+        let all = || self.objects().flat_map(|(id, object)| references(id, object)).collect();
+        let (mut found, mut next) = (BTreeSet::new(), ids.to_vec());
+        while let Some(target) = next.pop() {
+            let from =
+                self.referrers.get_or_init(all).range((target, ObjectId::Relation(Oid::NONE))..);
+            let users = from.take_while(|it| it.0 == target).map(|&(_, user)| user);
+            next.extend(users.filter(|&user| found.insert(user)));
         }
         found
     }

@@ -57,7 +57,7 @@ impl Args {
             let (SinkName::ClickHouse(url, _), position) = (sink, &positions[&name]) else {
                 continue;
             };
-            let pruner = Pruner::open(&url, system, position.sink.as_deref())?;
+            let pruner = Pruner::open(&url, system, position.sink.as_ref())?;
             self.prune(pruner, &url.database, &position.resume.roster)?;
             has_clickhouse = true;
         }

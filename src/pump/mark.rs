@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::tracker::Tracker;
+use crate::delta::delta_by_field;
 use crate::wal::frame::Cursor;
 use crate::wal::{Lsn, page};
 
@@ -15,6 +16,8 @@ pub struct Mark {
     pub first_page: Lsn,
     pub tracker: Tracker,
 }
+
+delta_by_field!(Mark { 1: cursor whole, 2: first_page whole, 3: tracker in_part, });
 
 impl Mark {
     /// Where records start to be seen.

@@ -13,6 +13,7 @@ use super::shadow_relations::{RelationId, ShadowRelations};
 use super::subxids::Subxids;
 use super::trees::Trees;
 use super::{Boundary, BoundaryKind, Reason, Record, Verdict};
+use crate::delta::delta_by_field;
 use crate::stored::since;
 use crate::wal::cluster_records::{
     self, CopyDatabase, CreateFile, INIT_FORK, MAIN_FORK, Running, TruncateFile,
@@ -38,6 +39,16 @@ pub struct Tracker {
     #[serde(skip)]
     pub(super) new_empty_indexes: Vec<Locator>,
 }
+
+delta_by_field!(Tracker {
+    1: files whole,
+    2: trees whole,
+    3: shadow_relations whole,
+    4: moving whole,
+    5: xid_ceiling whole,
+    6: rebuilds whole,
+    7: subxids whole,
+} never_stored: new_empty_indexes);
 
 #[inline(never)]
 fn origins_changed(cluster: &Cluster, messages: Invalidations<'_>, end: Lsn) -> Option<Boundary> {

@@ -13,7 +13,7 @@ use super::gaps::Gaps;
 use super::origins::{Origins, Provenance, Provenances};
 use super::rows::RowAssembler;
 use super::steps::{CatalogStep, CatalogSteps};
-use super::walk::{Target, Walk, stamp};
+use super::walk::{Target, Walk, forget, stamp};
 use crate::catalog::{Change, Entry, Event as Logged, FileRole, Followed, LogReader, Need};
 use crate::decode::{Message, MessagePlace, TableId};
 use crate::error::{Error, Result};
@@ -155,7 +155,7 @@ impl<S: Subscriber> Resolver<S> {
         let alteration = &Alteration { database, affected, cause };
         self.subscriber.take(at, Event::WillAlter(alteration))?;
         at.catalogs.apply(entry);
-        self.targets.clear();
+        forget(&mut self.targets);
         self.subscriber.take(at, Event::Altered(alteration))
     }
 
@@ -247,7 +247,7 @@ impl<S: Subscriber> Resolver<S> {
         }
         fence.map_or(Ok(()), |fence| fence.complete(&mut steps, descriptors, subscriber))?;
         if subscriber.take_rerouted() {
-            targets.clear();
+            forget(targets);
         }
         self.is_in_transaction = true;
         let mut boundaries = committed.transaction.boundaries.iter();

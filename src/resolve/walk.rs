@@ -31,6 +31,13 @@ pub(super) enum Target<Route> {
     Unknown,
 }
 
+/// Clearing a map takes as long as it has ever been large, and this comes with each schema change.
+pub(super) fn forget<Route>(targets: &mut HashMap<Locator, Target<Route>>) {
+    let used = targets.len();
+    targets.clear();
+    targets.shrink_to(used.max(64));
+}
+
 #[inline]
 pub(super) fn stamp(
     Committed { outcome, span, .. }: &Committed<'_>,
@@ -187,7 +194,7 @@ impl<S: Subscriber> Walk<'_, S> {
         };
         self.subscriber.take(self.descriptors, Event::WillAlter(alteration))?;
         self.descriptors.catalogs.commit(database, changes);
-        self.targets.clear();
+        forget(self.targets);
         self.subscriber.take(self.descriptors, Event::Altered(alteration))
     }
 }

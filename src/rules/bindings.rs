@@ -6,11 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::list::{Rule, Treatment};
 use crate::catalog::{Catalog, Column, Hierarchy, ObjectId, Relation};
 use crate::decode::{HashKey, KeyDigest, Table, TableId, Withheld};
+use crate::delta::delta_by_field;
 use crate::error::{Error, Result};
 use crate::wal::Oid;
 
@@ -23,7 +25,7 @@ type BoundTable = BTreeMap<usize, BTreeSet<i16>>;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bindings {
     rules: Arc<Vec<Rule>>,
-    tables: Arc<BTreeMap<TableId, BoundTable>>,
+    tables: OrdMap<TableId, BoundTable>,
     /// The rules that have matched a column, even if that has been dropped since.
     matched: Arc<BTreeSet<usize>>,
     /// Both are there only if some rule hashes.
@@ -31,6 +33,13 @@ pub struct Bindings {
     #[serde(skip)]
     key: Option<HashKey>,
 }
+
+delta_by_field!(Bindings {
+    1: rules whole,
+    2: tables in_part,
+    3: matched whole,
+    4: key_digest whole,
+} never_stored: key);
 
 fn key_from_environment() -> Result<HashKey> {
     let secret = std::env::var_os(KEY_VARIABLE).filter(|it| !it.as_bytes().trim_ascii().is_empty());
@@ -84,7 +93,7 @@ impl Bindings {
                 for (&old, attnums) in table {
                     let old = &other.rules[old];
                     if old.pattern == rule.pattern {
-                        let table = Arc::make_mut(&mut self.tables).entry(id).or_default();
+                        let table = self.tables.entry(id).or_default();
                         let kept = attnums.iter().filter(|_| old.has_target_of(rule));
                         table.entry(index).or_default().extend(kept);
                     }
@@ -110,7 +119,7 @@ impl Bindings {
             if catalog.relation(oid).is_some() {
                 self.bind(catalog, id, &mut visited);
             } else if self.tables.contains_key(&id) {
-                Arc::make_mut(&mut self.tables).remove(&id);
+                self.tables.remove(&id);
             }
         }
     }
@@ -144,7 +153,7 @@ impl Bindings {
             }
         }
         if !table.is_empty() && self.tables.get(&id) != Some(&table) {
-            Arc::make_mut(&mut self.tables).insert(id, table);
+            self.tables.insert(id, table);
         }
     }
 

@@ -4,30 +4,35 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use super::session::Shared;
+use crate::delta::changed_entries;
 use crate::error::Result;
 use crate::pump::Mark;
 use crate::state::Checkpoint;
+use crate::stored::Journal;
 use crate::subscribe::Durable;
 use crate::wal::{Fingerprint, History, Limits, Lsn};
 
 pub struct Checkpointer<'a> {
-    state_dir: &'a Path,
+    journal: Journal,
     shared: Shared<'a>,
     pub saved: Checkpoint,
     /// The source's, as of the last connection.
     history: History,
     /// The shared pump's that are newer than the saved one, oldest first.
     marks: VecDeque<Mark>,
+    is_closing: bool,
 }
 
 impl<'a> Checkpointer<'a> {
-    pub fn new(
-        state_dir: &'a Path,
-        shared: Shared<'a>,
-        saved: Checkpoint,
-        history: History,
-    ) -> Self {
-        Self { state_dir, shared, saved, history, marks: VecDeque::new() }
+    pub fn new(state_dir: &Path, shared: Shared<'a>, saved: Checkpoint, history: History) -> Self {
+        Self {
+            journal: Checkpoint::journal(state_dir),
+            shared,
+            saved,
+            history,
+            marks: VecDeque::new(),
+            is_closing: false,
+        }
     }
 
     /// Where a new session starts. It makes its own marks.
@@ -63,9 +68,9 @@ impl<'a> Checkpointer<'a> {
         Durable { position, complete_at, .. }: Durable,
     ) -> Result<()> {
         // A load hands on what its snapshot saw, which may lie ahead of the stream.
-        let loaded_at = &position.resume.roster.loaded_at;
-        if *loaded_at != self.saved.subscriptions[sink].resume.roster.loaded_at {
-            let latest = loaded_at.values().max().copied().unwrap_or(Lsn::NONE);
+        let saved = &self.saved.subscriptions[sink].resume.roster.loaded_at;
+        let loads = changed_entries(saved, &position.resume.roster.loaded_at);
+        if let Some(&latest) = loads.filter_map(|(_, at)| at).max() {
             self.shared.reached.note(&self.history, latest, Fingerprint::default());
         }
         self.save(|next| _ = next.subscriptions.insert(sink.into(), position))?;
@@ -83,10 +88,12 @@ impl<'a> Checkpointer<'a> {
         }
     }
 
-    /// Saves one in any case, with all that is known of the WAL that was handed on.
+    /// Saves one in any case, in one piece, with all that is known of the WAL that was handed on.
     pub fn close(&mut self) -> Result<()> {
         let (place, ceiling) =
             (*self.shared.reached.place(), self.shared.wiring.observed.pump().xid_ceiling);
+        self.journal.start_over();
+        self.is_closing = true;
         self.save(|next| {
             (next.reached, next.xid_ceiling) =
                 ((place.timeline, place.lsn), next.xid_ceiling.later(ceiling))
@@ -98,7 +105,7 @@ impl<'a> Checkpointer<'a> {
         checkpoint.usable_marks(&self.marks, covered.min(self.shared.wal.resumes_from()))
     }
 
-    /// Writes nothing if neither `change` nor a new mark makes a difference.
+    /// Writes nothing if neither `change` nor a new mark makes a difference, unless the run is ending.
     fn save(&mut self, change: impl FnOnce(&mut Checkpoint)) -> Result<()> {
         let (Shared { setup, wal, reached, wiring, .. }, mut next) =
             (self.shared, self.saved.clone());
@@ -107,13 +114,13 @@ impl<'a> Checkpointer<'a> {
             next.mark = mark;
         }
         let (observed, is_news) = (&wiring.observed, next != self.saved);
-        if is_news {
+        if is_news || self.is_closing {
             let place = *reached.place();
             (next.reached, next.fingerprint) = ((place.timeline, place.lsn), place.fingerprint);
             next.xid_ceiling = next.xid_ceiling.later(observed.pump().xid_ceiling);
             wal.segments.sync()?;
             setup.log.sync()?;
-            next.save(self.state_dir)?;
+            self.journal.save(&self.saved, &next)?;
             self.saved = next;
         }
         for (name, position) in &self.saved.subscriptions {

@@ -1,23 +1,24 @@
 //! Remembers what the selection has matched, so that a rename does not undo it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-
+use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Pattern, Selection};
 use crate::catalog::{Catalog, Hierarchy};
 use crate::decode::TableId;
+use crate::delta::{delta_by_field, retain};
 use crate::wal::Oid;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PastMatches {
     /// The `--exclude-table` patterns without `*` that have matched each table or an ancestor.
-    excluded: Arc<BTreeMap<TableId, Vec<Pattern>>>,
+    excluded: OrdMap<TableId, Vec<Pattern>>,
     /// Selected tables that are not followed themselves, such as partitioned ones. Their later
     /// children are.
-    parents: Arc<BTreeSet<TableId>>,
+    parents: OrdSet<TableId>,
 }
+
+delta_by_field!(PastMatches { 1: excluded in_part, 2: parents in_part, });
 
 impl PastMatches {
     pub fn excludes(&self, id: TableId) -> bool {
@@ -34,8 +35,8 @@ impl PastMatches {
         let id = id_of(oid);
         let Some(relation) = catalog.relation(oid) else {
             if self.excludes(id) || self.selects_children_of(id) {
-                Arc::make_mut(&mut self.excluded).remove(&id);
-                Arc::make_mut(&mut self.parents).remove(&id);
+                self.excluded.remove(&id);
+                self.parents.remove(&id);
             }
             return;
         };
@@ -47,24 +48,24 @@ impl PastMatches {
         let exact = selection.exclude.iter().filter(|pattern| pattern.is_exact());
         let patterns: Vec<_> = exact.filter(has_matched).cloned().collect();
         if !patterns.is_empty() {
-            Arc::make_mut(&mut self.excluded).insert(id, patterns);
+            self.excluded.insert(id, patterns);
         }
         if relation.file.is_none()
             && !selection.include.is_empty()
             && selection.selects(catalog, oid)
         {
-            Arc::make_mut(&mut self.parents).insert(id);
+            self.parents.insert(id);
         }
     }
 
     /// Forgets the matches of patterns that are no longer given.
     pub fn reselect(&mut self, old: &Selection, new: &Selection) {
         if old.include != new.include {
-            self.parents = Arc::default();
+            self.parents.clear();
         }
-        Arc::make_mut(&mut self.excluded).retain(|_, patterns| {
+        for (_, patterns) in &mut self.excluded {
             patterns.retain(|pattern| new.exclude.contains(pattern));
-            !patterns.is_empty()
-        });
+        }
+        retain(&mut self.excluded, |_, patterns| !patterns.is_empty());
     }
 }

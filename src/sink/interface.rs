@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+use imbl::OrdSet;
+
 use super::identity::RowMatching;
+use super::state::TableNotes;
 use crate::catalog::Catalog;
 use crate::decode::{Message, Row, Stamp, Table, TableId};
 use crate::error::{Error, Result};
@@ -74,7 +77,7 @@ pub trait Sink: Send {
 
     /// Comes before any rows. Tables of `loaded_databases` are meant to have all their rows in the sink.
     /// Returns tables that must be described now, in a transaction of their own.
-    fn adopt(&mut self, _followed: &BTreeSet<TableId>, _loaded_databases: &[Oid]) -> Vec<TableId> {
+    fn adopt(&mut self, _followed: &OrdSet<TableId>, _loaded_databases: &[Oid]) -> Vec<TableId> {
         Vec::new()
     }
 
@@ -99,7 +102,8 @@ pub trait Sink: Send {
     fn drain(&mut self) -> Result<()>;
 
     /// Comes between transactions. Each is answered, in order, by one `Durable`, or by `Failed`.
-    fn barrier(&mut self) -> Result<()>;
+    /// The notes go in the checkpoint with that answer.
+    fn barrier(&mut self) -> Result<TableNotes>;
 
     /// The run ends inside a transaction. Delivers what came before it and, where it can, takes
     /// back the rest.

@@ -8,6 +8,7 @@ mod json;
 mod name;
 mod opening;
 mod pool;
+mod state;
 
 pub use self::identity::{RowMatching, STALE_TIDS};
 pub use self::interface::{Change, Commit, Notice, Notices, Sink};
@@ -15,3 +16,4 @@ pub use self::json::{JsonLines, Target};
 pub use self::name::SinkName;
 pub use self::opening::Opening;
 pub use self::pool::Encoders;
+pub use self::state::{SinkState, TableNotes};

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::pump::Batches;
 use crate::reorder::Reorder;
 use crate::runtime::{Cores, Stop, blocked};
-use crate::sink::SinkName;
+use crate::sink::{SinkName, SinkState};
 use crate::subscribe::{Durable, Options, Position, Worker};
 use crate::telemetry::SinkProgress;
 use crate::wal::Lsn;
@@ -93,8 +93,7 @@ impl Decoder {
     ) -> Result<Ending> {
         let Self { sink, progress, options, position, reorder, stop, .. } = self;
         let saved_state = position.sink.clone();
-        let with =
-            wiring.surroundings((&sink, saved_state.as_deref()), reorder, &progress, &stop)?;
+        let with = wiring.surroundings((&sink, saved_state.as_ref()), reorder, &progress, &stop)?;
         let worker = Worker::new(with, &options, position, Instant::now())?;
         let feed = Feed::new(wiring, &progress, batches);
         let mut thread = Thread { worker, feed, commands, stop, report, batches_left: None };
@@ -118,7 +117,7 @@ struct Thread<'a> {
 
 impl Thread<'_> {
     /// A restart must know where the sink stood before anything was written to it.
-    fn save_start(&mut self, saved_state: Option<Vec<u8>>) -> Result<()> {
+    fn save_start(&mut self, saved_state: Option<SinkState>) -> Result<()> {
         self.obey();
         self.worker.barrier(Instant::now())?;
         if !self.wait_for_barriers(None)? {

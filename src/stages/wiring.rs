@@ -16,7 +16,7 @@ use crate::reorder::Reorder;
 use crate::runtime::Stop;
 use crate::shadow::Access;
 use crate::sink::clickhouse::Ownership;
-use crate::sink::{Encoders, Opening, SinkName};
+use crate::sink::{Encoders, Opening, SinkName, SinkState};
 use crate::subscribe::{Copier, SourceCopier, Surroundings};
 use crate::telemetry::SinkProgress;
 use crate::wal::Oid;
@@ -63,7 +63,7 @@ impl Wiring {
     /// Opens the sink, which may take as long as it is down. `state` is that of its last barrier.
     pub(super) fn surroundings(
         &self,
-        (sink, state): (&SinkName, Option<&[u8]>),
+        (sink, state): (&SinkName, Option<&SinkState>),
         reorder: Reorder,
         progress: &Arc<SinkProgress>,
         stop: &Stop,

@@ -6,14 +6,16 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::origin::Origin;
+use crate::delta::delta_by_field;
 use crate::error::{Error, Result};
 use crate::pump::Mark;
 use crate::selection::Pattern;
-use crate::stored::{Format, since};
+use crate::sink::SinkState;
+use crate::stored::{Format, Journal, since};
 use crate::subscribe::{Position, Resume};
 use crate::wal::{Fingerprint, Limits, Lsn, Timeline, Xid};
 
-pub const CHECKPOINT: Format = Format { name: "checkpoint", version: 3 };
+pub const CHECKPOINT: Format = Format { name: "checkpoint", version: 4 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -36,6 +38,18 @@ pub struct Checkpoint {
     pub xid_ceiling: Xid,
 }
 
+delta_by_field!(Checkpoint {
+    1: mark in_part,
+    2: reached whole,
+    3: whole_from whole,
+    4: limits whole,
+    5: awaited whole,
+    6: shadow_rels whole,
+    7: subscriptions in_part,
+    8: fingerprint whole,
+    9: xid_ceiling whole,
+});
+
 /// The layout before version 3, which has one sink.
 #[derive(Deserialize)]
 struct SingleSink {
@@ -46,7 +60,7 @@ struct SingleSink {
     awaited: Vec<String>,
     shadow_rels: Vec<Pattern>,
     resume: Resume,
-    sink: Option<Vec<u8>>,
+    sink: Option<SinkState>,
     #[serde(deserialize_with = "since::<2, _, _>")]
     fingerprint: Fingerprint,
     #[serde(deserialize_with = "since::<2, _, _>")]
@@ -74,7 +88,7 @@ impl Checkpoint {
     /// Reads it without the lock, so also beside a running walpump.
     pub fn load(state_dir: &Path) -> Result<Option<Self>> {
         CHECKPOINT.load_with(&state_dir.join(CHECKPOINT.name), |frames| match frames.version {
-            3.. => frames.take(),
+            3.. => frames.take_journal(),
             _ => {
                 // Whoever needs the origin reports its damage.
                 let name = Origin::of(state_dir).map(|it| it.former_sink).unwrap_or_default();
@@ -94,6 +108,11 @@ impl Checkpoint {
 
     pub fn save(&self, state_dir: &Path) -> Result<()> {
         CHECKPOINT.save(&state_dir.join(CHECKPOINT.name), self)
+    }
+
+    /// For one who saves it again and again.
+    pub fn journal(state_dir: &Path) -> Journal {
+        Journal::new(CHECKPOINT, state_dir.join(CHECKPOINT.name))
     }
 
     /// The slot and the descriptor log keep what follows this.

@@ -90,7 +90,7 @@ impl Ddl {
                 captured(stream, alteration, before, ends_blindness, databases.contains(&database))?
             }
             Cause::Detachment => {
-                let tables = Arc::clone(&stream.tables.roster.tables);
+                let tables = stream.tables.roster.tables.clone();
                 let detached = tables.iter().filter(|id| id.database == database);
                 detached.for_each(|&id| stream.tables.set_state(id, None));
                 stream.tables.forget_plans();

@@ -14,7 +14,7 @@ use super::tids::SinkTids;
 use crate::decode::{Row, Stamp, Table, TableId, Tids};
 use crate::error::{Error, Result};
 use crate::resolve::Descriptors;
-use crate::sink::{Change, Commit, Notice, RowMatching, STALE_TIDS, Sink};
+use crate::sink::{Change, Commit, Notice, RowMatching, STALE_TIDS, Sink, SinkState};
 use crate::telemetry::{RowCounts, SinkProgress, Wait};
 use crate::wal::{Ctid, Oid};
 
@@ -188,7 +188,10 @@ impl Output {
     pub fn barrier(&mut self, position: Durable) -> Result<()> {
         self.has_streamed = false;
         self.pending.push_back((position, self.progress.waits.begin()));
-        self.sink.barrier()
+        let tables = self.sink.barrier()?;
+        let (durable, _) = self.pending.back_mut().expect("it has just been added");
+        durable.position.sink = Some(SinkState { bytes: Vec::new(), tables });
+        Ok(())
     }
 
     pub fn awaits_barrier(&self) -> bool {
@@ -212,7 +215,7 @@ impl Output {
             Notice::Failed(error) => return Err(error),
             Notice::Durable(state) => {
                 let (mut durable, _) = self.pending.pop_front().expect("it answers a barrier");
-                durable.position.sink = Some(state);
+                durable.position.sink.get_or_insert_default().bytes = state;
                 self.durable.push_back(durable);
                 return Ok(());
             }

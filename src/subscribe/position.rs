@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::roster::Roster;
+use crate::delta::delta_by_field;
 use crate::pump::Mark;
+use crate::sink::SinkState;
 use crate::stored::since;
 use crate::wal::{Lsn, Oid};
 
@@ -25,8 +27,11 @@ pub struct Position {
     pub mark: Mark,
     pub resume: Resume,
     /// The sink's own record of where it is.
-    pub sink: Option<Vec<u8>>,
+    pub sink: Option<SinkState>,
 }
+
+delta_by_field!(Resume { 1: delivered whole, 2: roster in_part, 3: blind_databases whole, });
+delta_by_field!(Position { 1: mark in_part, 2: resume in_part, 3: sink in_part, });
 
 impl Position {
     /// Of a sink that has had nothing, and takes the commits after `delivered`.

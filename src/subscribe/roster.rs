@@ -1,14 +1,15 @@
 //! The tables that a subscription follows, as the checkpoint stores them.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::table_state::TableState;
 use super::tids::SinkTids;
 use crate::catalog::{Catalog, Hierarchy};
 use crate::decode::TableId;
+use crate::delta::delta_by_field;
 use crate::rules::Bindings;
 use crate::selection::{PastMatches, Selection};
 use crate::source::reading::Snapshot;
@@ -20,27 +21,40 @@ use crate::wal::{Lsn, Oid, Xid};
 pub struct Roster {
     /// What the tables were chosen by.
     pub selection: Selection,
-    pub tables: Arc<BTreeSet<TableId>>,
+    pub tables: OrdSet<TableId>,
     /// The state of each that is not simply streaming.
-    pub unsynced: Arc<BTreeMap<TableId, TableState>>,
+    pub unsynced: OrdMap<TableId, TableState>,
     /// The commits that made tables stale. They may have locked none of them.
     pub(super) staling_commits: Vec<(Xid, Lsn)>,
     /// Where each table's last load was read, which tells it from any other.
-    pub loaded_at: Arc<BTreeMap<TableId, Lsn>>,
+    pub loaded_at: OrdMap<TableId, Lsn>,
     /// Of the loads that have the changes of commits which the stream has yet to pass.
-    pub(super) load_snapshots: Arc<BTreeMap<TableId, Arc<Snapshot>>>,
+    pub(super) load_snapshots: OrdMap<TableId, Arc<Snapshot>>,
     #[serde(deserialize_with = "since::<2, _, _>")]
     pub(super) past_matches: PastMatches,
     /// The tables that `--skip-origin` has left out changes of, and that so may differ from the source.
     #[serde(deserialize_with = "since::<3, _, _>")]
-    pub with_skipped_origin: Arc<BTreeSet<TableId>>,
+    pub with_skipped_origin: OrdSet<TableId>,
     /// What the sink's rows were withheld by.
     #[serde(deserialize_with = "since::<3, _, _>")]
     pub rules: Bindings,
     /// A table that is not listed has stale ids.
     #[serde(deserialize_with = "since::<3, _, _>")]
-    tids: Arc<BTreeMap<TableId, SinkTids>>,
+    tids: OrdMap<TableId, SinkTids>,
 }
+
+delta_by_field!(Roster {
+    1: selection whole,
+    2: tables in_part,
+    3: unsynced in_part,
+    4: staling_commits whole,
+    5: loaded_at in_part,
+    6: load_snapshots in_part,
+    7: past_matches in_part,
+    8: with_skipped_origin in_part,
+    9: rules in_part,
+    10: tids in_part,
+});
 
 impl Roster {
     /// `None` if the table is not followed.
@@ -50,19 +64,18 @@ impl Roster {
 
     pub(super) fn set_state(&mut self, id: TableId, state: Option<TableState>) {
         if state.is_none() {
-            Arc::make_mut(&mut self.tables).remove(&id);
-            Arc::make_mut(&mut self.loaded_at).remove(&id);
-            Arc::make_mut(&mut self.with_skipped_origin).remove(&id);
-            Arc::make_mut(&mut self.tids).remove(&id);
+            self.tables.remove(&id);
+            self.loaded_at.remove(&id);
+            self.with_skipped_origin.remove(&id);
+            self.tids.remove(&id);
         } else if !self.tables.contains(&id) {
-            Arc::make_mut(&mut self.tables).insert(id);
+            self.tables.insert(id);
         }
-        let unsynced = Arc::make_mut(&mut self.unsynced);
         match state.filter(|state| *state != TableState::Streaming) {
-            Some(state) => _ = unsynced.insert(id, state),
+            Some(state) => _ = self.unsynced.insert(id, state),
             None => {
-                unsynced.remove(&id);
-                Arc::make_mut(&mut self.load_snapshots).remove(&id);
+                self.unsynced.remove(&id);
+                self.load_snapshots.remove(&id);
             }
         }
     }
@@ -73,13 +86,13 @@ impl Roster {
 
     pub(super) fn set_tids(&mut self, id: TableId, tids: SinkTids) {
         if self.tids(id) != tids && self.tables.contains(&id) {
-            Arc::make_mut(&mut self.tids).insert(id, tids);
+            self.tids.insert(id, tids);
         }
     }
 
     pub(super) fn note_skipped_origin(&mut self, id: TableId) {
         if !self.with_skipped_origin.contains(&id) && self.tables.contains(&id) {
-            Arc::make_mut(&mut self.with_skipped_origin).insert(id);
+            self.with_skipped_origin.insert(id);
         }
     }
 

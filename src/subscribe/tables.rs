@@ -50,6 +50,8 @@ pub(super) struct Tables {
     /// The transaction that is being emitted, and its commit.
     pub current: (Xid, Lsn),
     plans: HashMap<TableId, Arc<Table>>,
+    /// Where each of the roster's load snapshots ends. Some may have left it already.
+    snapshot_ends: BTreeSet<(Lsn, TableId)>,
 }
 
 impl Tables {
@@ -61,6 +63,7 @@ impl Tables {
     ) -> Self {
         let (loading, is_rerouted, current, plans) = Default::default();
         let mut tables = Self {
+            snapshot_ends: roster.load_snapshots.iter().map(|(&id, it)| (it.end, id)).collect(),
             roster,
             loads_at_first,
             repair,
@@ -72,7 +75,7 @@ impl Tables {
             plans,
         };
         // A load does not outlive its process, and a start may follow the cure of a suspension.
-        for (&id, state) in &*Arc::clone(&tables.roster.unsynced) {
+        for (&id, state) in &tables.roster.unsynced.clone() {
             if let Some(reason) = state.load_reason().filter(|_| !state.is_in_sink()) {
                 tables.set_state(id, Some(TableState::NeedsCopy(reason)));
             }
@@ -202,8 +205,9 @@ impl Tables {
         self.set_state(id, Some(TableState::Streaming));
         if let Some(snapshot) = snapshot {
             self.roster.staling_commits.retain(|&(xid, commit)| !snapshot.sees(xid, commit));
-            Arc::make_mut(&mut self.roster.loaded_at).insert(id, snapshot.end);
-            Arc::make_mut(&mut self.roster.load_snapshots).insert(id, Arc::clone(snapshot));
+            self.roster.loaded_at.insert(id, snapshot.end);
+            self.roster.load_snapshots.insert(id, Arc::clone(snapshot));
+            self.snapshot_ends.insert((snapshot.end, id));
         }
     }
 
@@ -237,7 +241,7 @@ impl Tables {
     pub fn wanting_load<'a>(
         &'a self,
         at: &'a Descriptors,
-    ) -> impl Iterator<Item = (TableId, &'a TableState)> + Clone {
+    ) -> impl Iterator<Item = (TableId, &'a TableState)> {
         self.roster.unsynced.iter().map(|(&id, it)| (id, it)).filter(|&(id, _)| at.is_visible(id))
     }
 
@@ -250,9 +254,12 @@ impl Tables {
 
     pub fn forget_snapshots_before(&mut self, lsn: Lsn) {
         self.roster.staling_commits.retain(|&(_, commit)| commit + SURELY_VISIBLE_BYTES > lsn);
-        if self.roster.load_snapshots.values().any(|snapshot| snapshot.end <= lsn) {
-            Arc::make_mut(&mut self.roster.load_snapshots).retain(|_, it| it.end > lsn);
-            self.is_rerouted = true;
+        while let Some(&(end, id)) = self.snapshot_ends.first().filter(|it| it.0 <= lsn) {
+            self.snapshot_ends.pop_first();
+            if self.roster.load_snapshots.get(&id).is_some_and(|it| it.end == end) {
+                self.roster.load_snapshots.remove(&id);
+                self.is_rerouted = true;
+            }
         }
     }
 
@@ -289,7 +296,7 @@ impl Tables {
         let is_new = self.roster.selection.include != selection.include;
         self.roster.past_matches.reselect(&self.roster.selection, &selection);
         self.roster.selection = selection;
-        for &id in &*Arc::clone(&self.roster.tables) {
+        for &id in &self.roster.tables.clone() {
             let is_selected = match at.catalogs.databases.get(&id.database) {
                 Some(it) if is_new && !self.roster.selection.selects(&it.catalog, id.oid) => false,
                 Some(_) => self.is_wanted(at, id),

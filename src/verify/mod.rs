@@ -163,7 +163,8 @@ impl<'a> Verify<'a> {
         let mut expected = self.read_source(&before, findings)?;
         let (after, has_passed) = self.wait_for_sink()?;
         let (roster, delivered) = (&after.resume.roster, after.resume.delivered);
-        let compared = expected.compare(&mut *self.sink, after.sink.as_deref())?;
+        let compared =
+            expected.compare(&mut *self.sink, after.sink.as_ref().map(|it| &it.bytes[..]))?;
         let is_behind = !has_passed
             && !compared.iter().all(Differences::are_none)
             && recent::has_commit_after(&self.source, self.origin.cluster, delivered)?;

@@ -42,7 +42,7 @@ impl Decoder {
         now: Instant,
     ) -> Self {
         let ((tell, notices), (ask, requests)) = (unbounded(), unbounded());
-        sink.store().open(position.sink.as_deref(), loses, tell);
+        sink.store().open(position.sink.as_ref().map(|it| &it.bytes[..]), loses, tell);
         let progress = Arc::default();
         let with = Surroundings {
             log: log.reader(),

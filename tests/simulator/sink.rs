@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use walpump::decode::{Codec, MessagePlace, NewRow, OldRow, Op, Row, Stamp, Table};
 use walpump::error::{Error, Result};
-use walpump::sink::{Change, Commit, Notice, Notices, RowMatching, Sink};
+use walpump::sink::{Change, Commit, Notice, Notices, RowMatching, Sink, TableNotes};
 use walpump::wal::{Lsn, Oid};
 
 use crate::database::{CALM, id};
@@ -286,12 +286,12 @@ impl Sink for FakeSink {
         Ok(())
     }
 
-    fn barrier(&mut self) -> Result<()> {
+    fn barrier(&mut self) -> Result<TableNotes> {
         let store = &mut *self.store();
         note!("  sink: barrier {}", store.saved.len());
         store.unanswered.push_back(store.saved.len());
         store.saved.push(store.contents.clone());
-        Ok(())
+        Ok(TableNotes::default())
     }
 
     fn abandon(&mut self) -> Result<()> {

@@ -103,8 +103,8 @@ impl ClickHouse {
     fn knows_missing_values(&self, layout: &Layout) -> bool {
         let members = &self.state.members;
         !layout.is_partition()
-            || members.get(&layout.table.id) == Some(&layout.owner)
-            || !members.values().any(|&owner| owner == layout.owner)
+            || members.owner_of(layout.table.id) == Some(layout.owner)
+            || !members.has_any_of(layout.owner)
     }
 
     /// False: ClickHouse refuses, as it does for a column that an index or a projection names.

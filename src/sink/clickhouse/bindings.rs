@@ -4,11 +4,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{Settings, TableSettings};
 use crate::catalog::{Catalog, Column, Hierarchy, Relation};
 use crate::decode::{Table, TableId};
+use crate::delta::retain;
 use crate::wal::Oid;
 
 /// How much of an entry applies to a table.
@@ -21,7 +23,7 @@ enum Scope {
     All,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Binding {
     /// The entry's `schema.table`.
     entry: String,
@@ -30,8 +32,8 @@ struct Binding {
     attnums: BTreeMap<String, i16>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct BoundTable {
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct BoundTable {
     /// The latest match by name comes first.
     bindings: Vec<Binding>,
     /// The columns of its parents' keys. The parents send them unlisted, but a key is not inherited.
@@ -39,8 +41,8 @@ struct BoundTable {
     last_attnum: i16,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-pub struct Bindings(BTreeMap<TableId, BoundTable>);
+#[derive(Default, Deserialize)]
+pub struct Bindings(pub OrdMap<TableId, BoundTable>);
 
 /// What an update means for tables that ClickHouse has.
 #[derive(Default)]
@@ -124,20 +126,21 @@ impl Bindings {
 
     /// Takes the entry's `name` from the table that has it, and returns that table.
     fn displace(&mut self, database: Oid, entry: &str) -> Option<TableId> {
-        self.0.iter_mut().filter(|(id, _)| id.database == database).find_map(|(&id, table)| {
-            let mut bindings = table.bindings.iter_mut();
-            bindings.find(|it| it.entry == entry && it.scope == Scope::All)?.scope =
-                Scope::AllButName;
-            Some(id)
-        })
+        let (id, place) = self.0.iter().find_map(|(&id, table)| {
+            let place =
+                table.bindings.iter().position(|it| it.entry == entry && it.scope == Scope::All);
+            Some((id, place.filter(|_| id.database == database)?))
+        })?;
+        self.0.get_mut(&id)?.bindings[place].scope = Scope::AllButName;
+        Some(id)
     }
 
     /// Forgets the entries that the settings no longer have.
     pub fn prune(&mut self, settings: &Settings) {
-        self.0.retain(|_, table| {
+        for (_, table) in &mut self.0 {
             table.bindings.retain(|binding| settings.tables.contains_key(&binding.entry));
-            !table.bindings.is_empty()
-        });
+        }
+        retain(&mut self.0, |_, table| !table.bindings.is_empty());
     }
 
     /// The `schema.table` of each entry that applies to the table.

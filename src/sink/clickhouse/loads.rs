@@ -85,9 +85,9 @@ impl ClickHouse {
         is_rewrite: bool,
     ) -> Result<Layout> {
         let root = owner_of(table);
-        while let Some((&id, _)) = self.state.leftovers.iter().find(|(_, it)| **it == root) {
+        for id in Vec::from_iter(self.state.leftovers.of(root)) {
             self.clear_rows(id, root)?;
-            self.state.leftovers.remove(&id);
+            self.state.leftovers.remove(id);
         }
         let layout = self.plan(table)?;
         // Rows that are rewritten for a new type may get any values, so a copy of them is of no use.

@@ -32,6 +32,7 @@ mod job;
 mod kind;
 mod layout;
 mod loads;
+mod members;
 mod moves;
 mod names;
 mod number;
@@ -61,6 +62,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+use imbl::OrdSet;
+
 pub use self::exceptions::PASSING_ERRORS;
 pub use self::prune::Pruner;
 pub use self::read_back::{ReadBack, RowName, Sent, Writer};
@@ -72,6 +75,7 @@ use self::structure::RECONFIGURED;
 use super::identity::RowMatching;
 use super::interface::{Change, Sink};
 pub use super::opening::Ownership;
+use super::state::{SinkState, TableNotes};
 use crate::catalog::Catalog;
 use crate::decode::{Table, TableId};
 use crate::error::Result;
@@ -121,7 +125,7 @@ impl ClickHouse {
     fn adopt_settings(&mut self) -> Vec<TableId> {
         let (settings, state) = (&self.planner.settings, &mut self.state);
         let changed = serde_json::from_str::<Settings>(&state.settings).map(|saved| {
-            state.members_of(|owner| {
+            state.members.of_any(|owner| {
                 let Some((_, note)) = self.ddl.inventory.of(owner) else { return false };
                 let mut entries = state.bindings.entries(owner).chain([note.source.as_str()]);
                 saved.views != settings.views
@@ -129,7 +133,7 @@ impl ClickHouse {
             })
         });
         state.bindings.prune(settings);
-        state.settings = serde_json::to_string(settings).expect("settings are plain data");
+        state.settings = serde_json::to_string(settings).expect("settings are plain data").into();
         changed.unwrap_or_default()
     }
 }
@@ -138,23 +142,24 @@ impl Sink for ClickHouse {
     fn catalog_changed(&mut self, catalog: &Catalog, oids: &BTreeSet<Oid>) -> Vec<TableId> {
         self.planner.keyless_partitions.update(catalog, oids);
         let rebound = self.state.bindings.update(&self.planner.settings, catalog, oids);
-        // This comes with every schema change, and there may be very many members.
-        if rebound.incomplete.is_empty() && rebound.displaced.is_empty() {
-            return Vec::new();
-        }
-        for id in self.state.members_of(|owner| rebound.incomplete.contains(&owner)) {
+        let members = |owners: BTreeSet<_>| {
+            Vec::from_iter(owners.into_iter().flat_map(|owner| self.state.members.of(owner)))
+        };
+        let (incomplete, displaced) = (members(rebound.incomplete), members(rebound.displaced));
+        for id in incomplete {
             self.ask_for_load(id, "a column that was withheld is now to be sent");
         }
-        self.state.members_of(|owner| rebound.displaced.contains(&owner))
+        displaced
     }
 
-    fn adopt(&mut self, followed: &BTreeSet<TableId>, loaded_databases: &[Oid]) -> Vec<TableId> {
+    fn adopt(&mut self, followed: &OrdSet<TableId>, loaded_databases: &[Oid]) -> Vec<TableId> {
         let mut reconfigured = self.adopt_settings();
-        self.state.members.retain(|id, _| followed.contains(id));
+        self.state.members.retain(|id| followed.contains(&id));
         self.unreported.retain(|id, _| followed.contains(id));
         self.awaiting.retain(|id| followed.contains(id));
         for &id in followed {
-            if loaded_databases.contains(&id.database) && !self.state.members.contains_key(&id) {
+            if loaded_databases.contains(&id.database) && self.state.members.owner_of(id).is_none()
+            {
                 self.ask_for_load(id, "ClickHouse does not have it yet");
             }
         }
@@ -199,11 +204,12 @@ impl Sink for ClickHouse {
         })
     }
 
-    fn barrier(&mut self) -> Result<()> {
+    fn barrier(&mut self) -> Result<TableNotes> {
         self.in_transaction = false;
         self.flush()?;
-        self.sender.barrier(self.state.to_bytes());
-        Ok(())
+        let SinkState { bytes, tables } = self.state.save();
+        self.sender.barrier(bytes);
+        Ok(tables)
     }
 
     fn abandon(&mut self) -> Result<()> {

@@ -64,7 +64,7 @@ impl ClickHouse {
         }
         self.mark(layout.owner, version)?;
         // A table that is no member was made in this transaction, and has had no rows.
-        if self.state.members.contains_key(&id) {
+        if self.state.members.owner_of(id).is_some() {
             self.prepare(old, stamp)?;
             self.mark(owner_of(old), version)?;
             let successor = self.ddl.inventory.successor(owner_of(old));
@@ -74,7 +74,9 @@ impl ClickHouse {
                 return Ok(false);
             }
         }
-        self.state.leftovers.retain(|&left, &mut owner| (left, owner) != (id, layout.owner));
+        if self.state.leftovers.owner_of(id) == Some(layout.owner) {
+            self.state.leftovers.remove(id);
+        }
         let resumed_from = self.resumed_from;
         self.ddl.amend(layout.owner, |note| {
             note.arrivals.retain(|_, arrived| *arrived >= resumed_from);

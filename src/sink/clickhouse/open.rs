@@ -34,9 +34,10 @@ impl ClickHouse {
         let successions = BTreeSet::from_iter(hidden.map(|(_, note)| note.owner));
         successions.iter().try_for_each(|&root| ddl.drop_predecessor(root))?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
-        let mut state = State::read(state)?.unwrap_or(State { loads, ..State::default() });
+        let mut state = State::read(state)?.unwrap_or(State::new(loads));
         let ahead = state
-            .members_of(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
+            .members
+            .of_any(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));
         let resumed_loads = state.loads;
         state.loads = state.loads.max(loads);
         let years = ddl.client.persist(|_| ServerYears::ask(&ddl.client))?;
@@ -62,6 +63,7 @@ impl ClickHouse {
             state,
             checked,
             leaves,
+            leaf_owners: Default::default(),
             filling,
             buffered_bytes,
             rewriting,

@@ -16,6 +16,7 @@ use super::state::State;
 use crate::decode::TableId;
 use crate::error::Result;
 use crate::runtime::Stop;
+use crate::sink::state::SinkState;
 use crate::wal::SystemId;
 
 pub struct Pruner {
@@ -34,7 +35,7 @@ pub struct DeletedKeys {
 
 impl Pruner {
     /// `state` is the sink's in the checkpoint.
-    pub fn open(url: &Url, system: SystemId, state: Option<&[u8]>) -> Result<Self> {
+    pub fn open(url: &Url, system: SystemId, state: Option<&SinkState>) -> Result<Self> {
         let client = Client::new(url, String::new(), &Stop::default());
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
@@ -79,8 +80,8 @@ impl Pruner {
         is_loading: &dyn Fn(TableId) -> bool,
         is_wanted: &dyn Fn(&str) -> bool,
     ) -> Result<Vec<DeletedKeys>> {
-        let mut owners = BTreeSet::from_iter(self.state.members.values());
-        for (_, owner) in self.state.members.iter().filter(|(id, _)| is_loading(**id)) {
+        let mut owners = BTreeSet::from_iter(self.state.members.owners().values());
+        for (_, owner) in self.state.members.owners().iter().filter(|(id, _)| is_loading(**id)) {
             owners.remove(owner);
         }
         let tables = owners.into_iter().filter_map(|&owner| self.inventory.of(owner));

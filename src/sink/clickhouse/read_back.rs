@@ -68,8 +68,7 @@ impl ReadBack {
         let client = Client::new(url, String::new(), &Stop::default());
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
-        let state = State::read(state)?;
-        Ok(Self { client, inventory, loads: state.map_or(u64::MAX, |state| state.loads) })
+        Ok(Self { client, inventory, loads: State::loads_in(state)?.unwrap_or(u64::MAX) })
     }
 
     /// Whether the table has been truncated, altered or dropped by a commit at or after

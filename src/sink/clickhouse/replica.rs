@@ -11,6 +11,7 @@ use super::ddl::Ddl;
 use super::inventory::{Note, Version};
 use super::job::Fragments;
 use super::layout::{Layout, Planner, owner_of};
+use super::members::Members;
 use super::sender::{Sender, Ticket};
 use super::state::State;
 use crate::decode::{ForeignPrinter, Stamp, Table, TableId};
@@ -67,6 +68,8 @@ pub struct ClickHouse {
     pub(super) unchecked: BTreeSet<TableId>,
     pub(super) checked: HashMap<TableId, Version>,
     pub(super) leaves: HashMap<TableId, Leaf>,
+    /// The owner of each. It may also list tables that have lost their leaves.
+    pub(super) leaf_owners: Members,
     /// Those whose blocks have rows, by ticket.
     pub(super) filling: BTreeMap<Ticket, TableId>,
     pub(super) buffered_bytes: usize,

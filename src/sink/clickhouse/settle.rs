@@ -22,12 +22,7 @@ impl ClickHouse {
         if self.leaves.contains_key(&owner) {
             ids.push(owner);
         } else if self.ddl.inventory.of(owner).is_some_and(|(_, note)| note.is_partitioned) {
-            ids.extend(
-                self.leaves
-                    .iter()
-                    .filter(|(_, leaf)| leaf.layout.owner == owner)
-                    .map(|(&id, _)| id),
-            );
+            ids.extend(self.leaf_owners.of(owner));
         }
         for id in ids {
             match self.leaves.get(&id).map(|leaf| leaf.load.as_ref().map(|load| load.is_rewrite)) {
@@ -36,7 +31,8 @@ impl ClickHouse {
                     self.send(id)?;
                     self.leaves.remove(&id);
                 }
-                Some(Some(false)) | None => {}
+                Some(Some(false)) => {}
+                None => self.leaf_owners.remove(id),
             }
         }
         self.wait_for_sender()
@@ -46,13 +42,23 @@ impl ClickHouse {
     pub(super) fn mark(&mut self, owner: TableId, version: Version) -> Result<()> {
         self.settle(owner)?;
         // A replay from here on would not show why another partition needs a load.
-        let mut unloaded = self.awaiting.iter().chain(&self.copying);
-        let owes_load = unloaded.any(|id| self.state.members.get(id) == Some(&owner));
+        let owes_load = self.owes_load(owner);
         self.state.loads += u64::from(owes_load);
         let load = if owes_load { self.state.loads } else { 0 };
         self.ddl.amend(owner, |note| {
             (note.applied_before, note.load) =
                 (note.applied_before.max(version), note.load.max(load))
+        })
+    }
+
+    /// Whether a table of this owner waits for a load, or is in one.
+    fn owes_load(&self, owner: TableId) -> bool {
+        let (members, unloaded) = (&self.state.members, self.awaiting.iter().chain(&self.copying));
+        // Either list answers by itself and either may be long, so the shorter one ends the search.
+        unloaded.zip(members.of(owner)).any(|(&unloaded, member)| {
+            members.owner_of(unloaded) == Some(owner)
+                || self.awaiting.contains(&member)
+                || self.copying.contains(&member)
         })
     }
 
@@ -121,7 +127,7 @@ impl ClickHouse {
     /// The owner of a table that still has the name, although its source was renamed or dropped.
     pub(super) fn former_holder(&self, layout: &Layout) -> Result<Option<TableId>> {
         let Some(holder) = self.ddl.holder(layout)? else { return Ok(None) };
-        let is_followed = self.state.members.values().any(|&owner| owner == holder.owner);
+        let is_followed = self.state.members.has_any_of(holder.owner);
         let is_taken_over = holder.source == layout.source
             || self.state.bindings.share_entry(holder.owner, layout.owner);
         if is_followed && !(is_taken_over && holder.owner.database == layout.owner.database) {

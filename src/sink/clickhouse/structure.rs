@@ -116,6 +116,7 @@ impl ClickHouse {
     ) {
         let (id, block) = (layout.table.id, Block::new(&layout));
         self.state.members.insert(id, layout.owner);
+        self.leaf_owners.insert(id, layout.owner);
         let (layout, last_row) = (Arc::new(layout), (0, 0));
         self.leaves.insert(
             id,
@@ -178,11 +179,13 @@ impl ClickHouse {
         }
         let removed = about(table, self.take_out(table, stamp, goes_alone));
         self.discard(id);
-        self.state.members.remove(&id);
+        self.state.members.remove(id);
+        self.leaf_owners.remove(id);
         if let Err(error) = removed {
             self.leave_behind(owner, error)?;
-            let is_left_over = goes_alone && !self.keeps_dropped_partitions(owner);
-            self.state.leftovers.extend(is_left_over.then_some((id, owner)));
+            if goes_alone && !self.keeps_dropped_partitions(owner) {
+                self.state.leftovers.insert(id, owner);
+            }
         }
         // Its last rows may have been refused meanwhile.
         self.forget_trouble(id);
@@ -204,7 +207,7 @@ impl ClickHouse {
     }
 
     fn leave_behind(&mut self, owner: TableId, error: Error) -> Result<()> {
-        self.suspend(&self.state.members_of(|it| it == owner), error.clone())?;
+        self.suspend(&Vec::from_iter(self.state.members.of(owner)), error.clone())?;
         warn!("ClickHouse keeps the rows of a table that is no longer followed: {error}");
         Ok(())
     }
@@ -212,7 +215,7 @@ impl ClickHouse {
     /// Usually the root's partitions have taken its table with them.
     pub(super) fn leave_root(&mut self, root: TableId, stamp: Option<Stamp>) -> Result<()> {
         let version = self.version(stamp);
-        self.state.leftovers.retain(|_, owner| *owner != root);
+        self.state.leftovers.remove_all_of(root);
         if version < self.ddl.inventory.applied_before(root) {
             return Ok(());
         }

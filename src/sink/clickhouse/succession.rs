@@ -59,7 +59,7 @@ impl ClickHouse {
         for root in std::mem::take(&mut self.successions) {
             self.empty_lane()?;
             if let Err(error) = self.review_succession(root) {
-                self.suspend(&self.state.members_of(|owner| owner == root), error)?;
+                self.suspend(&Vec::from_iter(self.state.members.of(root)), error)?;
             }
         }
         Ok(())
@@ -72,7 +72,7 @@ impl ClickHouse {
             self.successions.insert(root);
             return Ok(());
         }
-        let members = self.state.members_of(|owner| owner == root);
+        let members = Vec::from_iter(self.state.members.of(root));
         let unfilled =
             Vec::from_iter(members.iter().copied().filter(|id| note.unfilled.contains(&id.oid)));
         for &id in &unfilled {

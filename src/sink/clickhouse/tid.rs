@@ -1,9 +1,10 @@
 //! The column `_tid`, which tells rows apart where no key does. Every table has it, so that one which
 //! loses its key can be sorted by it with no load.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::inventory::Version;
+use super::members::Members;
 use super::names::TID_COLUMN;
 use crate::catalog::Catalog;
 use crate::decode::{Table, TableId};
@@ -50,7 +51,7 @@ pub fn is_lacking() -> String {
 /// The partitions whose replica identity leaves out their root's key, each with that root. All
 /// partitions of a root share one sort key, so these have their siblings sorted by tuple id too.
 #[derive(Default)]
-pub struct KeylessPartitions(BTreeMap<TableId, TableId>);
+pub struct KeylessPartitions(Members);
 
 impl KeylessPartitions {
     /// These relations are new, changed or gone.
@@ -63,12 +64,12 @@ impl KeylessPartitions {
             let root = table.filter(|it| RowMatching::Key.needs_tids(it)).and_then(|it| it.root);
             match root.filter(|root| !root.key.is_empty()) {
                 Some(root) => self.0.insert(id, root.id),
-                None => self.0.remove(&id),
-            };
+                None => self.0.remove(id),
+            }
         }
     }
 
     pub fn has_any_of(&self, root: TableId) -> bool {
-        self.0.values().any(|&it| it == root)
+        self.0.has_any_of(root)
     }
 }

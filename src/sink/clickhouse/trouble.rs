@@ -20,9 +20,9 @@ impl ClickHouse {
 
     /// For the tables that someone has dropped in ClickHouse.
     pub(super) fn ask_for_lost_tables(&mut self) {
-        for id in self.state.members_of(|owner| self.ddl.inventory.lacks(owner)) {
+        for id in self.state.members.of_any(|owner| self.ddl.inventory.lacks(owner)) {
             // In its first load, a table that is no partition has only its staging table.
-            let is_new = self.state.members[&id] == id
+            let is_new = self.state.members.owner_of(id) == Some(id)
                 && self.leaves.get(&id).is_some_and(|it| it.load.is_some());
             if !is_new && !self.awaiting.contains(&id) {
                 self.ask_for_load(id, "its table is gone from ClickHouse");
@@ -110,7 +110,7 @@ impl ClickHouse {
 
     /// The table, and all others whose rows go to its owner's.
     pub(super) fn with_siblings(&self, layout: &Layout) -> Vec<TableId> {
-        let mut ids = self.state.members_of(|owner| owner == layout.owner);
+        let mut ids = Vec::from_iter(self.state.members.of(layout.owner));
         ids.extend((!ids.contains(&layout.table.id)).then_some(layout.table.id));
         ids
     }

@@ -18,6 +18,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
 
 use self::block::Block;
 use self::encoder::Encoder;
@@ -29,25 +31,35 @@ pub use self::output::Target;
 use self::syncer::Syncer;
 use super::identity::RowMatching;
 use super::interface::{Change, Commit, Notices, Sink};
-use super::opening::read_state;
 use super::pool::{Encoders, Job, Lane};
+use super::state::{SinkState, TableNotes, read_state};
 use crate::decode::{ForeignPrinter, Message, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
-use crate::stored::{self, Format};
+use crate::stored::{Format, between};
 use crate::telemetry::Waits;
 
-const STATE: Format = Format { name: "JSON lines state", version: 1 };
+const STATE: Format = Format { name: "JSON lines state", version: 2 };
+/// The number of the one map in the sink's notes.
+const ANNOUNCED: u8 = 0;
 
 /// The shape that each table's last `schema` line gave.
-type Announced = HashMap<TableId, Shape>;
+type Announced = OrdMap<TableId, Shape>;
 
-/// What a barrier saves.
-type State = (Option<Position>, Announced);
+/// What a barrier is answered with.
+#[derive(Default, Serialize, Deserialize)]
+struct State {
+    position: Option<Position>,
+    /// Later versions have them in the notes.
+    #[serde(skip_serializing, deserialize_with = "between::<1, 2, _, _>")]
+    announced: Announced,
+}
 
 pub struct JsonLines {
     /// Of tables whose `schema` line is up to date.
     layouts: HashMap<TableId, Arc<Layout>>,
     announced: Announced,
+    /// Those of the last barrier, and what they say.
+    notes: (TableNotes, Announced),
     /// What the open transaction has replaced in `announced`.
     undo: Vec<(TableId, Option<Shape>)>,
     encoder: Encoder,
@@ -70,17 +82,24 @@ impl JsonLines {
     /// until then, a restart would not know that the file's new lines are its own to cut.
     pub fn open(
         target: Target,
-        state: Option<&[u8]>,
+        state: Option<&SinkState>,
         printer: Box<dyn ForeignPrinter>,
         notices: Notices,
     ) -> Result<Self> {
-        let state = state.filter(|state| STATE.is_kind_of(state));
-        let (position, announced) =
-            state.map(|it| read_state::<State>(&STATE, it)).transpose()?.unwrap_or_default();
+        let state = state.filter(|state| STATE.is_kind_of(&state.bytes));
+        let State { position, announced } =
+            state.map(|it| read_state(&STATE, &it.bytes)).transpose()?.unwrap_or_default();
+        let notes = state.map(|it| it.tables.clone()).unwrap_or_default();
+        let noted: Announced = notes.read(ANNOUNCED)?;
         let (output, is_resumed) = Output::open(&target, position)?;
         Ok(Self {
             layouts: HashMap::default(),
-            announced: if is_resumed { announced } else { Announced::default() },
+            announced: if is_resumed {
+                noted.clone().union(announced)
+            } else {
+                Announced::default()
+            },
+            notes: (notes, noted),
             undo: Vec::new(),
             encoder: Encoder::default(),
             lane: None,
@@ -131,7 +150,7 @@ impl JsonLines {
     /// How long the file was at the barrier with this `state`, if it is that barrier's file.
     pub fn length_at(state: &[u8], file: &File) -> Result<Option<u64>> {
         read_state::<State>(&STATE, state)?
-            .0
+            .position
             .map_or(Ok(None), |position| Ok(position.length_of(file)?))
     }
 
@@ -265,7 +284,7 @@ impl Sink for JsonLines {
         self.output.wait_for_reader()
     }
 
-    fn barrier(&mut self) -> Result<()> {
+    fn barrier(&mut self) -> Result<TableNotes> {
         self.commit(None)?;
         self.flush()?;
         let (position, is_rotated) = self.output.barrier()?;
@@ -273,12 +292,12 @@ impl Sink for JsonLines {
             self.layouts.clear();
             self.announced.clear();
         }
-        let mut state = STATE.header();
-        let nothing = Announced::default();
-        let announced = if position.is_some() { &self.announced } else { &nothing };
-        stored::append_frame(&mut state, &(position, announced));
+        let announced = if position.is_some() { self.announced.clone() } else { Announced::new() };
+        let (notes, noted) = &mut self.notes;
+        notes.update(ANNOUNCED, noted, &announced);
+        let state = STATE.encode(&State { position, ..State::default() });
         self.syncer.answer(state, self.output.syncer());
-        Ok(())
+        Ok(notes.clone())
     }
 
     fn abandon(&mut self) -> Result<()> {

@@ -141,9 +141,8 @@ impl Opened {
         }
     }
 
-    fn save(&mut self) -> Vec<u8> {
-        self.barrier().unwrap();
-        self.answer()
+    fn save(&mut self) -> SinkState {
+        SinkState { tables: self.barrier().unwrap(), bytes: self.answer() }
     }
 }
 
@@ -164,7 +163,7 @@ fn insert(sink: &mut JsonLines, table: &Arc<Table>, number: i32) -> Result<()> {
 }
 
 /// Commits one row, and returns the state of a barrier after it.
-fn deliver(sink: &mut Opened, number: i32) -> Vec<u8> {
+fn deliver(sink: &mut Opened, number: i32) -> SinkState {
     insert(sink, &plain(), number).unwrap();
     sink.commit(None).unwrap();
     sink.save()
@@ -181,12 +180,12 @@ impl Dir {
         self.0.path().join(name)
     }
 
-    fn try_open(&self, name: &str, state: Option<&[u8]>) -> Result<Opened> {
+    fn try_open(&self, name: &str, state: Option<&SinkState>) -> Result<Opened> {
         let (target, (notices, inbox)) = (Target::File(self.path(name)), unbounded());
         Ok(Opened(JsonLines::open(target, state, Box::new(self.1.clone()), notices)?, inbox))
     }
 
-    fn open(&self, state: Option<&[u8]>) -> Opened {
+    fn open(&self, state: Option<&SinkState>) -> Opened {
         self.try_open("out", state).unwrap()
     }
 
@@ -332,7 +331,8 @@ fn a_restart_cuts_the_file_back_to_its_barrier() {
     fs::copy(dir.path("original"), dir.path("out")).unwrap();
     deliver(&mut dir.try_open("./out", Some(&state)).unwrap(), 2);
     assert_eq!(dir.summary("out"), "schema 1 2");
-    assert!(dir.try_open("out", Some(&state[..state.len() - 1])).is_err());
+    let cut = SinkState { bytes: state.bytes[..state.bytes.len() - 1].into(), ..state };
+    assert!(dir.try_open("out", Some(&cut)).is_err());
 }
 
 #[test]
@@ -408,12 +408,12 @@ fn a_pipe_is_announced_to_at_each_start_and_reports_its_closing() {
     let mut deliver_and_read = |sink: &mut Opened, number| {
         insert(sink, &plain(), number).unwrap();
         sink.commit(None).unwrap();
-        sink.barrier().unwrap();
+        let tables = sink.barrier().unwrap();
         assert!(sink.1.recv_timeout(Duration::from_millis(20)).is_err());
         let mut text = [0; 4096];
         let length = reader.read(&mut text).unwrap();
         assert_eq!(summary(str::from_utf8(&text[..length]).unwrap()), format!("schema {number}"));
-        sink.answer()
+        SinkState { bytes: sink.answer(), tables }
     };
     let state = deliver_and_read(&mut dir.try_open(&path, None).unwrap(), 1);
     let mut sink = dir.try_open(&path, Some(&state)).unwrap();

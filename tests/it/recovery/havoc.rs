@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use super::workload::Workload;
 use crate::support::{
-    Dice, Follower, Running, Stop, Walpump, setting, subtransactions, wait_until,
+    Dice, FLUSH, Follower, Running, Stop, Walpump, setting, subtransactions, wait_until,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -23,13 +23,15 @@ enum Blow {
     Often(&'static str),
     /// At one that is reached once a second, and on the way out.
     Saving(&'static str),
+    /// Between a write of what has changed in the checkpoint and its sync.
+    Appending,
     Compacting(&'static str),
     Loading,
     /// The sink's server, while the workload goes on.
     Sink,
 }
 
-const BLOWS: [Blow; 20] = [
+const BLOWS: [Blow; 21] = [
     Blow::Walpump,
     Blow::Shadow,
     Blow::Source,
@@ -44,6 +46,7 @@ const BLOWS: [Blow; 20] = [
     Blow::Often("hold released"),
     Blow::Often("sink written"),
     Blow::Saving("sink synced"),
+    Blow::Appending,
     Blow::Saving("checkpoint drafted"),
     Blow::Saving("checkpoint renamed"),
     Blow::Saving("slot advanced"),
@@ -149,6 +152,14 @@ impl<'a> Havoc<'a> {
                 let mut running = self.armed(step, 1);
                 self.work();
                 self.stop_after_replay(&mut running);
+                running
+            }
+            Blow::Appending => {
+                let mut running = self.armed("checkpoint appended", 1);
+                wait_until("walpump dies", || {
+                    self.follower.source().sql(FLUSH);
+                    !running.is_running()
+                });
                 running
             }
             Blow::Compacting(step) => {

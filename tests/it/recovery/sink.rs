@@ -222,6 +222,10 @@ fn a_full_disk_under_the_checkpoint_is_resumable() {
     resumes_after("checkpoint: No space left", |source, follower, _| {
         let draft = follower.state().join("checkpoint.new");
         wait_until("no draft is there", || symlink("/dev/full", &draft).is_ok());
+        // With the torn end that a failed write leaves, the file is replaced and not appended to.
+        let [checkpoint, torn] = ["checkpoint", "torn"].map(|name| follower.state().join(name));
+        fs::write(&torn, [fs::read(&checkpoint).unwrap(), vec![0; 3]].concat()).unwrap();
+        fs::rename(torn, checkpoint).unwrap();
         source.sql("INSERT INTO t VALUES (1)");
     });
 }
