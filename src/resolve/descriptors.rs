@@ -52,6 +52,11 @@ impl Descriptors {
         self.relation(id).is_some_and(|it| is_visible(it))
     }
 
+    /// A load that came before its database's start would miss the commits between the two.
+    pub fn can_load(&self, id: TableId) -> bool {
+        self.start_of(id.database).is_some() && self.is_visible(id)
+    }
+
     /// `schema.table`, or the OID of a table that does not exist here.
     pub fn name(&self, id: TableId) -> String {
         let name = self.relation(id).and_then(|_| self.catalog(id.database).name(id.oid));

@@ -87,7 +87,7 @@ impl Loads {
         let (schedule, unsynced) = (&tables.schedule, &tables.roster.unsynced);
         let later = unsynced.range((self.cursor.map_or(Unbounded, Excluded), Unbounded));
         let mut ids = (later.chain(unsynced.iter()).map(|(&id, _)| id))
-            .filter(|&id| schedule.due(id) <= schedule.now && stream.at.is_visible(id));
+            .filter(|&id| schedule.due(id) <= schedule.now && stream.at.can_load(id));
         let Some(first) = ids.next().filter(|_| self.not_before <= schedule.now) else {
             let soonest = tables.wanting_load(stream.at).map(|(id, _)| schedule.due(id)).min();
             self.due = soonest.map(|due| due.max(self.not_before));

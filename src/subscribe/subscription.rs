@@ -76,6 +76,13 @@ impl Subscription {
                 && at.catalog(id.database).lineage(it.oid).any(|(oid, _)| oid == id.oid)
         };
         let ids = match at.relation(id).map(|it| it.kind) {
+            // No table is in the roster before its database has started.
+            Some(_) if at.start_of(id.database).is_none() => {
+                let oids = at.catalog(id.database).relations().map(|(oid, _)| oid);
+                (oids.map(|oid| TableId { oid, ..id }).filter(is_part))
+                    .filter(|&it| at.is_visible(it) && self.tables.is_wanted(at, it))
+                    .collect()
+            }
             Some(RelationKind::Partitioned) => {
                 self.tables.roster.tables.iter().copied().filter(is_part).collect()
             }

@@ -242,7 +242,7 @@ impl Tables {
         &'a self,
         at: &'a Descriptors,
     ) -> impl Iterator<Item = (TableId, &'a TableState)> {
-        self.roster.unsynced.iter().map(|(&id, it)| (id, it)).filter(|&(id, _)| at.is_visible(id))
+        self.roster.unsynced.iter().map(|(&id, it)| (id, it)).filter(|&(id, _)| at.can_load(id))
     }
 
     /// Whether a load is owed that may yet succeed.

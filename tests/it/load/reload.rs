@@ -29,6 +29,23 @@ fn a_reload_running_or_stopped_disturbs_no_other_table() {
 }
 
 #[test]
+fn a_reload_counts_before_the_first_start_has_waited_out_open_transactions() {
+    let source = Source::new(newest());
+    source.sql(&format!("{T} INSERT INTO t VALUES (1, 'older')"));
+    let (follower, mut open) = (Follower::to_file(&source), source.session());
+    open.run("BEGIN; INSERT INTO t VALUES (2, 'open')");
+    let mut running = follower.command().spawn();
+    running.wait_until("it waits", |it| it.stderr().contains("waiting for transactions"));
+    source.sql("CREATE TABLE later ()");
+    follower.wait_for_replay(&mut running);
+    running.terminate().succeeds();
+    reload(&follower, "t").succeeds();
+    open.run("COMMIT");
+    follower.catch_up().says("as a reload was requested");
+    follower.assert_equals_source();
+}
+
+#[test]
 fn a_change_in_how_stored_values_print_reloads_the_table() {
     each_major(|major| {
         let source = Source::new(major);
