@@ -25,7 +25,7 @@ fn reload_under_writes(definition: &str, table: &str, meanwhile: &str) {
     source.sql(&format!(
         "{definition}; ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
          INSERT INTO t SELECT g, 0, repeat(md5(g::text), 100) FROM generate_series(1, 900) g;
-         INSERT INTO t SELECT -g, 0, 'makes the load last' FROM generate_series(1000, 60000) g"
+         INSERT INTO t SELECT -g, 0, repeat('The load takes two blocks. ', 12) FROM generate_series(1000, 60000) g"
     ));
     let proxy = Proxy::plain(&server);
     let follower = Follower::new(&source, &proxy.url("http")).with_load();

@@ -149,10 +149,14 @@ impl<'a> Havoc<'a> {
                 running
             }
             Blow::Saving(step) => {
-                let mut running = self.armed(step, 1);
-                self.work();
-                self.stop_after_replay(&mut running);
-                running
+                // A stop that comes while the sink is still opening has nothing to save.
+                let is_killed = (0..3).any(|_| {
+                    let mut running = self.armed(step, 1);
+                    self.work();
+                    self.stop_after_replay(&mut running);
+                    running.wait().status.signal() == Some(Signal::SIGKILL as i32)
+                });
+                return assert!(is_killed, "it never reached {step}");
             }
             Blow::Appending => {
                 let mut running = self.armed("checkpoint appended", 1);
