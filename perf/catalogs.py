@@ -16,10 +16,12 @@ from rig import Rig, scratch
 ROOT = "CREATE TABLE root (id int, v int) PARTITION BY LIST (id)"
 TABLE = "CREATE TABLE t{0} (id int, v int)"
 PARTITION = "CREATE TABLE t{0} PARTITION OF root FOR VALUES IN ({0})"
+# Commits go to this many tables, however many there are.
+FEW = 100
 CATALOGS = [
-    ("tables", TABLE, 100),
+    ("tables", TABLE, FEW),
     ("tables", TABLE, 100_000),
-    ("partitions", PARTITION, 100),
+    ("partitions", PARTITION, FEW),
     ("partitions", PARTITION, 10_000),
 ]
 TABLES_PER_TRANSACTION = 500
@@ -102,7 +104,7 @@ class Following:
         def each(statement: str) -> Cost:
             return self.statements(statement.format(size + n) for n in range(DDLS))
 
-        inserts = (f"INSERT INTO t{n % size} VALUES ({n % size})" for n in range(COMMITS))
+        inserts = (f"INSERT INTO t{n % FEW} VALUES ({n % FEW})" for n in range(COMMITS))
         return {
             "checkpoint": self.checkpoints(),
             "commit": self.statements(inserts),
@@ -148,7 +150,7 @@ def catalogs(rig: Rig) -> dict[str, object]:
     print("CPU time for each, in walpump and in its shadow. The first start includes the load")
     results: dict[str, object] = {}
     for kind, create, size in CATALOGS:
-        scaled = max(100, round(size * rig.scale))
+        scaled = max(FEW, round(size * rig.scale))
         print(name := f"{scaled:,} {kind}", flush=True)
         results[name] = measure(rig, create, scaled)
     return results

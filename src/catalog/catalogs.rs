@@ -155,6 +155,15 @@ impl Catalogs {
         self.timelines.get(&top).is_some_and(|timeline| timeline.fenced)
     }
 
+    /// What the commands of the open tree of `top` have changed.
+    pub fn own_changes(&self, top: Xid) -> impl Iterator<Item = &Change> + Clone {
+        let entries = self.timelines.get(&top).into_iter().flat_map(|it| &it.entries);
+        entries.flat_map(|entry| match &entry.event {
+            Event::Command { own, .. } => &own[..],
+            _ => &[],
+        })
+    }
+
     pub fn take_timeline(&mut self, top: Xid) -> Vec<Entry> {
         self.timelines.remove(&top).unwrap_or_default().entries
     }

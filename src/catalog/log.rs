@@ -35,6 +35,8 @@ pub struct LogContents {
     pub entries: Vec<Entry>,
     /// The length of the file without a torn tail.
     bytes: usize,
+    /// How much of that is first captures.
+    attached_bytes: usize,
     version: u32,
 }
 
@@ -53,18 +55,28 @@ impl LogContents {
             ))
         };
         let header = frames.take().map_err(|_| damaged(frames.rest))?;
-        let (mut entries, version) = (Vec::new(), frames.version);
+        let (mut entries, mut attached_bytes, version) = (Vec::new(), 0, frames.version);
         loop {
             let frame = frames.rest;
             // Version 1 has one entry in each frame.
             let read = if version == 1 { frames.take().map(|it| vec![it]) } else { frames.take() };
             match read {
-                Ok(read) if read.iter().all(names_one_database) => entries.extend(read),
+                Ok(read) if read.iter().all(names_one_database) => {
+                    attached_bytes +=
+                        if has_attach(&read) { frame.len() - frames.rest.len() } else { 0 };
+                    entries.extend(read);
+                }
                 Err(BadFrame::Torn) => break,
                 Ok(_) | Err(BadFrame::Damaged) => return Err(damaged(frame)),
             }
         }
-        Ok(Self { header, entries, bytes: bytes.len() - frames.rest.len(), version })
+        Ok(Self {
+            header,
+            entries,
+            bytes: bytes.len() - frames.rest.len(),
+            attached_bytes,
+            version,
+        })
     }
 
     /// Every boundary up to here is in the log, or needs no entry.
@@ -99,6 +111,10 @@ fn names_one_database(entry: &Entry) -> bool {
         Event::Attach { database, .. } | Event::Moved(database) => database.oid == entry.database,
         _ => true,
     }
+}
+
+fn has_attach(entries: &[Entry]) -> bool {
+    entries.iter().any(|entry| matches!(entry.event, Event::Attach { .. }))
 }
 
 /// Writes a whole log, atomically, and returns its size.
@@ -151,6 +167,7 @@ pub struct Head {
     /// `None` for a log that is only read.
     file: Option<Arc<File>>,
     bytes: usize,
+    /// What the last compaction left, and first captures, which none would shrink.
     compacted_bytes: usize,
 }
 
@@ -173,6 +190,7 @@ impl Head {
         let written = file.write_all(&frame).inspect_err(|_| _ = file.set_len(self.bytes as u64));
         written.context(|| cannot_write(&self.path))?;
         self.bytes += frame.len();
+        self.compacted_bytes += if has_attach(&entries) { frame.len() } else { 0 };
         for entry in entries {
             self.covered = self.covered.max(entry.at);
             if entry.database.is_some() {
@@ -238,7 +256,8 @@ impl DescriptorLog {
 
     /// A log that is only read.
     pub fn of(path: &Path, contents: LogContents) -> Self {
-        let (covered, LogContents { header, entries, bytes, .. }) = (contents.covered(), contents);
+        let (covered, LogContents { header, entries, bytes, attached_bytes, .. }) =
+            (contents.covered(), contents);
         let mut origins = OriginHistory::default();
         for entry in &entries {
             if let Event::Origins(reading) = &entry.event {
@@ -257,7 +276,7 @@ impl DescriptorLog {
             path: path.into(),
             file: None,
             bytes,
-            compacted_bytes: 0,
+            compacted_bytes: attached_bytes,
         };
         Self { header, head: Mutex::new(head) }
     }

@@ -255,13 +255,17 @@ pub(super) fn check_blind_span(
     subscriber: &mut impl Subscriber,
 ) -> Result<()> {
     let database = committed.outcome.database;
-    let catalog = at.catalog(database);
+    let (catalog, mut has_suspected_all) = (at.catalog(database), false);
     committed.for_each(|record| {
         let suspects = match catalog.file(record.locator) {
             Some(FileRole::Rows(oid) | FileRole::Toast(oid)) => vec![oid],
-            None if !heap::has_tuple(record.kind, record.main) => Vec::new(),
+            None if has_suspected_all || !heap::has_tuple(record.kind, record.main) => Vec::new(),
             // It may be the new file of any changed table. A new table is enrolled later.
-            None => catalog.relations().map(|(oid, _)| oid).collect(),
+            None => {
+                has_suspected_all = true;
+                let all = || catalog.relations().map(|(oid, _)| oid).collect();
+                blindness.relations.clone().unwrap_or_else(all)
+            }
         };
         for id in suspects.into_iter().map(|oid| TableId { database, oid }) {
             let is_unknown = subscriber.streams(id) && may_have_changed(blindness, id.oid);

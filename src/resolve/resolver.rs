@@ -150,8 +150,13 @@ impl<S: Subscriber> Resolver<S> {
             Logged::Detached => (&[], Cause::Detachment),
             _ => (&[], Cause::Capture { ends_blindness: false }),
         };
-        let affected =
-            if changes.is_empty() { BTreeSet::new() } else { at.affected_by(database, changes) };
+        let affected = match entry.event {
+            Logged::Commit { top, .. } if at.start_of(database).is_none() => {
+                at.affected_by(database, at.catalogs.own_changes(top).chain(changes))
+            }
+            _ if changes.is_empty() => BTreeSet::new(),
+            _ => at.affected_by(database, changes),
+        };
         let alteration = &Alteration { database, affected, cause };
         self.subscriber.take(at, Event::WillAlter(alteration))?;
         at.catalogs.apply(entry);

@@ -10,7 +10,7 @@ use crate::pump::Mark;
 use crate::state::Checkpoint;
 use crate::stored::Journal;
 use crate::subscribe::Durable;
-use crate::wal::{Fingerprint, History, Limits, Lsn};
+use crate::wal::{Fingerprint, History, Limits};
 
 pub struct Checkpointer<'a> {
     journal: Journal,

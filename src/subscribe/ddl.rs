@@ -308,7 +308,12 @@ fn captured(
 ) -> Result<()> {
     let at = stream.at;
     stream.tables.forget_plans();
-    note_names(stream, alteration.database, alteration.affected.clone());
+    let (database, affected) = (alteration.database, &alteration.affected);
+    match at.start_of(database) {
+        // All DDL comes this way while the start waits for old transactions, which may take hours.
+        None if !affected.is_empty() => note_changed_names(stream, database, affected),
+        _ => note_names(stream, database, affected.clone()),
+    }
     for (id, old) in before.followed {
         stream.tables.leave_load(id);
         if !(at.is_visible(id) && stream.is_wanted(id)) {
@@ -341,8 +346,12 @@ fn captured(
 pub(super) fn note_names(stream: &mut Stream<'_>, database: Oid, mut changed: BTreeSet<Oid>) {
     let Some(followed) = stream.at.catalogs.databases.get(&database) else { return };
     changed.extend(followed.catalog.relations().map(|(oid, _)| oid));
-    stream.output.sink.catalog_changed(&followed.catalog, &changed);
-    stream.tables.note_matches(stream.at, database, &changed);
+    note_changed_names(stream, database, &changed);
+}
+
+fn note_changed_names(stream: &mut Stream<'_>, database: Oid, changed: &BTreeSet<Oid>) {
+    stream.output.sink.catalog_changed(stream.at.catalog(database), changed);
+    stream.tables.note_matches(stream.at, database, changed);
 }
 
 /// Adds the tables that came to be without their transactions being emitted.

@@ -77,7 +77,7 @@ impl<'a> Workload<'a> {
     /// Adds over a megabyte, which makes a compaction due.
     pub fn grow_descriptor_log(&self) {
         self.source
-            .sql(&"ALTER TABLE wide RENAME id TO di; ALTER TABLE wide RENAME di TO id;".repeat(6));
+            .sql(&"ALTER TABLE wide RENAME id TO di; ALTER TABLE wide RENAME di TO id;".repeat(7));
     }
 }
 
