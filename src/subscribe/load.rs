@@ -83,6 +83,11 @@ impl Loads {
     }
 
     fn start_group(&mut self, stream: &mut Stream<'_>, open: impl FnOnce() -> Vec<Xid>) {
+        // This comes with every batch, and very many tables may be resting.
+        let is_early = self.due.is_some_and(|due| stream.tables.schedule.now < due);
+        if !std::mem::take(&mut stream.tables.wants_changed) && is_early {
+            return;
+        }
         let (tables, progress) = (&*stream.tables, &stream.output.progress.load);
         let (schedule, unsynced) = (&tables.schedule, &tables.roster.unsynced);
         let later = unsynced.range((self.cursor.map_or(Unbounded, Excluded), Unbounded));

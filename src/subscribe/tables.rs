@@ -47,9 +47,13 @@ pub(super) struct Tables {
     pub is_rerouted: bool,
     /// Some table has been suspended, or is no longer.
     pub failures_changed: bool,
+    /// Some table may have come to want a load, or to want it sooner.
+    pub wants_changed: bool,
     /// The transaction that is being emitted, and its commit.
     pub current: (Xid, Lsn),
     plans: HashMap<TableId, Arc<Table>>,
+    /// The tables that want a load and are not suspended, as all partitions of a root may be at once.
+    owed: BTreeSet<TableId>,
     /// Where each of the roster's load snapshots ends. Some may have left it already.
     snapshot_ends: BTreeSet<(Lsn, TableId)>,
 }
@@ -63,6 +67,7 @@ impl Tables {
     ) -> Self {
         let (loading, is_rerouted, current, plans) = Default::default();
         let mut tables = Self {
+            owed: roster.unsynced.keys().copied().collect(),
             snapshot_ends: roster.load_snapshots.iter().map(|(&id, it)| (it.end, id)).collect(),
             roster,
             loads_at_first,
@@ -71,6 +76,7 @@ impl Tables {
             loading,
             is_rerouted,
             failures_changed: true,
+            wants_changed: true,
             current,
             plans,
         };
@@ -114,7 +120,13 @@ impl Tables {
         }
         let failure = state.as_ref().and_then(TableState::failure);
         self.failures_changed |= failure != self.roster.state(id).and_then(TableState::failure);
+        match state {
+            None | Some(TableState::Streaming | TableState::Suspended(_)) => self.owed.remove(&id),
+            Some(_) => self.owed.insert(id),
+        };
+        self.wants_changed |= self.roster.unsynced.contains_key(&id);
         self.roster.set_state(id, state);
+        self.wants_changed |= self.roster.unsynced.contains_key(&id);
         self.is_rerouted = true;
     }
 
@@ -248,8 +260,7 @@ impl Tables {
     /// Whether a load is owed that may yet succeed.
     #[inline]
     pub fn awaits_load(&self, at: &Descriptors) -> bool {
-        self.repair != Repair::Nothing
-            && self.wanting_load(at).any(|(_, it)| !matches!(it, TableState::Suspended(_)))
+        self.repair != Repair::Nothing && self.owed.iter().any(|&id| at.is_visible(id))
     }
 
     pub fn forget_snapshots_before(&mut self, lsn: Lsn) {
@@ -327,5 +338,7 @@ impl Tables {
         let (roster, catalog) = (&mut self.roster, at.catalog(database));
         oids.iter().for_each(|&oid| roster.past_matches.update(&roster.selection, catalog, oid));
         roster.rules.update(catalog, oids.iter().copied());
+        self.wants_changed |=
+            oids.iter().any(|&oid| roster.unsynced.contains_key(&TableId { database, oid }));
     }
 }
