@@ -109,7 +109,9 @@ class Following:
             "checkpoint": self.checkpoints(),
             "commit": self.statements(inserts),
             "CREATE TABLE": each(create),
-            "SET NOT NULL": each("ALTER TABLE t{0} ALTER v SET NOT NULL"),
+            "ALTER and INSERT": each(
+                "BEGIN; ALTER TABLE t{0} ALTER v SET NOT NULL; INSERT INTO t{0} VALUES ({0}, 0); END"
+            ),
             "TRUNCATE": each("TRUNCATE t{0}"),
             "RENAME": each("ALTER TABLE t{0} RENAME TO u{0}"),
             "DROP TABLE": each("DROP TABLE u{0}"),
