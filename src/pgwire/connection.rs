@@ -13,6 +13,10 @@ use super::startup::{self, Parameters, Purpose};
 use super::wire::Wire;
 use super::{ConnInfo, PgError, Row};
 
+/// The formats in which the server can send columns.
+const TEXT: i16 = 0;
+const BINARY: i16 = 1;
+
 /// One answer to [`Connection::send`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum Reply<'a> {
@@ -115,6 +119,18 @@ impl Connection {
         Ok(self.wire.send(&request)?)
     }
 
+    /// Like [`Self::send`], for one statement with text parameters. Its columns come in binary
+    /// form, which for `text` and `bytea` is their own bytes.
+    pub fn send_for_binary(&mut self, sql: &str, params: &[&str]) -> Result<(), PgError> {
+        self.finish_request()?;
+        let mut request = BytesMut::new();
+        frontend::parse("", sql, [], &mut request)?;
+        execute("", params, BINARY, &mut request)?;
+        frontend::sync(&mut request);
+        self.awaiting_ready = true;
+        Ok(self.wire.send(&request)?)
+    }
+
     /// After a server's error, either read on to [`Reply::Ready`] or start the next query.
     pub fn next_reply(&mut self) -> Result<Reply<'_>, PgError> {
         if !self.await_reply(self.patience.map(|patience| Instant::now() + patience))? {
@@ -191,16 +207,7 @@ impl Connection {
                 self.statements.insert(sql.into(), name);
                 self.unconfirmed.push_back(sql.into());
             }
-            let as_text = |param: &&str, out: &mut BytesMut| {
-                out.extend_from_slice(param.as_bytes());
-                Ok(IsNull::No)
-            };
-            frontend::bind("", &self.statements[sql], [], params, as_text, [], &mut request)
-                .map_err(|error| match error {
-                    BindError::Conversion(error) => io::Error::other(error),
-                    BindError::Serialization(error) => error,
-                })?;
-            frontend::execute("", 0, &mut request)?;
+            execute(&self.statements[sql], params, TEXT, &mut request)?;
         }
         frontend::sync(&mut request);
         self.awaiting_ready = true;
@@ -239,6 +246,20 @@ impl Drop for Connection {
         frontend::terminate(&mut farewell);
         self.wire.close(&farewell);
     }
+}
+
+/// Appends the messages that run a prepared statement.
+fn execute(name: &str, params: &[&str], format: i16, request: &mut BytesMut) -> io::Result<()> {
+    let as_text = |param: &&str, out: &mut BytesMut| {
+        out.extend_from_slice(param.as_bytes());
+        Ok(IsNull::No)
+    };
+    let bound = frontend::bind("", name, [], params, as_text, [format], request);
+    bound.map_err(|error| match error {
+        BindError::Conversion(error) => io::Error::other(error),
+        BindError::Serialization(error) => error,
+    })?;
+    frontend::execute("", 0, request)
 }
 
 fn copy_in_progress() -> PgError {

@@ -224,10 +224,10 @@ fn copy_catalogs(
     choice: &ShadowRelationFilter<'_>,
 ) -> Result<Checkpoint> {
     let (source, keep_going) = (run.source, || !run.stop.requested());
-    let backup =
-        datadir::create(&state.path.join(DATA_DIR), &state.owner, source, choice, &keep_going)
-            // Half a copy is of no use, and may have filled the disk.
-            .inspect_err(|_| _ = std::fs::remove_dir_all(state.path.join(DATA_DIR)))?;
+    let dir = state.path.join(DATA_DIR);
+    let backup = datadir::create(&dir, &state.owner, source, run.databases, choice, &keep_going)
+        // Half a copy is of no use, and may have filled the disk.
+        .inspect_err(|_| _ = std::fs::remove_dir_all(&dir))?;
     let catalogs = backup.seed.files.iter().copied();
     let chosen =
         backup.seed.shadow_relations.files.iter().map(|&file| (file, Keep::ShadowRelation));

@@ -1,21 +1,29 @@
-//! Builds the shadow's data directory from a base backup. Only files on an allow-list are written.
+//! Builds the shadow's data directory from a backup: of single files where the role may read them,
+//! and otherwise of the whole cluster.
 
-use std::collections::HashSet;
+mod landing;
+mod wanted;
+
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
+use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 
+pub use self::landing::Landing;
+use self::wanted::relation_dir;
 use super::{Owner, locales, take_over};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::pgwire::ConnInfo;
-use crate::source::backup::{Archive, BaseBackup};
+use crate::source::backup::BaseBackup;
+use crate::source::backup::files::{CONTROL_FILE, FileBackup};
+use crate::source::backup::grants::whole_cluster_warning;
 use crate::source::checks;
 use crate::source::seed::{self, Seed};
 use crate::source::shadow_relations::ShadowRelationFilter;
 use crate::telemetry::log;
-use crate::wal::{Locator, Lsn, Oid, Timeline};
+use crate::wal::{Lsn, Oid, Timeline};
 
 /// The directories that a server expects to find, if only empty.
 const SKELETON: [&str; 18] = [
@@ -54,31 +62,107 @@ pub fn create(
     dir: &Path,
     owner: &Owner,
     source: &ConnInfo,
+    followed: &[String],
     choice: &ShadowRelationFilter<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<Backup> {
-    if dir.exists() {
-        take_over(dir)?;
-        fs::remove_dir_all(dir).context(|| format!("cannot clear {}", dir.display()))?;
-    }
-    SKELETON.iter().try_for_each(|name| owner.create_dir(&dir.join(name)))?;
-
+    let copier = Copier { dir, owner, source, choice, keep_going };
     let doing = || "cannot copy the source's catalogs";
-    let mut backup = BaseBackup::start(source, keep_going).context(doing)?;
-    let (start, timeline) = (backup.start, backup.timeline);
-    let seed = seed::read(source, choice, keep_going).context(doing)?;
-    let catalogs = seed.files.iter().filter(|(_, keep)| keep.has_pages()).map(|(file, _)| file);
-    let kept = catalogs.chain(&seed.shadow_relations.files).copied().collect();
-    let landing = Landing { dir, owner, kept };
-    let progress = progress_bar(backup.estimated_bytes);
-    while let Some(archive) = backup.next_archive().context(doing)? {
-        landing.unpack(archive, progress.wrap_read(&mut backup)).context(doing)?;
-    }
-    let end = backup.finish().context(doing)?;
+    let backup = copier.copy_while_settled(followed).context(doing)?;
     locales::provide(&dir.join(".."), owner, &checks::locales(source).context(doing)?)?;
     let synced = nix::unistd::syncfs(File::open(dir)?).map_err(io::Error::from);
     synced.context(|| format!("cannot sync {}", dir.display()))?;
-    Ok(Backup { start, timeline, end, seed })
+    Ok(backup)
+}
+
+struct Copier<'a> {
+    dir: &'a Path,
+    owner: &'a Owner,
+    source: &'a ConnInfo,
+    choice: &'a ShadowRelationFilter<'a>,
+    keep_going: &'a dyn Fn() -> bool,
+}
+
+impl Copier<'_> {
+    /// Copies again if a followed database was created or moved meanwhile. Replay would make its
+    /// directory from our copy of the original, which may have later changes, or be missing.
+    fn copy_while_settled(&self, followed: &[String]) -> Result<Backup> {
+        let warning = whole_cluster_warning(self.source)?.inspect(|it| tracing::warn!("{it}"));
+        loop {
+            self.clear()?;
+            let before = seed::database_places(self.source)?;
+            let backup = match warning {
+                None => self.copy_files(),
+                Some(_) => self.copy_base_backup(before.len()),
+            }?;
+            let after = seed::database_places(self.source)?;
+            let is_new = |name: &&String| {
+                after.get(*name).is_some_and(|place| before.get(*name) != Some(place))
+            };
+            let Some(name) = followed.iter().find(is_new) else { return Ok(backup) };
+            tracing::info!("database {name} was created or moved meanwhile, so copying again");
+        }
+    }
+
+    fn clear(&self) -> Result<()> {
+        let Self { dir, owner, .. } = *self;
+        if dir.exists() {
+            take_over(dir)?;
+            fs::remove_dir_all(dir).context(|| format!("cannot clear {}", dir.display()))?;
+        }
+        SKELETON.iter().try_for_each(|name| owner.create_dir(&dir.join(name)))
+    }
+
+    fn read_seed(&self) -> Result<Seed> {
+        seed::read(self.source, self.choice, self.keep_going)
+    }
+
+    fn landing(&self, seed: &Seed) -> Landing<'_> {
+        let catalogs = seed.files.iter().filter(|(_, keep)| keep.has_pages()).map(|(file, _)| file);
+        let kept = catalogs.chain(&seed.shadow_relations.files).copied().collect();
+        Landing { dir: self.dir, owner: self.owner, kept }
+    }
+
+    fn copy_files(&self) -> Result<Backup> {
+        let mut backup = FileBackup::start(self.source, self.keep_going)?;
+        let (start, seed) = (backup.start, self.read_seed()?);
+        let landing = self.landing(&seed);
+        let listing = backup.list(|name, kind| landing.place(name, kind).is_some())?;
+        listing.dirs.iter().try_for_each(|name| landing.create_dir(name))?;
+        let total_bytes = listing.files.values().sum();
+        tracing::info!("reading {} in {} files", HumanBytes(total_bytes), listing.files.len());
+        let progress = progress_bar(total_bytes);
+        backup.read(&listing.files, |name, offset, bytes| {
+            progress.inc(bytes.len() as u64);
+            landing.write(name, offset, bytes.len() as u64, bytes)
+        })?;
+        let ending = backup.finish()?;
+        for (name, bytes) in [(CONTROL_FILE, ending.control_file), ("backup_label", ending.label)] {
+            landing.write(name, 0, bytes.len() as u64, &*bytes)?;
+        }
+        Ok(Backup { start, timeline: ending.timeline, end: ending.end, seed })
+    }
+
+    fn copy_base_backup(&self, databases: usize) -> Result<Backup> {
+        // Enough to log in to each database. It grows, so that any source is fast enough in the end.
+        let step = Duration::from_secs(1) + Duration::from_millis(100) * databases as u32;
+        let mut patience = step;
+        let (mut backup, seed) = loop {
+            let backup = BaseBackup::start(self.source, self.keep_going)?;
+            let (backup, seed) = backup.pause_for(patience, || self.read_seed());
+            if let (Some(backup), seed) = (backup, seed?) {
+                break (backup, seed);
+            }
+            tracing::info!("starting the base backup again, as it had to wait for the source");
+            patience += step;
+        };
+        let (start, timeline, landing) = (backup.start, backup.timeline, self.landing(&seed));
+        let progress = progress_bar(backup.estimated_bytes);
+        while let Some(archive) = backup.next_archive()? {
+            landing.unpack(archive, progress.wrap_read(&mut backup))?;
+        }
+        Ok(Backup { start, timeline, end: backup.finish()?, seed })
+    }
 }
 
 /// The tablespace and OID of each database, for the directory that has its catalogs.
@@ -103,136 +187,7 @@ pub fn database_homes(dir: &Path) -> Result<Vec<(Oid, Oid)>> {
 
 fn progress_bar(total_bytes: u64) -> ProgressBar {
     let bar =
-        log::progress_bar("walpump: base backup {wide_bar} {bytes}/{total_bytes}, {eta} left");
+        log::progress_bar("walpump: first start {wide_bar} {bytes}/{total_bytes}, {eta} left");
     bar.set_length(total_bytes);
     bar.with_finish(ProgressFinish::AndClear)
-}
-
-/// Where the archives of a backup are unpacked.
-pub struct Landing<'a> {
-    pub dir: &'a Path,
-    pub owner: &'a Owner,
-    /// Files that are wanted although their numbers are in the user range.
-    pub kept: HashSet<Locator>,
-}
-
-impl Landing<'_> {
-    pub fn unpack(&self, archive: Archive, tar: impl Read) -> Result<()> {
-        let prefix = match archive {
-            Archive::DataDirectory => String::new(),
-            Archive::Tablespace(oid) => format!("pg_tblspc/{oid}/"),
-        };
-        // PostgreSQL writes no long names or other extensions, which would be read into memory whole.
-        for entry in tar::Archive::new(tar).entries()?.raw(true) {
-            let mut entry = entry?;
-            let name = format!("{prefix}{}", String::from_utf8_lossy(&entry.path_bytes()));
-            let parts: Vec<_> = name.split('/').filter(|part| !["", "."].contains(part)).collect();
-            let path = self.dir.join(parts.join("/"));
-            let kind = entry.header().entry_type();
-            if kind.is_dir() && is_wanted_dir(&parts) {
-                self.owner.create_dir(&path)?;
-            } else if kind.is_file() && is_wanted_file(&parts, &self.kept) {
-                let mut file = self.owner.append_to(&path)?;
-                let copied = file.set_len(0).and_then(|()| io::copy(&mut entry, &mut file));
-                if copied.context(|| path.display())? != entry.size() {
-                    return Err(Error::retry(format!("the backup ends inside {name}")));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-// Every part of a wanted path is matched in full, so none can be ".." and lead outside.
-
-fn is_wanted_dir(parts: &[&str]) -> bool {
-    match parts {
-        ["pg_tblspc", oid, version] => number(oid).is_some() && is_version_dir(version),
-        _ => relation_dir(parts).is_some(),
-    }
-}
-
-fn is_wanted_file(parts: &[&str], kept: &HashSet<Locator>) -> bool {
-    match parts {
-        ["PG_VERSION" | "backup_label"] | ["global", "pg_control"] => true,
-        ["pg_xact" | "pg_commit_ts" | "pg_twophase", name]
-        | ["pg_multixact", "members" | "offsets", name] => {
-            name.bytes().all(|byte| byte.is_ascii_hexdigit())
-        }
-        [dir @ .., "PG_VERSION" | "pg_filenode.map"] => relation_dir(dir).is_some(),
-        [dir @ .., name] => relation_dir(dir).zip(relation_file(name)).is_some_and(
-            |((tablespace, database), file)| {
-                file.is_shadow_catalog() || kept.contains(&Locator { tablespace, database, file })
-            },
-        ),
-        [] => false,
-    }
-}
-
-/// The tablespace and database whose relations a directory holds.
-fn relation_dir(parts: &[&str]) -> Option<(Oid, Oid)> {
-    const DEFAULT_TABLESPACE: Oid = Oid(1663);
-    const GLOBAL_TABLESPACE: Oid = Oid(1664);
-    match parts {
-        ["global"] => Some((GLOBAL_TABLESPACE, Oid::NONE)),
-        ["base", database] => Some((DEFAULT_TABLESPACE, number(database)?)),
-        ["pg_tblspc", tablespace, version, database] if is_version_dir(version) => {
-            number(tablespace).zip(number(database))
-        }
-        _ => None,
-    }
-}
-
-/// The file number in a name such as `1259`, `1259_fsm` or `1259.2`.
-fn relation_file(name: &str) -> Option<Oid> {
-    let (fork, segment) = name.split_once('.').unwrap_or((name, "0"));
-    let file = ["_fsm", "_vm", "_init"].iter().find_map(|suffix| fork.strip_suffix(suffix));
-    number(segment).and(number(file.unwrap_or(fork)))
-}
-
-/// As in `PG_15_202209061`.
-fn is_version_dir(name: &str) -> bool {
-    name.strip_prefix("PG_").is_some_and(|rest| rest.split('_').all(|part| number(part).is_some()))
-}
-
-/// A number, if it is spelled as PostgreSQL would.
-fn number(text: &str) -> Option<Oid> {
-    text.parse().ok().filter(|oid: &Oid| oid.to_string() == text)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_catalogs_and_bookkeeping_are_wanted() {
-        let rewritten = Locator { tablespace: Oid(17000), database: Oid(5), file: Oid(20000) };
-        let wanted = |path: &str| {
-            is_wanted_file(&path.split('/').collect::<Vec<_>>(), &HashSet::from([rewritten]))
-        };
-        for path in [
-            "base/5/1259_vm",
-            "base/5/1249.1",
-            "global/pg_filenode.map",
-            "pg_multixact/members/00AF",
-            "pg_tblspc/17000/PG_15_202209061/5/20000_fsm.3",
-        ] {
-            assert!(wanted(path), "{path}");
-        }
-        for path in [
-            "base/5/20000",
-            "base/5/2613",
-            "base/5/1259.bak",
-            "base/5/01259",
-            "base/../1259",
-            "pg_xact/..",
-            "pg_tblspc/17000/../5/1259",
-            "pg_tblspc/17000/PG_15_202209061/6/20000",
-            "copy/base/5/1259",
-            "copy/PG_VERSION",
-            "tablespace_map",
-        ] {
-            assert!(!wanted(path), "{path}");
-        }
-    }
 }

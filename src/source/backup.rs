@@ -1,6 +1,13 @@
 //! A base backup as a series of tar streams. What to keep of them is the caller's choice.
+//! [`files`] is the cheaper way, for a role that has the [`grants`].
+
+pub mod files;
+pub mod grants;
 
 use std::io::{self, Cursor, Read};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use super::session;
 use crate::error::Result;
@@ -38,7 +45,7 @@ enum Position {
 impl<'a> BaseBackup<'a> {
     /// Returns once the source has done the backup's checkpoint.
     pub fn start(source: &ConnInfo, keep_going: &'a dyn Fn() -> bool) -> Result<Self> {
-        // The caller may leave the stream unread for as long as a transaction lasts.
+        // The caller may leave the stream unread for a while.
         let patient = (source.clone().with_setting("wal_sender_timeout", "0"))
             .with_setting("tcp_user_timeout", "0");
         let mut connection = Connection::open_replication(&patient)?;
@@ -55,6 +62,20 @@ impl<'a> BaseBackup<'a> {
             unread: Cursor::default(),
             position: Position::Inside,
         })
+    }
+
+    /// Leaves the stream unread during `work`, and abandons the backup if that outlasts `patience`.
+    ///
+    /// DROP DATABASE waits for a walsender that cannot send, and `work` may wait for that DROP.
+    pub fn pause_for<T>(self, patience: Duration, work: impl FnOnce() -> T) -> (Option<Self>, T) {
+        let (connection, (working, done)) = (self.connection, mpsc::channel::<()>());
+        let keeper = thread::spawn(move || {
+            (done.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)).then_some(connection)
+        });
+        let outcome = work();
+        drop(working);
+        let kept = keeper.join().expect("the thread only waits");
+        (kept.map(|connection| Self { connection, ..self }), outcome)
     }
 
     /// Skips what is left of the current archive.

@@ -56,13 +56,18 @@ pub fn read(
         if !open {
             unread.push(format!("{name} (it allows no connections)"));
         } else if name != source.database() {
-            match session::open(&source.with_database(&name)) {
-                Ok(mut other) => files.extend(rewritten(&mut other, keep_going)?),
-                Err(error) if refuses_login(&error, limited) => {
-                    unread.push(format!("{name} ({error})"));
+            let mut look = || -> Result<()> {
+                match session::open(&source.with_database(&name)) {
+                    Ok(mut other) => files.extend(rewritten(&mut other, keep_going)?),
+                    Err(error) if refuses_login(&error, limited) => {
+                        unread.push(format!("{name} ({error})"));
+                    }
+                    Err(error) => return Err(error.into()),
                 }
-                Err(error) => return Err(error).context(|| format!("in database {name}")),
-            }
+                Ok(())
+            };
+            // Dropping a database can end our session in it. The next login is then refused.
+            look().or_else(|_| look()).context(|| format!("in database {name}"))?;
         }
     }
     if !unread.is_empty() {
@@ -80,6 +85,13 @@ pub fn read(
         shadow_relations,
         as_of: session::first(&flushed)?.get(0)?,
     })
+}
+
+/// Each database's OID and default tablespace, by its name.
+pub fn database_places(source: &ConnInfo) -> Result<BTreeMap<String, (Oid, Oid)>> {
+    let rows =
+        session::open(source)?.simple("SELECT datname, oid, dattablespace FROM pg_database")?;
+    rows.iter().map(|row| Ok((session::shared_name(row, 0), (row.get(1)?, row.get(2)?)))).collect()
 }
 
 fn rewritten(

@@ -44,9 +44,17 @@ pub(super) fn next_reply<'a>(
     connection: &'a mut Connection,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<Reply<'a>> {
+    wait_for_reply(connection, keep_going)?;
+    Ok(connection.next_reply()?)
+}
+
+pub(super) fn wait_for_reply(
+    connection: &mut Connection,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<()> {
     while keep_going() {
         if connection.wait_readable(POLL)? {
-            return Ok(connection.next_reply()?);
+            return Ok(());
         }
     }
     Err(Error::stopped())

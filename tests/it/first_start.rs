@@ -1,7 +1,12 @@
 //! The first start: checking the source, the slot, landing its catalogs, and the shadow's process.
 
+mod copying;
+
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::Command;
@@ -32,7 +37,7 @@ fn empty_index(source: &Source) -> Vec<u8> {
     fs::read(source.data_dir().join("base/4/3433")).unwrap()
 }
 
-/// A landed data directory, made by a role that has only LOGIN and REPLICATION.
+/// A landed data directory.
 struct Landed {
     state: PathBuf,
     owner: Owner,
@@ -42,9 +47,14 @@ struct Landed {
 }
 
 impl Landed {
+    /// From a base backup, by a role that has only LOGIN and REPLICATION.
     fn new(source: &Source, keep_going: &dyn Fn() -> bool) -> Self {
         source.sql("CREATE ROLE pump LOGIN REPLICATION");
-        let info = as_role(source, "pump");
+        Self::by("pump", source, keep_going)
+    }
+
+    fn by(role: &str, source: &Source, keep_going: &dyn Fn() -> bool) -> Self {
+        let info = as_role(source, role);
         let parent = TempDir::new().unwrap();
         fs::set_permissions(&parent, Permissions::from_mode(0o700)).unwrap();
         let state = parent.path().join("it's a \"state\", too");
@@ -57,6 +67,7 @@ impl Landed {
             &state.join("shadow"),
             &owner,
             &info,
+            &[],
             &ShadowRelationFilter::NONE,
             keep_going,
         )
@@ -111,6 +122,15 @@ impl Landed {
         let mut session =
             shadow::connect(&self.state, &self.facts.superusers[0], database).unwrap();
         session.simple(sql).unwrap()[0].get(0).unwrap()
+    }
+
+    /// Each file's name and, unless it describes the backup, its size.
+    fn inventory(&self) -> BTreeMap<PathBuf, Option<u64>> {
+        let entry = |file: PathBuf| {
+            let size = (!file.ends_with("backup_label")).then(|| file.metadata().unwrap().len());
+            (file.strip_prefix(&self.state).unwrap().to_owned(), size)
+        };
+        files_below(&self.state).into_iter().map(entry).collect()
     }
 
     fn pid_file(&self) -> PathBuf {
@@ -214,7 +234,20 @@ fn the_shadow_opens_on_rewritten_catalogs_and_holds_no_user_data() {
              ALTER ROLE postgres IN DATABASE third SET role = pg_monitor;",
         );
 
-        let landed = Landed::new(&source, &|| true);
+        // A catalog's segment past 1 GiB, a name in no encoding, and another major's directory.
+        let segment = Vec::from_iter((0..600_000_u32).map(|n| (n % 251) as u8));
+        source.write_file("base/1/1259.1", &segment);
+        fs::write(source.data_dir().join(OsStr::from_bytes(b"base/1/\xff")), "").unwrap();
+        let other_major = outside.join("PG_14_202107181/5");
+        fs::create_dir_all(&other_major).unwrap();
+        fs::write(other_major.join("1259"), "classified").unwrap();
+
+        // The server's own choice of files for a base backup is the oracle for the other way.
+        let from_base_backup = Landed::new(&source, &|| true);
+        source.sql("ALTER ROLE pump SUPERUSER");
+        let landed = Landed::by("pump", &source, &|| true);
+        assert_eq!(landed.inventory(), from_base_backup.inventory());
+        assert!(fs::read(landed.state.join("shadow/base/1/1259.1")).unwrap() == segment);
         for file in files_below(&landed.state) {
             assert!(!file.is_symlink(), "{file:?}");
             let leak = memchr::memmem::find(&fs::read(&file).unwrap(), b"classified");

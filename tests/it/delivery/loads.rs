@@ -8,11 +8,10 @@ use std::thread;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::relay::Relay;
 use super::{T, status, wait_for_log, wait_for_text};
 use crate::load::reload;
 use crate::load::writers::{TABLES, while_writing};
-use crate::support::{Follower, Running, Scratch, Source, newest, wait_until};
+use crate::support::{Follower, Hold, Relay, Running, Scratch, Source, newest, wait_until};
 
 const TWO: &str = "CREATE TABLE other (id int PRIMARY KEY); INSERT INTO t VALUES (1, 'loaded')";
 const HOLDERS: &str = "SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass";
@@ -21,9 +20,9 @@ const HOLDERS: &str = "SELECT count(*) FROM pg_locks WHERE relation = 't'::regcl
 fn with_held_load(follower: &Follower, relay: &Relay) -> Running {
     let mut running = follower.command().args(["--emit", "commit"]).spawn();
     wait_for_log(&mut running, "load done");
-    relay.hold_next_copy();
+    relay.hold_next(Hold::Request("COPY ("));
     reload(follower, "t").succeeds();
-    running.wait_until("the copy is held", |_| relay.copies_held() == 1);
+    running.wait_until("the copy is held", |_| relay.held() == 1);
     running
 }
 
@@ -121,10 +120,10 @@ fn a_silent_load_shows_gives_way_to_ddl_and_is_given_up() {
     let relay = Relay::new(&source);
     let follower = Follower::to_file(&source).with_load().with_url(relay.url());
     let mut running = with_held_load(&follower, &relay);
-    relay.hold_next_copy();
+    relay.hold_next(Hold::Request("COPY ("));
     assert_ne!(source.sql(HOLDERS), "0");
     source.sql("SET lock_timeout = '30s'; ALTER TABLE t ADD w int");
-    running.wait_until("the next copy is held", |_| relay.copies_held() == 2);
+    running.wait_until("the next copy is held", |_| relay.held() == 2);
 
     running.wait_until("it shows", |_| status(&follower)["held_by"]["kind"] == "load");
     assert!(status(&follower)["problems"].to_string().contains("a load has made no progress"));

@@ -2,7 +2,6 @@
 
 mod loads;
 mod reconfigure;
-mod relay;
 mod sinks;
 
 use std::fs;

@@ -1,0 +1,235 @@
+//! The two ways to copy the catalogs: as single files, or out of a base backup.
+
+use std::path::Path;
+
+use crate::support::{
+    FLUSH, Follower, Hold, Relay, Running, Scratch, Source, Walpump, each_major, files_below,
+    newest, pg_bin, wait_until,
+};
+
+/// `cdc` may read single files, and `plain` may not.
+const ROLES: &str = "
+    CREATE ROLE cdc LOGIN REPLICATION IN ROLE pg_read_all_data;
+    CREATE ROLE plain LOGIN REPLICATION IN ROLE pg_read_all_data;
+    GRANT EXECUTE ON FUNCTION pg_backup_start(text, boolean), pg_backup_stop(boolean),
+        pg_ls_dir(text, boolean, boolean), pg_stat_file(text, boolean),
+        pg_read_binary_file(text, bigint, bigint, boolean) TO cdc;";
+const WHOLE_CLUSTER: &str = "base backup of the whole cluster";
+const MIB: usize = 1 << 20;
+
+/// Once the backup has begun, and before anything is known of rewritten catalogs.
+const BEGUN: Hold = Hold::Request("pg_locks");
+
+/// A point after which this role still has most of the files to read. Each comes after the last.
+fn while_reading(role: &str, relay: &Relay) -> Hold {
+    match role {
+        "plain" => Hold::AfterBytes(relay.answer_bytes() + 8 * MIB),
+        _ => Hold::Request("SELECT pg_read_binary_file"),
+    }
+}
+
+#[track_caller]
+fn run_to(hold: Hold, relay: &Relay, running: &mut Running) {
+    let held = relay.held();
+    relay.hold_next(hold);
+    relay.release();
+    running.wait_until(&format!("it reaches {hold:?}"), |_| relay.held() > held);
+}
+
+#[track_caller]
+fn start_to(hold: Hold, relay: &Relay, mut command: Walpump) -> Running {
+    let held = relay.held();
+    relay.hold_next(hold);
+    let mut running = command.spawn();
+    running.wait_until(&format!("it reaches {hold:?}"), |_| relay.held() > held);
+    running
+}
+
+fn prepare_for_changes(primary: &Source, outside: &Path) {
+    primary.sql(&format!(
+        "{ROLES}
+         CREATE TABLESPACE outside LOCATION '{}';
+         CREATE TABLE secrets (id int PRIMARY KEY, v text); INSERT INTO secrets VALUES (1, 'classified');
+         CREATE TABLE rates (id int PRIMARY KEY, v text) TABLESPACE outside;
+         INSERT INTO rates SELECT n, repeat('r', 500) FROM generate_series(1, 3000) n;
+         VACUUM FULL pg_proc, pg_depend, pg_database;
+         DO $$ BEGIN FOR n IN 1..3000 LOOP
+             EXECUTE format('CREATE COLLATION filler%s FROM \"C\"', n); END LOOP; END $$;
+         BEGIN; CREATE TABLE prepared (id int PRIMARY KEY); PREPARE TRANSACTION 'early';
+         CREATE DATABASE doomed STRATEGY file_copy;
+         \\connect template1
+         VACUUM FULL pg_attribute, pg_namespace",
+        outside.display()
+    ));
+}
+
+/// Each step runs at one point of the copy. Checkpoints put its changes into the files.
+const CHANGES: [&str; 3] = [
+    "VACUUM FULL pg_class, pg_depend; REINDEX TABLE pg_type; REINDEX INDEX pg_index_indexrelid_index;
+     ALTER TABLE secrets ADD early int DEFAULT 1; CREATE DATABASE early STRATEGY wal_log",
+    "VACUUM FULL pg_proc, pg_depend, pg_authid; REINDEX TABLE pg_attribute; REINDEX TABLE pg_constraint;
+     COMMIT PREPARED 'early';
+     DELETE FROM pg_collation WHERE collname LIKE 'filler%'; DELETE FROM rates WHERE id > 10;
+     VACUUM pg_collation, rates;
+     CREATE DATABASE copied STRATEGY file_copy TABLESPACE outside",
+    "DO $$ BEGIN FOR n IN 1..30 LOOP
+         EXECUTE format('CREATE TABLE grown%s (id int PRIMARY KEY, v text)', n); END LOOP; END $$;
+     INSERT INTO rates SELECT n, 'late' FROM generate_series(11, 500) n; REINDEX TABLE rates;
+     VACUUM FULL pg_class, pg_database, pg_index; CREATE DATABASE late STRATEGY wal_log; CHECKPOINT",
+];
+
+/// `source` is `primary`, or its standby. `settle` waits until it has what the primary has.
+fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: impl Fn()) {
+    let relay = Relay::new(source);
+    let follower = Follower::to_file(primary).with_load().with_url(relay.url_as(role));
+    let command = follower.command().args(["--shadow-rel", "public.rates", "--no-module"]);
+    let mut dropping = primary.session();
+    let change = |script: &str| {
+        primary.sql(&format!("{script}; {FLUSH}"));
+        settle();
+    };
+    let mut running = start_to(BEGUN, &relay, command.args(["--exclude-table", "public.secrets"]));
+    change(CHANGES[0]);
+    run_to(while_reading(role, &relay), &relay, &mut running);
+    change(CHANGES[1]);
+    run_to(while_reading(role, &relay), &relay, &mut running);
+    change(CHANGES[2]);
+    // This waits for a walsender that is held up.
+    dropping.start("DROP DATABASE doomed");
+    if role == "plain" {
+        relay.release();
+    }
+    dropping.finish();
+    settle();
+    relay.release();
+
+    let mut running = running.streaming();
+    assert_eq!(running.stderr().contains(WHOLE_CLUSTER), role == "plain");
+    change("INSERT INTO grown30 VALUES (1, 'new'); INSERT INTO prepared VALUES (1)");
+    follower.wait_for_replay(&mut running);
+    for database in ["app", "early", "copied", "late"] {
+        follower.assert_equal_catalog(database);
+    }
+    let rates = "SET enable_seqscan = off; SELECT md5(string_agg(r::text, '' ORDER BY id)) FROM rates r WHERE id > 0";
+    assert_eq!(follower.shadow_sql("app", rates), primary.sql(rates));
+    running.terminate().succeeds();
+    follower.assert_clean_shadow_log();
+    follower.assert_state_lacks("classified");
+}
+
+fn start_from_a_primary_amid_changes(role: &str) {
+    each_major(|major| {
+        let (primary, outside) = (Source::new(major), Scratch::new());
+        prepare_for_changes(&primary, &outside);
+        start_amid_changes(&primary, &primary, role, || ());
+    });
+}
+
+#[test]
+fn files_are_read_amid_ddl_rewrites_and_new_databases() {
+    start_from_a_primary_amid_changes("cdc");
+}
+
+#[test]
+fn a_base_backup_is_taken_amid_ddl_rewrites_and_new_databases() {
+    start_from_a_primary_amid_changes("plain");
+}
+
+#[test]
+fn the_printed_grants_spare_the_first_start_all_user_data() {
+    const CATALOG_BYTES: &str = "SELECT sum(pg_relation_size(oid)) FROM pg_class WHERE oid < 16384";
+    // An archiver that fails would keep the end of a backup waiting.
+    let source = Source::builder(newest()).setting("archive_mode", "on");
+    let source = source.setting("archive_command", "false").start();
+    source.sql(
+        r#"CREATE ROLE "Odd" LOGIN REPLICATION; CREATE ROLE other ROLE "Odd"; ALTER ROLE "Odd" SET role = other;
+        CREATE TABLE bulk (v text); ALTER TABLE bulk ALTER v SET STORAGE EXTERNAL, REPLICA IDENTITY FULL;
+        INSERT INTO bulk VALUES (repeat('x', 64 << 20))"#,
+    );
+    let databases: usize = source.sql("SELECT count(*) FROM pg_database").parse().unwrap();
+    let catalog_bytes = databases * source.sql(CATALOG_BYTES).parse::<usize>().unwrap();
+    let first_start = || {
+        let relay = Relay::new(&source);
+        let follower = Follower::new(&source, "null").with_url(relay.url_as("Odd"));
+        let check = Walpump::new("check").option("--source", relay.url_as("Odd"));
+        let check = check.option("--pg-bin", pg_bin(newest())).arg("--no-module");
+        let checked = check.args(["--initial-load", "none"]).run().succeeds().stderr;
+        (checked, follower.catch_up().stderr, relay.answer_bytes())
+    };
+    let advice = |log: &str| {
+        let lines = log.lines().filter(|it| it.contains(WHOLE_CLUSTER) || it.contains("EXECUTE"));
+        Vec::from_iter(lines.map(str::to_owned))
+    };
+
+    let (checked, ran, bytes) = first_start();
+    assert!(bytes > catalog_bytes + 64 * MIB, "{bytes}");
+    let said = advice(&checked);
+    assert_eq!(said, advice(&ran));
+    let mib = said[0].split_once("about ").unwrap().1.split_once(" MiB").unwrap().0;
+    let actual = source.sql("SELECT sum(pg_database_size(oid)) / 2 ^ 20 FROM pg_database");
+    assert!((mib.parse::<f64>().unwrap() - actual.parse::<f64>().unwrap()).abs() < 2.0, "{mib}");
+
+    source.sql(&said[1..].concat());
+    let (checked, ran, bytes) = first_start();
+    assert!(advice(&(checked + &ran)).is_empty());
+    assert!(bytes < 2 * catalog_bytes, "{bytes} for catalogs of {catalog_bytes}");
+}
+
+#[test]
+fn a_copy_that_is_cut_short_leaves_nothing_behind() {
+    const LEFT: &str = "SELECT (SELECT count(*) FROM pg_replication_slots)
+        + (SELECT count(*) FROM pg_stat_activity WHERE application_name = 'walpump')";
+    let source = Source::new(newest());
+    source.sql(ROLES);
+    let relay = Relay::new(&source);
+    for (role, is_stopped) in [("cdc", true), ("cdc", false), ("plain", true), ("plain", false)] {
+        let follower = Follower::new(&source, "null").with_url(relay.url_as(role));
+        let hold = Hold::AfterBytes(relay.answer_bytes() + 4 * MIB);
+        let running = start_to(hold, &relay, follower.command());
+        assert!(!files_below(&follower.shadow_dir()).is_empty());
+        if is_stopped {
+            running.terminate().succeeds();
+            relay.release();
+        } else {
+            source.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'walpump'");
+            relay.release();
+            running.wait().exits_with(1).says("cannot copy the source's catalogs");
+        }
+        assert!(!follower.shadow_dir().exists());
+        wait_until("the source has no slot or session of ours", || source.sql(LEFT) == "0");
+    }
+}
+
+#[test]
+fn a_base_backup_gives_way_to_a_drop_database_that_it_waits_for() {
+    let source = Source::new(newest());
+    source.sql(&format!("{ROLES} CREATE DATABASE doomed STRATEGY file_copy"));
+    let (relay, mut dropping) = (Relay::new(&source), source.session());
+    let follower = Follower::new(&source, "null").with_url(relay.url_as("plain"));
+    let running = start_to(BEGUN, &relay, follower.command());
+    let waits_for = |event: &str| {
+        let count = format!("SELECT count(*) FROM pg_stat_activity WHERE wait_event = '{event}'");
+        wait_until(event, || source.sql(&count) == "1" || running.stderr().contains("again"));
+    };
+    waits_for("ClientWrite");
+    dropping.start("DROP DATABASE doomed");
+    waits_for("ProcSignalBarrier");
+    relay.release();
+    dropping.finish();
+    running.streaming().terminate().succeeds().says("starting the base backup again");
+}
+
+#[test]
+fn a_followed_database_that_is_copied_meanwhile_gets_none_of_its_templates_later_changes() {
+    let source = Source::new(newest());
+    source.sql("CREATE DATABASE model STRATEGY file_copy");
+    let relay = Relay::new(&source);
+    let follower = Follower::new(&source, "null").with_url(relay.url());
+    let running = start_to(BEGUN, &relay, follower.command().option("--database", "copied"));
+    source.sql("CREATE DATABASE copied TEMPLATE model STRATEGY file_copy");
+    source.sql_in("model", "CREATE TABLE later (); VACUUM FULL pg_class; CHECKPOINT");
+    relay.release();
+    let mut running = running.streaming();
+    follower.wait_for_replay(&mut running);
+    follower.assert_equal_catalog("copied");
+}
