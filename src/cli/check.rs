@@ -14,6 +14,7 @@ use crate::run::{home_database, patterns};
 use crate::shadow::{Binaries, Libraries, Module};
 use crate::sink::SinkName;
 use crate::sink::clickhouse::Review;
+use crate::source::backup::grants::whole_cluster_warning;
 use crate::source::checks::{self, SourceFacts};
 use crate::wal::Major;
 
@@ -40,6 +41,7 @@ impl Args {
         let major = facts.cluster.major;
         print(&format!("ok: PostgreSQL {major}, {source}\n"))?;
         checks::unlimited_slot(source)?.inspect(|warning| warn(warning));
+        whole_cluster_warning(source)?.inspect(|warning| warn(warning));
         let exists = |name: &String| facts.databases.iter().any(|(_, existing)| existing == name);
         let (databases, pending): (Vec<_>, Vec<_>) =
             self.follow.databases(source).into_iter().partition(exists);

@@ -145,7 +145,7 @@ fn check_gives_one_finding_for_each_kind_and_one_grant_for_all_tables() {
     for kind in ["may not read", "no replica identity"] {
         assert!(line_with(&found, kind).contains("20 more in database app; public.café in"));
     }
-    assert!(line_with(&found, "GRANT").contains("pg_read_all_data"));
+    assert!(line_with(&found, "GRANT pg_").contains("pg_read_all_data"));
 
     source.sql("GRANT SELECT ON ALL TABLES IN SCHEMA public TO cdc");
     line_with(&check().run().succeeds().says("a new table").stderr, "GRANT pg_read_all_data");
