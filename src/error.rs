@@ -99,6 +99,11 @@ impl std::error::Error for Error {}
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        // One of ours that has come through `Read`.
+        let error = match error.downcast() {
+            Ok(ours) => return ours,
+            Err(error) => error,
+        };
         match error.kind() {
             StorageFull | QuotaExceeded | FileTooLarge => {
                 Self::retry(format_args!("{error}. Make room and start again"))

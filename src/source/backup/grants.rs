@@ -30,7 +30,7 @@ pub fn whole_cluster_warning(source: &ConnInfo) -> Result<Option<String>> {
     // Advice is no reason to fail, as it might when a database is dropped meanwhile.
     let size = cluster_size(&mut connection).unwrap_or_else(|_| "of unknown size".into());
     let mut warning = format!(
-        "role {role} may not read single files, so the first start reads a base backup of the \
+        "role {role} has no access to single files, so the first start reads a base backup of the \
          whole cluster, {size}, and keeps only the catalogs. To have it read just those, run this \
          on the primary, in database {database}:"
     );

@@ -55,7 +55,8 @@ fn prepare_for_changes(primary: &Source, outside: &Path) {
          VACUUM FULL pg_proc, pg_depend, pg_database;
          DO $$ BEGIN FOR n IN 1..3000 LOOP
              EXECUTE format('CREATE COLLATION filler%s FROM \"C\"', n); END LOOP; END $$;
-         BEGIN; CREATE TABLE prepared (id int PRIMARY KEY); PREPARE TRANSACTION 'early';
+         CREATE TABLE prepared (id int PRIMARY KEY);
+         BEGIN; INSERT INTO prepared VALUES (0); PREPARE TRANSACTION 'early';
          CREATE DATABASE doomed STRATEGY file_copy;
          \\connect template1
          VACUUM FULL pg_attribute, pg_namespace",
@@ -88,10 +89,11 @@ fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: imp
         primary.sql(&format!("{script}; {FLUSH}"));
         settle();
     };
-    let mut running = start_to(BEGUN, &relay, command.args(["--exclude-table", "public.secrets"]));
+    let mut running = start_to(BEGUN, &relay, command);
     change(CHANGES[0]);
     run_to(while_reading(role, &relay), &relay, &mut running);
     change(CHANGES[1]);
+    assert_eq!(primary.sql("SELECT pg_relation_size('rates')"), "8192", "it has not shrunk");
     run_to(while_reading(role, &relay), &relay, &mut running);
     change(CHANGES[2]);
     // This waits for a walsender that is held up.
@@ -113,6 +115,8 @@ fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: imp
     let rates = "SET enable_seqscan = off; SELECT md5(string_agg(r::text, '' ORDER BY id)) FROM rates r WHERE id > 0";
     assert_eq!(follower.shadow_sql("app", rates), primary.sql(rates));
     running.terminate().succeeds();
+    follower.command().args(["--no-module", "--until-lsn", "current"]).run().succeeds();
+    follower.assert_equals_source();
     follower.assert_clean_shadow_log();
     follower.assert_state_lacks("classified");
 }
@@ -158,7 +162,7 @@ fn the_printed_grants_spare_the_first_start_all_user_data() {
     };
     let advice = |log: &str| {
         let lines = log.lines().filter(|it| it.contains(WHOLE_CLUSTER) || it.contains("EXECUTE"));
-        Vec::from_iter(lines.map(str::to_owned))
+        Vec::from_iter(lines.map(|line| line.rsplit("warning: ").next().unwrap().to_owned()))
     };
 
     let (checked, ran, bytes) = first_start();
@@ -225,11 +229,13 @@ fn a_followed_database_that_is_copied_meanwhile_gets_none_of_its_templates_later
     source.sql("CREATE DATABASE model STRATEGY file_copy");
     let relay = Relay::new(&source);
     let follower = Follower::new(&source, "null").with_url(relay.url());
-    let running = start_to(BEGUN, &relay, follower.command().option("--database", "copied"));
+    let command = || follower.command().args(["--no-module", "--database", "copied"]);
+    let running = start_to(BEGUN, &relay, command());
     source.sql("CREATE DATABASE copied TEMPLATE model STRATEGY file_copy");
     source.sql_in("model", "CREATE TABLE later (); VACUUM FULL pg_class; CHECKPOINT");
     relay.release();
-    let mut running = running.streaming();
+    running.streaming().terminate().succeeds();
+    let mut running = command().spawn().streaming();
     follower.wait_for_replay(&mut running);
     follower.assert_equal_catalog("copied");
 }
