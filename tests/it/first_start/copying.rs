@@ -117,7 +117,9 @@ fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: imp
     running.terminate().succeeds();
     follower.command().args(["--no-module", "--until-lsn", "current"]).run().succeeds();
     follower.assert_equals_source();
-    follower.assert_clean_shadow_log();
+    // Replay warns when it drops a database that was never copied.
+    let log = follower.shadow_log();
+    assert!(!log.contains("ERROR:") && !log.contains("PANIC:"), "{log}");
     follower.assert_state_lacks("classified");
 }
 
@@ -205,21 +207,16 @@ fn a_copy_that_is_cut_short_leaves_nothing_behind() {
 }
 
 #[test]
-fn a_base_backup_gives_way_to_a_drop_database_that_it_waits_for() {
+fn a_base_backup_that_is_left_unread_does_not_keep_drop_database_waiting() {
     let source = Source::new(newest());
     source.sql(&format!("{ROLES} CREATE DATABASE doomed STRATEGY file_copy"));
     let (relay, mut dropping) = (Relay::new(&source), source.session());
     let follower = Follower::new(&source, "null").with_url(relay.url_as("plain"));
     let running = start_to(BEGUN, &relay, follower.command());
-    let waits_for = |event: &str| {
-        let count = format!("SELECT count(*) FROM pg_stat_activity WHERE wait_event = '{event}'");
-        wait_until(event, || source.sql(&count) == "1" || running.stderr().contains("again"));
-    };
-    waits_for("ClientWrite");
-    dropping.start("DROP DATABASE doomed");
-    waits_for("ProcSignalBarrier");
+    // walpump now waits for an answer, as it would if it had seen this statement's lock.
+    dropping.run("DROP DATABASE doomed");
+    wait_until("the walsender is let go", || source.sql("TABLE pg_stat_replication").is_empty());
     relay.release();
-    dropping.finish();
     running.streaming().terminate().succeeds().says("starting the base backup again");
 }
 
