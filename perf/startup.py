@@ -1,5 +1,6 @@
-"""The scenarios that time a start: a restart, and the initial load."""
+"""The scenarios that time a start: a restart, a first start, and the initial load."""
 
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -11,6 +12,8 @@ from process import Run, quietly, started
 from rig import Rig, scratch
 
 LOADED_ROWS = 2_000_000
+USER_DATA_BYTES = 10 << 30
+PAGE_BYTES = 8192
 
 
 def seconds_to_first_row(backlog: Backlog, state: Path) -> float:
@@ -45,6 +48,34 @@ def first_start(rig: Rig, source: Cluster, load: str) -> Run:
         run = rig.time_walpump(command)
     source.drop_slots()
     return run
+
+
+def first_start_by_size(rig: Rig) -> dict[str, list[Run]]:
+    if not rig.keeps_backlogs:
+        raise SystemExit("first-start needs --work on a disk, with room for 11 GiB")
+    pages = max(1, round(USER_DATA_BYTES * rig.scale / PAGE_BYTES))
+    results: dict[str, list[Run]] = {"an empty cluster": [], "a full cluster": []}
+    with (
+        scratch(rig.work) as home,
+        Cluster(rig.pg_bin, home / "empty").running() as empty,
+        Cluster(rig.pg_bin, home / "full").running() as full,
+    ):
+        # One row fills a page at this fillfactor, so the table is quick to make and logs little.
+        full.sql(f"""
+            CREATE TABLE bulk (id int PRIMARY KEY, pad text) WITH (fillfactor = 10);
+            INSERT INTO bulk SELECT n, repeat('x', 400) FROM generate_series(1, {pages}) n;
+            CHECKPOINT""")
+        size = full.sql("SELECT pg_size_pretty(pg_total_relation_size('bulk'))")
+        for _ in range(rig.runs):
+            for runs, source in zip(results.values(), (empty, full), strict=True):
+                # A first start syncs its file system, and would pay for what others left there.
+                os.sync()
+                runs.append(first_start(rig, source, "none"))
+    for name, runs in results.items():
+        show_side(name, runs)
+    without, with_data = map(mean_seconds, results.values())
+    print(f"With {size} of user data: {with_data / without:.2f} times as long")
+    return results
 
 
 def copy_out(rig: Rig, source: Cluster) -> Run:
