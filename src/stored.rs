@@ -21,6 +21,10 @@ const MOST_HEADER_BYTES: u64 = 64;
 /// A journal's deltas may take this much room, however small its value is.
 const LEAST_ROOM_FOR_DELTAS: u64 = 64 << 10;
 
+/// For a damaged file that has the sinks, their rules or the slot.
+pub const RESTORE_OR_REMOVE: &str = "Restore the state directory. `walpump resync` needs this too, \
+    so without a backup run `walpump remove` and start afresh";
+
 thread_local! {
     /// The version of the frame that is being read. serde has no other way to tell a field.
     static READING: Cell<u32> = const { Cell::new(u32::MAX) };
@@ -116,6 +120,11 @@ impl Format {
 
     /// The frames that follow the header, in this version or an older one.
     pub fn open<'a>(self, path: &Path, bytes: &'a [u8]) -> Result<Frames<'a>> {
+        self.open_or(path, bytes, RESTORE_OR_REMOVE)
+    }
+
+    /// The same, with another `remedy` for damage.
+    pub fn open_or<'a>(self, path: &Path, bytes: &'a [u8], remedy: &str) -> Result<Frames<'a>> {
         let (name, path) = (self.name, path.display());
         let frames = |version| {
             let rest = bytes.strip_prefix(Self { version, ..self }.header().as_slice())?;
@@ -125,8 +134,8 @@ impl Format {
             Error::permanent(match self.is_kind_of(bytes) {
                 true => format!("{path} was written by a newer walpump. Upgrade this one"),
                 false => format!(
-                    "{path} is damaged, or is not walpump's `{name}` file. Check the path, or restore \
-                     the state directory, or run `walpump remove` and start afresh"),
+                    "{path} is damaged, or is not walpump's `{name}` file. Check the path. {remedy}"
+                ),
             })
         })
     }
@@ -159,10 +168,7 @@ impl Format {
             read => read.context(|| format!("cannot read {}", path.display()))?,
         };
         take(&mut self.open(path, &bytes)?).map(Some).map_err(|_| {
-            Error::permanent(format!(
-                "{} is damaged. Restore the state directory, or run `walpump remove` and start afresh",
-                path.display()
-            ))
+            Error::permanent(format!("{} is damaged. {RESTORE_OR_REMOVE}", path.display()))
         })
     }
 }

@@ -53,7 +53,7 @@ fn shell_word(text: &str) -> String {
     }
 }
 
-/// Adds `--state` to each `walpump reload` and `walpump remove` that the error suggests. Both
+/// Adds `--state` to each `walpump reload`, `resync` and `remove` that the error suggests. They
 /// require it, and most code that finds a fault does not know the directory.
 pub fn with_state_dir(error: Error, dir: &Path) -> Error {
     let dir = std::path::absolute(dir).unwrap_or_else(|_| dir.to_owned());
@@ -69,7 +69,8 @@ pub fn with_state_dir(error: Error, dir: &Path) -> Error {
 
 /// Where its closing backquote is. A quoted name may hold backquotes too.
 fn end_of_next_command(text: &str) -> Option<usize> {
-    let starts = ["`walpump reload", "`walpump remove"].map(|command| text.find(command));
+    let starts =
+        ["`walpump reload", "`walpump resync", "`walpump remove"].map(|command| text.find(command));
     let start = starts.into_iter().flatten().min()? + 1;
     let (mut bytes, mut is_quoted) = (text.bytes().enumerate().skip(start), false);
     loop {

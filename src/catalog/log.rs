@@ -19,6 +19,7 @@ use crate::wal::{Lsn, Oid, Xid};
 
 pub const LOG_FILE: &str = "descriptors.log";
 const FORMAT: Format = Format { name: "descriptors", version: 2 };
+const REMEDY: &str = "Restore the state directory, or run `walpump resync`";
 /// History is kept at least until it has this size, so that `timeline` has something to show.
 const COMPACT_FROM_BYTES: usize = 1 << 20;
 
@@ -45,11 +46,10 @@ impl LogContents {
         let bytes = FORMAT.read(path).map_err(|error| {
             Error::usage(format!("cannot read the descriptor log {}: {error}", path.display()))
         })?;
-        let mut frames = FORMAT.open(path, &bytes)?;
+        let mut frames = FORMAT.open_or(path, &bytes, REMEDY)?;
         let damaged = |rest: &[u8]| {
             Error::permanent(format!(
-                "the descriptor log {} is damaged at byte {}. Restore the state directory, or run \
-                 `walpump remove` and start afresh",
+                "the descriptor log {} is damaged at byte {}. {REMEDY}",
                 path.display(),
                 bytes.len() - rest.len()
             ))

@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+mod confirm;
 mod destination;
 mod drain;
 mod follow;
@@ -13,6 +14,7 @@ mod prune;
 mod reload;
 mod remove;
 mod report;
+mod resync;
 mod rules;
 mod run;
 mod status;
@@ -59,6 +61,7 @@ enum Command {
     Reload(reload::Args),
     Verify(verify::Args),
     Prune(prune::Args),
+    Resync(resync::Args),
     Remove(remove::Args),
     Completions(manual::Completions),
     Man(manual::Pages),
@@ -73,6 +76,7 @@ pub fn main() -> ExitCode {
     let result = command.and_then(|(command, matches)| match command {
         Command::Check(args) => args.run(),
         Command::Status(args) => args.run(),
+        Command::Resync(args) => args.run(),
         Command::Remove(args) => args.run(),
         Command::Drain(args) => args.run(),
         Command::Run(args) => args.run(matches, reread_run),

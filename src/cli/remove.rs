@@ -1,13 +1,12 @@
 //! `walpump remove`.
 
-use std::io;
 use std::path::PathBuf;
 
+use super::confirm::is_confirmed;
 use super::values::unless_empty;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::run::remove::Removal;
-use crate::telemetry::log;
 
 /// Drop the replication slot and remove the state, after confirmation
 ///
@@ -36,13 +35,12 @@ impl Args {
         let removal = Removal::plan(&self.state)?;
         if !self.yes {
             let slot = removal.slot.as_ref().map(|slot| format!(" and drop slot {slot}"));
-            log::to_stderr(&format!(
-                "Remove the state in {}{}? The stream cannot be resumed afterwards. [y/N] ",
+            let question = format!(
+                "Remove the state in {}{}? The stream cannot be resumed afterwards.",
                 self.state.display(),
                 slot.unwrap_or_default()
-            ));
-            let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-            if !["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes)) {
+            );
+            if !is_confirmed(&question) {
                 return Err(Error::usage("nothing was removed. Answer yes, or give --yes"));
             }
         }

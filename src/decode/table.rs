@@ -69,7 +69,7 @@ impl Table {
         Self::assemble(catalog, oid, withholding).ok_or_else(|| {
             Error::permanent(format_args!(
                 "the descriptor of table {oid} in database {} lacks the table, its schema, its \
-                 key or its parent. Run `walpump remove` and start afresh",
+                 key or its parent. Run `walpump resync`",
                 catalog.database.name
             ))
         })

@@ -405,8 +405,5 @@ impl Reorder {
 
 #[cold]
 fn malformed(span: Span, why: Malformed) -> Error {
-    Error::permanent(format!(
-        "malformed record at {}: {why}. Run `walpump remove` and start afresh",
-        span.start
-    ))
+    Error::permanent(format!("malformed record at {}: {why}. Run `walpump resync`", span.start))
 }

@@ -10,7 +10,8 @@ use crate::reorder::{Committed, Partial};
 use crate::source::wal_level;
 
 const DRAIN_REMEDY: &str = "The changes made meanwhile are not in WAL. To decode later ones, take \
-    the descriptor log of a run that was started afresh once wal_level was logical again";
+    the descriptor log of a state that `walpump resync` has tied to the source once wal_level was \
+    logical again";
 
 pub(super) struct Gaps {
     pub is_drain: bool,

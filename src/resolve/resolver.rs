@@ -125,7 +125,8 @@ impl<S: Subscriber> Resolver<S> {
                 let name = &self.descriptors.catalog(database).database.name;
                 return Err(Error::permanent(format!(
                     "database {name} was dropped at {at}. Everything before that is delivered. Leave \
-                     it out of --database to follow the others, or run `walpump remove`"
+                     it out of --database to follow the others, or run `walpump remove`. If it has \
+                     been made again, run `walpump resync`"
                 )));
             }
             self.apply(entry)?;

@@ -60,7 +60,5 @@ impl RowAssembler {
 }
 
 pub(super) fn damaged(lsn: Lsn, why: impl Display) -> Error {
-    Error::permanent(format!(
-        "the row record at {lsn} is damaged: {why}. Run `walpump remove` and start afresh"
-    ))
+    Error::permanent(format!("the row record at {lsn} is damaged: {why}. Run `walpump resync`"))
 }

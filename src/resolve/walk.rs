@@ -143,7 +143,7 @@ impl<S: Subscriber> Walk<'_, S> {
             {
                 return Err(Error::permanent(format!(
                     "the row at {lsn} is in file {locator}, which no descriptor names. The \
-                     descriptor log does not fit this WAL: run `walpump remove` and start afresh"
+                     descriptor log does not fit this WAL: run `walpump resync`"
                 )));
             }
             (target, _) => {

@@ -10,10 +10,11 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::list::{Rule, Treatment};
-use crate::catalog::{Catalog, Column, Hierarchy, ObjectId, Relation};
+use crate::catalog::{Catalog, Hierarchy, ObjectId};
 use crate::decode::{HashKey, KeyDigest, Table, TableId, Withheld};
 use crate::delta::delta_by_field;
 use crate::error::{Error, Result};
+use crate::selection::{Counterparts, live_columns};
 use crate::wal::Oid;
 
 pub const KEY_VARIABLE: &str = "WALPUMP_HASH_KEY";
@@ -49,11 +50,6 @@ fn key_from_environment() -> Result<HashKey> {
              secret that stays the same from run to run. `openssl rand -hex 32` makes one"
         ))
     })
-}
-
-/// Its columns that have not been dropped, with their numbers.
-pub(super) fn live_columns(relation: &Relation) -> impl Iterator<Item = (&Column, i16)> {
-    relation.columns.iter().zip(1..=i16::MAX).filter(|(column, _)| !column.is_dropped())
 }
 
 impl Bindings {
@@ -100,6 +96,41 @@ impl Bindings {
                 }
             }
         }
+    }
+
+    /// The same matches on a resynced source. A rule gets every column that may be one that it had.
+    pub fn resynced(&self, pairs: &Counterparts) -> Self {
+        let mut new = Self { tables: OrdMap::new(), ..self.clone() };
+        let bound = self.tables.iter().flat_map(|(&id, it)| it.iter().map(move |it| (id, it)));
+        for (id, (&index, attnums)) in bound {
+            for table in pairs.candidates(id) {
+                let columns =
+                    attnums.iter().flat_map(|&it| pairs.column_candidates(id, it, table.it));
+                for column in columns {
+                    new.tables
+                        .entry(table.it)
+                        .or_default()
+                        .entry(index)
+                        .or_default()
+                        .insert(column.it);
+                    if table.is_guess || column.is_guess {
+                        let relation = pairs.new_relation(table.it).expect("it has the column");
+                        tracing::warn!(
+                            "column {} of {} may be what {} has matched under another name, so the \
+                             rule applies to it. If it is not, give the rule the present names, and \
+                             spell its pattern in another way",
+                            relation.columns[column.it as usize - 1].name,
+                            pairs.new_name(table.it),
+                            self.rules[index]
+                        );
+                    }
+                }
+                if !table.is_guess {
+                    new.tables.entry(table.it).or_default().entry(index).or_default();
+                }
+            }
+        }
+        new
     }
 
     /// Takes note of the names that all of a database's relations have now.

@@ -10,4 +10,4 @@ mod tests;
 
 pub use bindings::{Bindings, KEY_VARIABLE};
 pub use list::{Rule, Treatment};
-pub use review::{SourceScope, review_log, review_source};
+pub use review::{SourceScope, follow_log, review_log, review_source};

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 
 use tracing::warn;
 
-use super::bindings::{Bindings, live_columns};
+use super::bindings::Bindings;
 use super::list::{Rule, Treatment};
 use crate::advice::Problem;
 use crate::catalog::{Catalog, Catalogs, Entry, Event, Hierarchy, RelationKind};
 use crate::decode::TableId;
 use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
-use crate::selection::Selection;
+use crate::selection::{Selection, live_columns};
 use crate::shadow::Capture;
 use crate::source::tables::{self, Derivation};
-use crate::wal::Oid;
+use crate::wal::{Lsn, Oid};
 
 /// The databases that a run follows.
 pub struct SourceScope<'a> {
@@ -68,6 +68,27 @@ pub fn review_log(bindings: &mut Bindings, entries: &[Entry]) -> Result<()> {
     if bindings.is_empty() {
         return Ok(());
     }
+    let catalogs = bind_history(bindings, entries, |_, _| true);
+    let catalogs: Vec<_> = catalogs.databases.values().map(|it| &it.catalog).collect();
+    catalogs.iter().for_each(|catalog| bindings.update_all(catalog));
+    refuse(&unmatched(bindings, &catalogs))
+}
+
+/// Adds the matches that a sink at `position`, whose descriptors are `at_sink`, has yet to come to.
+/// Those of dropped tables are made again, as a restored source may have them.
+pub fn follow_log(bindings: &mut Bindings, entries: &[Entry], position: Lsn, at_sink: &Catalogs) {
+    let is_known = |id: TableId| {
+        at_sink.databases.get(&id.database).is_some_and(|it| it.catalog.relation(id.oid).is_some())
+    };
+    bind_history(bindings, entries, |id, at| at > position || !is_known(id));
+}
+
+/// Matches the rules with a table at each of its changes that `counts`. Returns the last descriptors.
+fn bind_history(
+    bindings: &mut Bindings,
+    entries: &[Entry],
+    counts: impl Fn(TableId, Lsn) -> bool,
+) -> Catalogs {
     let (mut catalogs, mut touched) = (Catalogs::default(), BTreeSet::new());
     for entry in entries {
         catalogs.apply(entry.clone());
@@ -80,14 +101,15 @@ pub fn review_log(bindings: &mut Bindings, entries: &[Entry]) -> Result<()> {
         }
         if matches!(entry.event, Event::Attach { .. } | Event::Commit { .. }) {
             // A drain may start before a drop, so dropped tables are not forgotten here.
-            let exists = |&oid: &Oid| followed.catalog.relation(oid).is_some();
+            let exists = |&oid: &Oid| {
+                followed.catalog.relation(oid).is_some()
+                    && counts(TableId { database: entry.database, oid }, entry.at)
+            };
             bindings
                 .update(&followed.catalog, std::mem::take(&mut touched).into_iter().filter(exists));
         }
     }
-    let catalogs: Vec<_> = catalogs.databases.values().map(|it| &it.catalog).collect();
-    catalogs.iter().for_each(|catalog| bindings.update_all(catalog));
-    refuse(&unmatched(bindings, &catalogs))
+    catalogs
 }
 
 fn refuse(refusals: &[String]) -> Result<()> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::options::{Delivery, Run};
 use super::setup::set_up;
+use super::state_files::settle_resync;
 use super::supervisor::{Outcome, supervise};
 use super::watchdog::watched;
 use crate::advice::with_state_dir;
@@ -19,6 +20,7 @@ fn stopped_early() -> Error {
 
 pub fn follow(run: &Run<'_>, delivery: Delivery, observed: &Arc<Observed>) -> Result<()> {
     let state = StateDir::lock(run.state)?;
+    settle_resync(&state.path, run.source)?;
     let _socket = StatusSocket::listen(&state, run.source, observed)?;
     let work = || follow_each_set_up(run, &state, delivery, observed);
     let result = watched(run.stop, &state.path, || exit_now(run), work);

@@ -3,7 +3,7 @@
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use super::{Pattern, Selection};
+use super::{Candidate, Counterparts, Pattern, Selection};
 use crate::catalog::{Catalog, Hierarchy};
 use crate::decode::TableId;
 use crate::delta::{delta_by_field, retain};
@@ -56,6 +56,29 @@ impl PastMatches {
         {
             self.parents.insert(id);
         }
+    }
+
+    /// The same matches, by the tables' ids on a resynced source.
+    pub fn resynced(&self, selection: &Selection, pairs: &Counterparts) -> Self {
+        let (mut old, mut new) = (self.clone(), Self::default());
+        for catalog in pairs.old.values() {
+            catalog.relations().for_each(|(oid, _)| old.update(selection, catalog, oid));
+        }
+        for (&id, patterns) in &old.excluded {
+            for Candidate { it, is_guess } in pairs.candidates(id) {
+                new.excluded.entry(it).or_default().extend_from_slice(patterns);
+                if is_guess {
+                    tracing::warn!(
+                        "{} may be what --exclude-table {} has matched under another name, so it is \
+                         left out too. If it is not, spell that pattern in another way",
+                        pairs.new_name(it),
+                        patterns[0]
+                    );
+                }
+            }
+        }
+        new.parents = old.parents.iter().filter_map(|&id| Some(pairs.of(id)?.id)).collect();
+        new
     }
 
     /// Forgets the matches of patterns that are no longer given.

@@ -1,8 +1,11 @@
 //! Finds the stock PostgreSQL binaries of the source's major version.
 
 use std::env;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use nix::unistd::Uid;
 
 use crate::error::{Error, Result};
 use crate::wal::Major;
@@ -42,6 +45,24 @@ impl Binaries {
                      postgresql{major}-server (RPM), or name their directory with --pg-bin"
                 ))
             })
+    }
+
+    /// The installation that the shadow in `data_dir` last ran from, which was of the major `last`, or
+    /// else the one beside it whose path differs only in that number.
+    pub fn beside_last(data_dir: &Path, last: Major, major: Major) -> Option<Self> {
+        let command = std::fs::read_to_string(data_dir.join("postmaster.opts")).ok()?;
+        let postgres = command.split(" \"").next()?.trim_end();
+        let (last, wanted) = (last.to_string(), major.to_string());
+        let pieces = postgres.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+        let pieces = pieces.map(|it| if it == last.as_bytes() { wanted.as_bytes() } else { it });
+        let postgres = String::from_utf8(pieces.flatten().copied().collect()).ok()?;
+        let postgres = Path::new(&postgres).canonicalize().ok()?;
+        // The shadow's user can write that file, and must not choose what root runs.
+        let is_trusted = |path: &Path| {
+            path.metadata().is_ok_and(|it| it.uid() == 0 || it.uid() == Uid::effective().as_raw())
+        };
+        let is_usable = postgres.ends_with("postgres") && postgres.ancestors().all(is_trusted);
+        Self::verify(postgres.parent().filter(|_| is_usable)?, major).ok()
     }
 
     pub fn dir(&self) -> &Path {

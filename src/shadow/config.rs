@@ -192,8 +192,7 @@ impl Control {
         };
         Self::parse(&bytes).ok_or_else(|| {
             Error::permanent(format!(
-                "{} is missing or damaged, so the shadow cannot start. Run `walpump remove` and \
-                 start afresh",
+                "{} is missing or damaged, so the shadow cannot start. Run `walpump resync`",
                 path.display()
             ))
         })

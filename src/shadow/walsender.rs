@@ -71,7 +71,7 @@ impl Walsender {
         missing.get().copied().or(is_ahead.then_some(applied)).map_or(Ok(()), |position| {
             Err(Error::permanent(format!(
                 "the shadow is at {position} in its own WAL, which {} lacks: one of them has lost \
-                 files. Restore the whole state directory, or run `walpump remove` and start afresh",
+                 files. Restore the whole state directory, or run `walpump resync`",
                 segments.dir.display()
             )))
         })

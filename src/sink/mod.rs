@@ -2,6 +2,7 @@
 
 mod batch;
 pub mod clickhouse;
+mod handover;
 mod identity;
 mod interface;
 mod json;
@@ -10,9 +11,10 @@ mod opening;
 mod pool;
 mod state;
 
+pub use self::handover::Handover;
 pub use self::identity::{RowMatching, STALE_TIDS};
 pub use self::interface::{Change, Commit, Notice, Notices, Sink};
-pub use self::json::{JsonLines, Target};
+pub use self::json::{JsonLines, Renumbered, Renumbering, Target};
 pub use self::name::SinkName;
 pub use self::opening::Opening;
 pub use self::pool::Encoders;

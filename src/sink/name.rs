@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use super::clickhouse::{self, ClickHouse, Url};
+use super::handover::Handover;
 use super::identity::RowMatching;
 use super::interface::Sink;
 use super::json::{JsonLines, Target};
 use super::opening::Opening;
+use super::state::SinkState;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +74,18 @@ impl SinkName {
         match self {
             Self::File(path) => Target::File(path.clone()).check_is_free(),
             other => other.check(),
+        }
+    }
+
+    /// The state that the sink is to be opened with after a resync. It touches nothing of the sink's.
+    pub fn hand_over(
+        &self,
+        state: Option<&SinkState>,
+        handover: &Handover<'_>,
+    ) -> Result<SinkState> {
+        match self {
+            Self::ClickHouse(..) => ClickHouse::hand_over(state, handover),
+            Self::Stdout | Self::Null | Self::File(_) => JsonLines::hand_over(state, handover),
         }
     }
 

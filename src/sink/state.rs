@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::decode::TableId;
 use crate::delta::{changed_entries, delta_by_field, set_entry};
 use crate::error::{Error, Result};
-use crate::stored::{Format, since};
+use crate::stored::{Format, RESTORE_OR_REMOVE, since};
 
 /// As of one barrier.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,10 +35,7 @@ pub struct TableNotes {
 delta_by_field!(TableNotes { 1: entries in_part, 2: settings whole, });
 
 fn damaged() -> Error {
-    Error::permanent(
-        "the sink's state in the checkpoint is damaged. Restore the state directory, or run \
-         `walpump remove` and start afresh",
-    )
+    Error::permanent(format!("the sink's state in the checkpoint is damaged. {RESTORE_OR_REMOVE}"))
 }
 
 pub(super) fn read_state<T: DeserializeOwned>(format: &Format, state: &[u8]) -> Result<T> {

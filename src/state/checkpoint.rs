@@ -15,7 +15,7 @@ use crate::stored::{Format, Journal, since};
 use crate::subscribe::{Position, Resume};
 use crate::wal::{Fingerprint, Limits, Lsn, Timeline, Xid};
 
-pub const CHECKPOINT: Format = Format { name: "checkpoint", version: 4 };
+pub const CHECKPOINT: Format = Format { name: "checkpoint", version: 5 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {

@@ -9,7 +9,7 @@ mod requests;
 
 pub use checkpoint::{CHECKPOINT, Checkpoint};
 pub use directory::{STATUS_SOCKET, StateDir, has_begun, require_state};
-pub use last_error::{LAST_ERROR, LastError};
+pub use last_error::{LAST_ERROR, LAST_LOSS, LastError};
 pub use origin::{ORIGIN, Origin};
 pub use reached::{REACHED, Reached};
 pub use requests::{reload_requests, request_reload};

@@ -10,6 +10,7 @@ mod load;
 mod options;
 mod output;
 mod position;
+mod resync;
 mod roster;
 mod schedule;
 mod select_list;

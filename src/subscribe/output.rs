@@ -135,6 +135,7 @@ impl Output {
         if let Some(file) = known.alias_of(tids.file) {
             return Tids { file, ..tids };
         }
+        let tids = Tids { file: known.stale_alias_of(tids.file), ..tids };
         let matching = self.sink.row_matching();
         if tids.old.is_some()
             && (matching == RowMatching::LoggedColumns

@@ -9,7 +9,7 @@ use crate::delta::delta_by_field;
 use crate::pump::Mark;
 use crate::sink::SinkState;
 use crate::stored::since;
-use crate::wal::{Lsn, Oid};
+use crate::wal::{Lsn, Oid, Xid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resume {
@@ -19,6 +19,9 @@ pub struct Resume {
     /// Those that were in a blind span. Its end may be logged later, at a place before `delivered`.
     #[serde(deserialize_with = "since::<3, _, _>")]
     pub blind_databases: Vec<Oid>,
+    /// The oldest transaction that had changed rows and not ended.
+    #[serde(deserialize_with = "since::<5, _, _>")]
+    pub oldest_open: Option<Xid>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,14 +33,18 @@ pub struct Position {
     pub sink: Option<SinkState>,
 }
 
-delta_by_field!(Resume { 1: delivered whole, 2: roster in_part, 3: blind_databases whole, });
+delta_by_field!(Resume { 1: delivered whole, 2: roster in_part, 3: blind_databases whole, 4: oldest_open whole, });
 delta_by_field!(Position { 1: mark in_part, 2: resume in_part, 3: sink in_part, });
 
 impl Position {
     /// Of a sink that has had nothing, and takes the commits after `delivered`.
     pub fn new(mark: Mark, delivered: Lsn) -> Self {
-        let (roster, blind_databases) = Default::default();
-        Self { mark, resume: Resume { delivered, roster, blind_databases }, sink: None }
+        let (roster, blind_databases, oldest_open) = Default::default();
+        Self {
+            mark,
+            resume: Resume { delivered, roster, blind_databases, oldest_open },
+            sink: None,
+        }
     }
 
     /// Of a sink that has had nothing, and starts where this one is.

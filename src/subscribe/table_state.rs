@@ -38,6 +38,7 @@ pub enum LoadReason {
     Failed(String),
     OtherRules,
     StaleTids,
+    Resync,
 }
 
 impl TableState {
@@ -85,6 +86,7 @@ impl Display for LoadReason {
             Self::Failed(_) => "it is suspended",
             Self::OtherRules => "its rules, or the hash key, are not those of the last run",
             Self::StaleTids => STALE_TIDS,
+            Self::Resync => "the state was resynced",
         })
     }
 }

@@ -70,7 +70,8 @@ impl Worker {
     ) -> Result<Self> {
         let Surroundings { log, mut reorder, sink, notices, copier, databases, progress, .. } =
             with;
-        let Position { mark, resume: Resume { delivered, roster, blind_databases }, .. } = position;
+        let Position { mark, resume: Resume { delivered, roster, blind_databases, .. }, .. } =
+            position;
         let repair = match (&copier, sink.row_matching()) {
             (None, _) => Repair::Nothing,
             (Some(_), RowMatching::LoggedColumns) => Repair::Load,
@@ -244,6 +245,7 @@ impl Worker {
             delivered: self.resolver.delivered,
             roster: tables.roster.clone(),
             blind_databases: self.resolver.descriptors.blind_databases(),
+            oldest_open: oldest.map(|(_, xid)| xid),
         };
         let mut positions = output.progress.positions();
         (positions.oldest, positions.is_settled) = (oldest, is_settled);

@@ -45,6 +45,10 @@ impl RowSkips {
         self.0[reason as usize] += 1;
     }
 
+    pub fn of(&self, reason: RowSkip) -> u64 {
+        self.0[reason as usize]
+    }
+
     /// Moves the counts of `other` here.
     pub fn absorb(&mut self, other: &mut Self) {
         self.0.iter_mut().zip(std::mem::take(other).0).for_each(|(sum, more)| *sum += more);

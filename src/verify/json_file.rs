@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -11,11 +11,12 @@ use serde::Deserialize;
 use super::multimap::{DiskMultimap, MultimapStore};
 use super::subject::{Found, SinkRows, Subject, Values};
 use crate::error::{Context, Error, Result};
-use crate::sink::JsonLines;
+use crate::sink::{JsonLines, Renumbering};
 use crate::wal::Oid;
 
 const LINES_OF_NO_TABLE: [&str; 2] = [r#"{"op":"commit","#, r#"{"op":"message","#];
 
+const RENUMBERING: &[u8] = br#"{"op":"renumber","#;
 /// The number under which a row has its tuple id, which is that of `ctid`.
 const TID: i16 = -1;
 
@@ -99,11 +100,22 @@ impl JsonFile {
         store: &mut MultimapStore,
     ) -> Result<()> {
         let tables = subjects.iter().map(|it| (it.table.database.as_str(), it.table.id.oid));
-        let indexes: HashMap<(&str, Oid), usize> = tables.zip(0..).collect();
         let file = File::open(&self.0)?;
         // A load may have begun in what lies past the checkpoint.
         let length = state.map(|state| JsonLines::length_at(state, &file)).transpose()?.flatten();
-        let mut reader = BufReader::new(file.take(length.unwrap_or(u64::MAX)));
+        let length = length.unwrap_or(u64::MAX);
+        let renumberings = read_renumberings(&file, length)?;
+        // Where each subject is found, from the last renumbering on and then before each.
+        let mut indexes: Vec<HashMap<(&str, Oid), usize>> = vec![tables.zip(0..).collect()];
+        for Renumbering { tables } in renumberings.iter().rev() {
+            let later = &indexes[indexes.len() - 1];
+            let former = tables.iter().filter_map(|it| {
+                Some(((it.former_db.as_str(), it.former_oid), *later.get(&(&*it.db, it.oid))?))
+            });
+            indexes.push(former.collect());
+        }
+        let (mut renumberings, mut reader) =
+            (renumberings.iter(), BufReader::new(file.take(length)));
         let (mut bytes, mut quoted) = (Vec::new(), Vec::new());
         for number in 1u64.. {
             bytes.clear();
@@ -114,16 +126,41 @@ impl JsonFile {
             if LINES_OF_NO_TABLE.iter().any(|start| bytes.starts_with(start.as_bytes())) {
                 continue;
             }
+            if bytes.starts_with(RENUMBERING) {
+                for table in &renumberings.next().ok_or_else(foreign_line)?.tables {
+                    if let Some(&index) = indexes[renumberings.len()].get(&(&*table.db, table.oid))
+                    {
+                        replays[index].renumber(&table.attnums, store)?;
+                    }
+                }
+                continue;
+            }
             quote_scalars(&bytes, &mut quoted);
             let mut apply = || {
                 let line: Line<'_> = serde_json::from_slice(&quoted).map_err(|_| foreign_line())?;
-                let index = indexes.get(&(&*line.db, parse(line.oid)?)).copied();
+                let index =
+                    indexes[renumberings.len()].get(&(&*line.db, parse(line.oid)?)).copied();
+                // Another cluster's transactions mean nothing to this one's snapshots.
+                let line = if renumberings.len() > 0 { Line { xid: None, ..line } } else { line };
                 index.map_or(Ok(()), |index| replays[index].apply(line, &subjects[index], store))
             };
             apply().context(|| format!("line {number}"))?;
         }
         Ok(())
     }
+}
+
+/// Reads the first `length` bytes of the file, and rewinds it.
+fn read_renumberings(mut file: &File, length: u64) -> Result<Vec<Renumbering>> {
+    let (mut reader, mut line, mut found) =
+        (BufReader::new(file.take(length)), Vec::new(), Vec::new());
+    while reader.read_until(b'\n', &mut line)? > 0 {
+        if line.starts_with(RENUMBERING) && line.ends_with(b"\n") {
+            found.push(serde_json::from_slice(&line).map_err(|_| foreign_line())?);
+        }
+        line.clear();
+    }
+    Ok(file.rewind().map(|()| found)?)
 }
 
 fn foreign_line() -> Error {
@@ -193,6 +230,8 @@ impl Replay {
             "truncate" | "drop" => {
                 (self.rows, self.has_load) = (store.new_map(), true);
                 (self.has_nameless_change, self.has_stale_tids) = (false, false);
+                // After a resync, a column's number may have been another's.
+                self.missing.clear();
             }
             "insert" | "load" | "update" | "delete" => self.change(line, store)?,
             _ => return Err(foreign_line()),
@@ -212,6 +251,20 @@ impl Replay {
         let key = line.key.iter().map(|name| self.attnum(name)).collect::<Result<Vec<_>>>()?;
         self.has_key = !key.is_empty();
         self.naming_columns = if self.has_key { key } else { all };
+        Ok(())
+    }
+
+    /// `attnums` has the new number of each column.
+    fn renumber(&mut self, attnums: &BTreeMap<i16, i16>, store: &mut MultimapStore) -> Result<()> {
+        let new = |attnum: &i16| attnums.get(attnum).copied().or((*attnum == TID).then_some(TID));
+        let renumbered =
+            |row: Row| row.into_iter().filter_map(|(it, value)| Some((new(&it)?, value))).collect();
+        self.missing = renumbered(std::mem::take(&mut self.missing));
+        self.identity = self.identity.iter().filter_map(new).collect();
+        let mut before = std::mem::replace(&mut self.rows, store.new_map());
+        while let Some(row) = store.pop(&mut before)? {
+            self.put(&renumbered(row), store)?;
+        }
         Ok(())
     }
 

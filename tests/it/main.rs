@@ -18,6 +18,7 @@ mod manual;
 mod pump;
 mod recovery;
 mod replay;
+mod resync;
 mod rows;
 mod rules;
 mod run;

@@ -36,7 +36,5 @@ pub fn storage(row: &Row, column: usize) -> Result<Storage, PgError> {
 }
 
 pub fn damaged(problem: impl Display) -> PgError {
-    PgError::Protocol(format!(
-        "the shadow's catalog is damaged: {problem}. Run `walpump remove` and start afresh"
-    ))
+    PgError::Protocol(format!("the shadow's catalog is damaged: {problem}. Run `walpump resync`"))
 }

@@ -278,8 +278,5 @@ fn is_about_the_sources_wal(kind: Kind) -> bool {
 
 #[cold]
 fn malformed(span: Span, why: Malformed) -> Error {
-    Error::permanent(format!(
-        "malformed record at {}: {why}. Run `walpump remove` and start afresh",
-        span.start
-    ))
+    Error::permanent(format!("malformed record at {}: {why}. Run `walpump resync`", span.start))
 }

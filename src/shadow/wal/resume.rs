@@ -44,7 +44,7 @@ fn has_begun(state_dir: &Path) -> bool {
 fn lost(state_dir: &Path) -> Error {
     Error::permanent(format!(
         "the shadow's WAL in {} is damaged, or older than the checkpoint. Restore the whole state \
-         directory, or run `walpump remove` and start afresh",
+         directory, or run `walpump resync`",
         state_dir.display()
     ))
 }

@@ -11,6 +11,7 @@ use super::settings::{Settings, TableSettings};
 use crate::catalog::{Catalog, Column, Hierarchy, Relation};
 use crate::decode::{Table, TableId};
 use crate::delta::retain;
+use crate::selection::Counterparts;
 use crate::wal::Oid;
 
 /// How much of an entry applies to a table.
@@ -133,6 +134,41 @@ impl Bindings {
         })?;
         self.0.get_mut(&id)?.bindings[place].scope = Scope::AllButName;
         Some(id)
+    }
+
+    /// The same ties on a resynced source. A table that only may be the old one gets its `columns`.
+    pub fn resynced(&self, pairs: &Counterparts) -> Self {
+        let mut new = Self::default();
+        for (&id, old) in &self.0 {
+            for candidate in pairs.candidates(id).into_iter().map(|it| it.it) {
+                let counterpart = pairs.of(id).filter(|it| it.id == candidate);
+                let renumber = |attnum: &i16| match counterpart {
+                    Some(it) => it.attnums.get(attnum).copied(),
+                    None => {
+                        let column = live_column(pairs.old_relation(id)?, *attnum)?;
+                        attnum_of(pairs.new_relation(candidate)?, &column.name)
+                    }
+                };
+                let table = new.0.entry(candidate).or_default();
+                for Binding { entry, scope, attnums } in &old.bindings {
+                    let scope = if counterpart.is_some() { *scope } else { Scope::Columns };
+                    // A name whose column is gone stays known, under a number that none has.
+                    let attnums = attnums
+                        .iter()
+                        .map(|(name, it)| (name.clone(), renumber(it).unwrap_or(i16::MAX)));
+                    table.attach(entry, scope).attnums.extend(attnums);
+                }
+                table.parents_key.extend(old.parents_key.iter().filter_map(renumber));
+                table.last_attnum =
+                    pairs.new_relation(candidate).map_or(0, |it| it.columns.len() as i16);
+            }
+        }
+        new
+    }
+
+    pub fn keeps_dropped_partitions(&self, settings: &Settings, root: TableId) -> bool {
+        let mut entries = self.entries(root).filter_map(|entry| settings.tables.get(entry));
+        entries.any(|entry| entry.keep_dropped_partitions)
     }
 
     /// Forgets the entries that the settings no longer have.

@@ -2,7 +2,7 @@
 //! repeated after a crash or a lost answer.
 
 use super::client::Client;
-use super::inventory::{Inventory, Note, STAGING_PREFIX, SUCCESSOR_PREFIX, Version};
+use super::inventory::{Era, Inventory, Note, STAGING_PREFIX, SUCCESSOR_PREFIX, Version};
 use super::kind::Kind;
 use super::layout::{LEAF_COLUMN, Layout, OWN_COLUMNS};
 use super::names::{EXACT_COLUMN, EXACT_KEY_COLUMN};
@@ -13,7 +13,6 @@ use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::pgwire::replication::now;
-use crate::wal::SystemId;
 
 /// Versions make a repeated block harmless, and one that is sent again after a TRUNCATE must land.
 /// To carry one large value forward, ClickHouse reads its whole granule, which is 10 MiB by default.
@@ -89,17 +88,17 @@ pub fn foreign_views(database: &str) -> String {
 pub struct Ddl {
     pub client: Client,
     pub inventory: Inventory,
-    system: SystemId,
+    /// That of the notes which it writes.
+    pub era: Era,
     pub views: Option<String>,
     is_replicated: bool,
 }
 
 impl Ddl {
     /// Clears away what an unfinished load left.
-    pub fn open(client: Client, system: SystemId, views: Option<String>) -> Result<Self> {
+    pub fn open(client: Client, inventory: Inventory, views: Option<String>) -> Result<Self> {
         require_own_database(views.as_deref(), &client)?;
-        let mut ddl =
-            Self { client, inventory: Inventory::new(system), system, views, is_replicated: false };
+        let mut ddl = Self { client, inventory, era: Era::default(), views, is_replicated: false };
         ddl.survey()?;
         let leftovers =
             ddl.inventory.ours().filter(|(table, _)| table.name.starts_with(STAGING_PREFIX));
@@ -161,7 +160,7 @@ impl Ddl {
         self.client.persist(|_| self.client.run(statement)).map(|_| ())
     }
 
-    fn alter_step(&self, table: &str, clause: &str) -> Statement {
+    pub fn alter_step(&self, table: &str, clause: &str) -> Statement {
         Statement::on(table, format!("ALTER TABLE {} {clause}", self.qualified(table)))
     }
 
@@ -209,7 +208,7 @@ impl Ddl {
 
     pub fn note(&self, layout: &Layout, applied_before: Version, load: u64) -> Note {
         Note {
-            system: self.system,
+            system: self.inventory.system,
             owner: layout.owner,
             source: layout.source.clone(),
             key: layout.key_attnums(),
@@ -224,6 +223,7 @@ impl Ddl {
             arrivals: Default::default(),
             has_history: false,
             is_stand_in: false,
+            era: self.era,
         }
     }
 
@@ -277,7 +277,7 @@ impl Ddl {
     pub fn drop_step(&self, name: &str) -> Result<Statement> {
         let note = self.inventory.named(name).and_then(|table| table.note.as_ref());
         let is_hidden = name.starts_with(STAGING_PREFIX) || name.starts_with(SUCCESSOR_PREFIX);
-        if !is_hidden || note.is_none_or(|note| note.system != self.system) {
+        if !is_hidden || note.is_none_or(|note| note.system != self.inventory.system) {
             return Err(self.foreign(name));
         }
         Ok(Statement::on(name, format!("DROP TABLE {} SYNC", self.qualified(name))))
@@ -290,7 +290,8 @@ impl Ddl {
     pub fn foreign(&self, name: &str) -> Error {
         Error::permanent(format!(
             "ClickHouse already has a table {name} that walpump did not make for this cluster, and \
-             will not touch. {FOREIGN_TABLE_REMEDY}"
+             will not touch. {FOREIGN_TABLE_REMEDY}. If another state directory has made it for the \
+             cluster that this one replaces, resync that one and use it instead"
         ))
     }
 
@@ -298,7 +299,7 @@ impl Ddl {
     pub fn holder(&self, layout: &Layout) -> Result<Option<&Note>> {
         match self.inventory.named(&layout.name).map(|table| table.note.as_ref()) {
             None => Ok(None),
-            Some(Some(note)) if note.system == self.system => {
+            Some(Some(note)) if note.system == self.inventory.system => {
                 Ok((note.owner != layout.owner).then_some(note))
             }
             Some(_) => Err(self.foreign(&layout.name)),

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::client::Client;
 use super::names::is_walpumps;
 use super::sql;
-use crate::decode::TableId;
+use crate::decode::{Stamp, TableId};
 use crate::error::{Error, Result};
-use crate::wal::{Oid, SystemId};
+use crate::wal::{Lsn, Oid, SystemId};
 
 /// In a column's comment, before the digest that ends it.
 const UNDER_RULE: &str = " under rule ";
@@ -23,6 +23,29 @@ pub const SUCCESSOR_PREFIX: &str = "_walpump_next_";
 
 /// A change's place in the order of delivery: its commit's LSN, then its own.
 pub type Version = u128;
+
+/// The time from one resync to the next. The default is that before the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Era {
+    /// In microseconds, and later than any earlier era.
+    pub began: i64,
+    /// Its commits come after this.
+    pub start: Lsn,
+    /// Added to a commit's LSN, where versions would otherwise be below those of rows that were kept.
+    pub offset: u64,
+}
+
+impl Era {
+    #[inline(always)]
+    pub fn version_of(&self, stamp: Stamp) -> Version {
+        Version::from(stamp.commit_lsn.0 + self.offset) << 64 | Version::from(stamp.lsn.0)
+    }
+
+    /// `None` for a version of an earlier era.
+    pub fn commit_of(&self, version: Version) -> Option<Lsn> {
+        ((version >> 64) as u64).checked_sub(self.offset).map(Lsn).filter(|&it| it >= self.start)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Note {
@@ -57,6 +80,8 @@ pub struct Note {
     /// It is a view that holds a name for the length of a rename.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_stand_in: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub era: Era,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -137,7 +162,9 @@ impl Existing {
 }
 
 pub struct Inventory {
-    system: SystemId,
+    pub system: SystemId,
+    /// Tables of this era and later ones count as strangers'.
+    before: Option<Era>,
     tables: BTreeMap<String, Existing>,
     /// The names of each owner's tables, retired ones included.
     owned: BTreeMap<TableId, BTreeSet<String>>,
@@ -154,7 +181,15 @@ struct Listed {
 
 impl Inventory {
     pub fn new(system: SystemId) -> Self {
-        Self { system, tables: BTreeMap::new(), owned: BTreeMap::new() }
+        Self { system, before: None, tables: BTreeMap::new(), owned: BTreeMap::new() }
+    }
+
+    pub fn before(self, era: Era) -> Self {
+        Self { before: Some(era), ..self }
+    }
+
+    fn is_ours(&self, note: &Note) -> bool {
+        note.system == self.system && self.before.is_none_or(|era| note.era.began < era.began)
     }
 
     /// Reads these tables again, or with none given, all.
@@ -176,7 +211,7 @@ impl Inventory {
             only("table")
         ))?;
         if names.is_empty() {
-            *self = Self::new(self.system);
+            (self.tables, self.owned) = Default::default();
         }
         for gone in names.iter().filter_map(|name| self.tables.remove(*name)) {
             gone.note
@@ -189,7 +224,7 @@ impl Inventory {
     fn add(&mut self, Listed { table, name, r#type, comment, default_kind }: Listed) -> Result<()> {
         if r#type.is_empty() {
             let note = Note::parse(&table, &comment)?;
-            if let Some(note) = note.as_ref().filter(|note| note.system == self.system)
+            if let Some(note) = note.as_ref().filter(|note| self.is_ours(note))
                 && !table.starts_with(STAGING_PREFIX)
             {
                 self.owned.entry(note.owner).or_default().insert(table.clone());
@@ -212,7 +247,7 @@ impl Inventory {
     /// Every table that walpump made for this cluster.
     pub fn ours(&self) -> impl Iterator<Item = (&Existing, &Note)> {
         let noted = self.tables.values().filter_map(|table| Some((table, table.note.as_ref()?)));
-        noted.filter(|(_, note)| note.system == self.system)
+        noted.filter(|(_, note)| self.is_ours(note))
     }
 
     fn all_of(&self, owner: TableId) -> impl Iterator<Item = (&Existing, &Note)> {
@@ -252,6 +287,10 @@ impl Inventory {
     /// Whether it has no table of the owner's, not even a retired one.
     pub fn lacks(&self, owner: TableId) -> bool {
         self.all_of(owner).next().is_none()
+    }
+
+    pub fn era_of(&self, owner: TableId) -> Era {
+        self.all_of(owner).map(|(_, note)| note.era).max().unwrap_or_default()
     }
 
     pub fn applied_before(&self, owner: TableId) -> Version {

@@ -54,6 +54,7 @@ mod state;
 mod structure;
 mod style;
 mod succession;
+mod takeover;
 mod tid;
 mod trouble;
 mod zones;

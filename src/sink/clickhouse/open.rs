@@ -5,20 +5,27 @@ use std::collections::BTreeSet;
 use super::calendar::ServerYears;
 use super::client::Client;
 use super::ddl::Ddl;
-use super::inventory::SUCCESSOR_PREFIX;
+use super::inventory::{Era, Inventory};
 use super::layout::Planner;
 use super::replica::ClickHouse;
 use super::sender::Sender;
 use super::settings::{Settings, Url};
 use super::state::State;
+use super::takeover::take_over;
 use crate::error::Result;
 use crate::runtime::Stop;
+use crate::sink::handover::Handover;
 use crate::sink::opening::Opening;
+use crate::sink::state::SinkState;
 
 impl ClickHouse {
     /// Fails at once, where [`ClickHouse::open`] would wait.
     pub fn check(url: &Url, settings: &Settings) -> Result<()> {
         Client::new(url, String::new(), &Stop::default()).greet()?.require_types(settings)
+    }
+
+    pub fn hand_over(state: Option<&SinkState>, handover: &Handover<'_>) -> Result<SinkState> {
+        Ok(State::read(state)?.unwrap_or_default().hand_over(handover).save())
     }
 
     pub fn open(url: &Url, settings: &Settings, opening: Opening<'_>) -> Result<Self> {
@@ -28,13 +35,16 @@ impl ClickHouse {
         let query_id = format!("{}-{}", ownership.name, url.database);
         let client = Client::new(url, query_id, stop).watched_by(waits).connect()?;
         client.release.require_types(settings)?;
-        let mut ddl = Ddl::open(client, ownership.system, settings.views.clone())?;
-        ddl.drop_stand_ins()?;
-        let hidden = ddl.inventory.ours().filter(|(it, _)| it.name.starts_with(SUCCESSOR_PREFIX));
-        let successions = BTreeSet::from_iter(hidden.map(|(_, note)| note.owner));
-        successions.iter().try_for_each(|&root| ddl.drop_predecessor(root))?;
+        let mut saved = State::read(state)?;
+        let takeovers = saved.as_mut().map(|it| std::mem::take(&mut it.takeovers));
+        take_over(&takeovers.unwrap_or_default(), &client, ownership.system, settings)?;
+        let mut ddl = Ddl::open(client, Inventory::new(ownership.system), settings.views.clone())?;
+        let successions = ddl.finish_renames()?;
         let loads = ddl.inventory.ours().map(|(_, note)| note.load).max().unwrap_or(0);
-        let mut state = State::read(state)?.unwrap_or(State::new(loads));
+        let mut state = saved.unwrap_or(State::new(loads));
+        // A new state that finds these tables must go on above their versions too.
+        state.era = ddl.inventory.ours().map(|(_, note)| note.era).fold(state.era, Era::max);
+        ddl.era = state.era;
         let ahead = state
             .members
             .of_any(|it| ddl.inventory.of(it).is_some_and(|(_, note)| note.load > state.loads));

@@ -39,7 +39,7 @@ impl Pruner {
         let client = Client::new(url, String::new(), &Stop::default());
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
-        Ok(Self { client, inventory, state: State::read(state)?.unwrap_or_default() })
+        Ok(Self { client, inventory, state: State::read_settled(state)?.unwrap_or_default() })
     }
 
     fn qualified(&self, table: &str) -> String {

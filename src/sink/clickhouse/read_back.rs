@@ -19,12 +19,14 @@ use super::tid;
 use crate::decode::Table;
 use crate::error::{Error, Result};
 use crate::runtime::Stop;
+use crate::sink::state::SinkState;
 use crate::wal::{Ctid, Lsn, SystemId, Xid};
 
 const READ_BYTES: usize = 256 << 10;
 
 type Values = Vec<Option<String>>;
-/// The transaction that wrote a row, and its commit. `None` for a row of a load.
+/// The transaction that wrote a row, and its commit. `None` for a row of a load, or from before a
+/// resync.
 pub type Writer = Option<(Xid, Lsn)>;
 
 pub enum RowName {
@@ -68,14 +70,17 @@ impl ReadBack {
         let client = Client::new(url, String::new(), &Stop::default());
         let mut inventory = Inventory::new(system);
         inventory.refresh(&client, &[])?;
-        Ok(Self { client, inventory, loads: State::loads_in(state)?.unwrap_or(u64::MAX) })
+        let saved = state.map(|it| SinkState { bytes: it.into(), ..SinkState::default() });
+        let loads = State::read_settled(saved.as_ref())?.map_or(u64::MAX, |it| it.loads);
+        Ok(Self { client, inventory, loads })
     }
 
     /// Whether the table has been truncated, altered or dropped by a commit at or after
     /// `position`, or loaded since the checkpoint.
     pub fn has_moved_on(&self, table: &Table, position: Lsn) -> bool {
         let owner = owner_of(table);
-        (self.inventory.applied_before(owner) >> 64) as u64 >= position.0
+        let era = self.inventory.era_of(owner);
+        era.commit_of(self.inventory.applied_before(owner)).is_some_and(|it| it >= position)
             || self.inventory.of(owner).is_some_and(|(_, note)| note.load > self.loads)
     }
 
@@ -226,9 +231,10 @@ impl Sent {
                 None => cell.map(|cell| column.text(cell)),
             };
         }
-        let (xid, commit) = (u32::from_le_bytes(*xid), u128::from_le_bytes(*version) >> 64);
+        let (xid, commit) =
+            (u32::from_le_bytes(*xid), self.note.era.commit_of(u128::from_le_bytes(*version)));
         Some((
-            (xid != 0).then_some((Xid(xid), Lsn(commit as u64))),
+            commit.filter(|_| xid != 0).map(|commit| (Xid(xid), commit)),
             tid::ctid_of(*tid),
             values,
             rest,

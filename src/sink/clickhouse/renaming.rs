@@ -4,10 +4,12 @@
 //! table. `EXCHANGE TABLES` leaves both with the name, as their queries have it. So such a table is
 //! exchanged with a stand-in, and whichever table comes to have the name next has them.
 
+use std::collections::BTreeSet;
+
 use tracing::warn;
 
-use super::ddl::{Ddl, Statement, foreign_views};
-use super::inventory::Note;
+use super::ddl::{DROPPED_SUFFIX, Ddl, Statement, foreign_views, name_aside, successor_name};
+use super::inventory::{Note, SUCCESSOR_PREFIX, Version};
 use super::sql;
 use crate::decode::TableId;
 use crate::error::Result;
@@ -42,6 +44,24 @@ impl Ddl {
             );
         }
         Ok(())
+    }
+
+    /// Sets the owner's table aside, for the operator to drop.
+    pub fn retire(&mut self, owner: TableId, version: Version) -> Result<()> {
+        self.drop_staging(&successor_name(owner))?;
+        let Some((existing, note)) = self.inventory.of(owner) else { return Ok(()) };
+        let name = name_aside(&existing.name, &format!("{DROPPED_SUFFIX}{}", note.made / 1000));
+        self.rename(owner, &name)?;
+        self.amend(owner, |note| (note.is_retired, note.applied_before) = (true, version + 1))
+    }
+
+    /// Finishes the renames and exchanges that a crash has cut short. Returns the roots that may have
+    /// a successor.
+    pub fn finish_renames(&mut self) -> Result<BTreeSet<TableId>> {
+        self.drop_stand_ins()?;
+        let hidden = self.inventory.ours().filter(|(it, _)| it.name.starts_with(SUCCESSOR_PREFIX));
+        let roots = BTreeSet::from_iter(hidden.map(|(_, note)| note.owner));
+        roots.iter().try_for_each(|&root| self.drop_predecessor(root)).map(|()| roots)
     }
 
     /// The materialized views and dictionaries that read the table.

@@ -98,10 +98,6 @@ pub struct ClickHouse {
     pub(super) failure: Option<Error>,
 }
 
-pub(super) fn version_of(stamp: Stamp) -> Version {
-    Version::from(stamp.commit_lsn.0) << 64 | Version::from(stamp.lsn.0)
-}
-
 pub(super) fn about<T>(table: &Table, result: Result<T>) -> Result<T> {
     result.context(|| format!("table {table}"))
 }
@@ -109,20 +105,19 @@ pub(super) fn about<T>(table: &Table, result: Result<T>) -> Result<T> {
 impl ClickHouse {
     /// A change with no stamp stands where the stream is.
     pub(super) fn version(&mut self, stamp: Option<Stamp>) -> Version {
-        self.state.version = self.state.version.max(stamp.map_or(0, version_of));
-        stamp.map_or(self.state.version, version_of)
+        let version = stamp.map(|it| self.state.era.version_of(it));
+        self.state.version = self.state.version.max(version.unwrap_or(0));
+        version.unwrap_or(self.state.version)
     }
 
     /// Whether the table has had this change already, and later ones.
     pub(super) fn is_replay(&self, table: &Table, stamp: Option<Stamp>) -> bool {
         stamp.is_some_and(|stamp| {
-            version_of(stamp) < self.ddl.inventory.applied_before(owner_of(table))
+            self.state.era.version_of(stamp) < self.ddl.inventory.applied_before(owner_of(table))
         })
     }
 
     pub(super) fn keeps_dropped_partitions(&self, root: TableId) -> bool {
-        let tables = &self.planner.settings.tables;
-        let mut entries = self.state.bindings.entries(root).filter_map(|entry| tables.get(entry));
-        entries.any(|entry| entry.keep_dropped_partitions)
+        self.state.bindings.keeps_dropped_partitions(&self.planner.settings, root)
     }
 }

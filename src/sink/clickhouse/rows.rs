@@ -5,18 +5,19 @@ use std::sync::Arc;
 use super::block::Versions;
 use super::gather::BUFFERED_BYTES;
 use super::inventory::Version;
-use super::replica::{ClickHouse, Leaf, about, version_of};
+use super::replica::{ClickHouse, Leaf, about};
 use super::tid::{self, RowKey};
-use crate::decode::{OldRow, Op, Row, Stamp, Table};
+use crate::decode::{OldRow, Op, Row, Table};
 use crate::error::Result;
 use crate::sink::identity::STALE_TIDS;
 use crate::sink::pool::Lane;
 
 impl Leaf {
-    /// The next row's version, unless ClickHouse has that row already. `newest` is the sink's.
+    /// The next row's version, unless ClickHouse has that row already. `first` is that of its record,
+    /// and `newest` is the sink's.
     #[inline(always)]
-    fn number_row(&mut self, stamp: Option<Stamp>, newest: &mut Version) -> Option<Version> {
-        let version = match stamp.map(version_of) {
+    fn number_row(&mut self, first: Option<Version>, newest: &mut Version) -> Option<Version> {
+        let version = match first {
             // The rows of one record count up from its LSN. They are fewer than its bytes.
             Some(first) => {
                 let earlier = if self.last_row.0 == first { self.last_row.1 + 1 } else { 0 };
@@ -76,10 +77,11 @@ impl ClickHouse {
             }
             (op, _) => op == Op::Delete,
         };
+        let first = row.stamp.map(|it| self.state.era.version_of(it));
         let newest = &mut self.state.version;
         let versions = Versions {
-            deleted: if deletes { leaf.number_row(row.stamp, newest) } else { None },
-            new: if row.op == Op::Delete { None } else { leaf.number_row(row.stamp, newest) },
+            deleted: if deletes { leaf.number_row(first, newest) } else { None },
+            new: if row.op == Op::Delete { None } else { leaf.number_row(first, newest) },
         };
         if let Some(lane) = self.lane.as_mut().filter(|_| is_pooled) {
             lane.filling.push_row(&leaf.layout, row, versions);

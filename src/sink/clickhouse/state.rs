@@ -1,20 +1,26 @@
 //! What the sink keeps in the checkpoint.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::bindings::{Bindings, BoundTable};
-use super::inventory::Version;
+use super::inventory::{Era, Version};
 use super::members::Members;
+use super::settings::Settings;
 use crate::decode::TableId;
 use crate::error::Result;
+use crate::pgwire::replication::now;
+use crate::selection::Counterpart;
+use crate::sink::handover::{Handover, not_handed_over};
 use crate::sink::state::{SinkState, TableNotes, read_state};
-use crate::stored::{Format, between};
+use crate::stored::{Format, between, since};
+use crate::wal::{Oid, SystemId};
 
 /// Since version 3, all that grows with the tables is in the notes.
-const FORMAT: Format = Format { name: "ClickHouse state", version: 3 };
+const FORMAT: Format = Format { name: "ClickHouse state", version: 4 };
 
 /// The numbers of the maps in the notes.
 const MEMBERS: u8 = 0;
@@ -37,8 +43,29 @@ pub struct State {
     /// Partitions that have left, and the roots whose tables ClickHouse would not drop them from.
     #[serde(skip_serializing, deserialize_with = "between::<2, 3, _, _>")]
     pub leftovers: Members,
+    #[serde(deserialize_with = "since::<4, _, _>")]
+    pub era: Era,
+    /// One for each resync since the sink was last opened.
+    #[serde(deserialize_with = "since::<4, _, _>")]
+    pub takeovers: Vec<Takeover>,
     #[serde(skip)]
     noted: Noted,
+}
+
+/// What a resync leaves to be done in ClickHouse.
+#[derive(Serialize, Deserialize)]
+pub struct Takeover {
+    pub old_system: SystemId,
+    /// The one that it begins.
+    pub era: Era,
+    /// The old databases that were followed.
+    pub databases: BTreeSet<Oid>,
+    /// What has become of their tables. One that is not listed is gone.
+    pub tables: BTreeMap<TableId, Counterpart>,
+    /// The old roots that keep the rows of dropped partitions.
+    pub with_history: BTreeSet<TableId>,
+    /// Every table of the new source.
+    pub present: BTreeSet<TableId>,
 }
 
 /// The notes of the last barrier, and what they say.
@@ -79,10 +106,42 @@ impl State {
         Ok(Some(state))
     }
 
-    /// From the answer to a barrier alone.
-    pub fn loads_in(bytes: Option<&[u8]>) -> Result<Option<u64>> {
-        let saved = bytes.map(|it| SinkState { bytes: it.into(), ..SinkState::default() });
-        Ok(Self::read(saved.as_ref())?.map(|state| state.loads))
+    /// For one who reads the tables beside the sink.
+    pub fn read_settled(saved: Option<&SinkState>) -> Result<Option<Self>> {
+        match Self::read(saved)? {
+            Some(state) if !state.takeovers.is_empty() => Err(not_handed_over()),
+            state => Ok(state),
+        }
+    }
+
+    /// The same state by the new source's ids.
+    pub fn hand_over(mut self, handover: &Handover<'_>) -> Self {
+        let Handover { counterparts, old_system, start, keeps_rows, .. } = *handover;
+        // Where every table is loaded, no new row meets an old one, and versions can start again.
+        let version = if keeps_rows { self.version } else { 0 };
+        let offset = ((version >> 64) as u64 + 1).saturating_sub(start.0);
+        let era = Era { began: now().max(self.era.began + 1), start, offset };
+        let successors =
+            counterparts.tables.keys().filter_map(|&id| Some((id, handover.successor(id)?)));
+        let tables = BTreeMap::from_iter(successors.map(|(id, it)| (id, it.clone())));
+        let mut members = Members::default();
+        for (id, owner) in self.members.owners() {
+            if let Some((it, owner)) = tables.get(id).zip(tables.get(owner))
+                && it.root == owner.id
+            {
+                members.insert(it.id, it.root);
+            }
+        }
+        let settings: Settings = serde_json::from_str(&self.settings).unwrap_or_default();
+        let has_history = |id: &&TableId| self.bindings.keeps_dropped_partitions(&settings, **id);
+        let with_history = tables.keys().filter(has_history).copied().collect();
+        let present = counterparts.new.iter().flat_map(|(&database, catalog)| {
+            catalog.relations().map(move |(oid, _)| TableId { database, oid })
+        });
+        let (databases, present) = (counterparts.old.keys().copied().collect(), present.collect());
+        self.takeovers.push(Takeover { old_system, era, databases, tables, with_history, present });
+        let bindings = self.bindings.resynced(counterparts);
+        Self { version, members, bindings, leftovers: Members::default(), era, ..self }
     }
 
     /// It costs what has changed since the last call.

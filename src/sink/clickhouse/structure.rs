@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::block::Block;
-use super::ddl::{DROPPED_SUFFIX, name_aside, staging_name, successor_name};
+use super::ddl::staging_name;
 use super::difference::{Difference, difference};
 use super::inventory::Version;
 use super::layout::{Layout, owner_of};
@@ -202,7 +202,7 @@ impl ClickHouse {
         match goes_alone {
             true if self.keeps_dropped_partitions(owner) => self.note_filled(table.id, owner),
             true => self.clear_rows(table.id, owner),
-            false => self.retire(owner, version),
+            false => self.ddl.retire(owner, version),
         }
     }
 
@@ -219,16 +219,7 @@ impl ClickHouse {
         if version < self.ddl.inventory.applied_before(root) {
             return Ok(());
         }
-        let retired = self.mark(root, version).and_then(|()| self.retire(root, version));
+        let retired = self.mark(root, version).and_then(|()| self.ddl.retire(root, version));
         retired.or_else(|error| self.leave_behind(root, error))
-    }
-
-    /// Sets the owner's table aside, for the operator to drop.
-    fn retire(&mut self, owner: TableId, version: Version) -> Result<()> {
-        self.ddl.drop_staging(&successor_name(owner))?;
-        let Some((existing, note)) = self.ddl.inventory.of(owner) else { return Ok(()) };
-        let name = name_aside(&existing.name, &format!("{DROPPED_SUFFIX}{}", note.made / 1000));
-        self.ddl.rename(owner, &name)?;
-        self.ddl.amend(owner, |note| (note.is_retired, note.applied_before) = (true, version + 1))
     }
 }

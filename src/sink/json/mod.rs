@@ -7,6 +7,7 @@ mod job;
 mod layout;
 mod output;
 mod pipe;
+mod state;
 mod syncer;
 #[cfg(test)]
 mod tests;
@@ -18,41 +19,24 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use imbl::OrdMap;
-use serde::{Deserialize, Serialize};
 
 use self::block::Block;
 use self::encoder::Encoder;
-use self::file::Position;
 use self::job::Lines;
 use self::layout::Layout;
 use self::output::Output;
 pub use self::output::Target;
+use self::state::{ANNOUNCED, Announced, STATE, State};
+pub use self::state::{Renumbered, Renumbering};
 use self::syncer::Syncer;
+use super::handover::{Handover, not_handed_over};
 use super::identity::RowMatching;
 use super::interface::{Change, Commit, Notices, Sink};
 use super::pool::{Encoders, Job, Lane};
 use super::state::{SinkState, TableNotes, read_state};
 use crate::decode::{ForeignPrinter, Message, Row, Shape, Stamp, Table, TableId};
 use crate::error::{Error, Result};
-use crate::stored::{Format, between};
 use crate::telemetry::Waits;
-
-const STATE: Format = Format { name: "JSON lines state", version: 2 };
-/// The number of the one map in the sink's notes.
-const ANNOUNCED: u8 = 0;
-
-/// The shape that each table's last `schema` line gave.
-type Announced = OrdMap<TableId, Shape>;
-
-/// What a barrier is answered with.
-#[derive(Default, Serialize, Deserialize)]
-struct State {
-    position: Option<Position>,
-    /// Later versions have them in the notes.
-    #[serde(skip_serializing, deserialize_with = "between::<1, 2, _, _>")]
-    announced: Announced,
-}
 
 pub struct JsonLines {
     /// Of tables whose `schema` line is up to date.
@@ -87,11 +71,13 @@ impl JsonLines {
         notices: Notices,
     ) -> Result<Self> {
         let state = state.filter(|state| STATE.is_kind_of(&state.bytes));
-        let State { position, announced } =
-            state.map(|it| read_state(&STATE, &it.bytes)).transpose()?.unwrap_or_default();
+        let State { position, announced, owed_lines } = State::read(state)?;
         let notes = state.map(|it| it.tables.clone()).unwrap_or_default();
         let noted: Announced = notes.read(ANNOUNCED)?;
-        let (output, is_resumed) = Output::open(&target, position)?;
+        let (mut output, is_resumed) = Output::open(&target, position)?;
+        if !owed_lines.is_empty() {
+            output.write(&owed_lines)?;
+        }
         Ok(Self {
             layouts: HashMap::default(),
             announced: if is_resumed {
@@ -111,6 +97,10 @@ impl JsonLines {
             uncommitted_bytes: 0,
             failure: None,
         })
+    }
+
+    pub fn hand_over(state: Option<&SinkState>, handover: &Handover<'_>) -> Result<SinkState> {
+        State::read(state)?.hand_over(handover)
     }
 
     pub fn watched_by(mut self, waits: &Waits) -> Self {
@@ -149,9 +139,11 @@ impl JsonLines {
 
     /// How long the file was at the barrier with this `state`, if it is that barrier's file.
     pub fn length_at(state: &[u8], file: &File) -> Result<Option<u64>> {
-        read_state::<State>(&STATE, state)?
-            .position
-            .map_or(Ok(None), |position| Ok(position.length_of(file)?))
+        let State { position, owed_lines, .. } = read_state(&STATE, state)?;
+        if !owed_lines.is_empty() {
+            return Err(not_handed_over());
+        }
+        position.map_or(Ok(None), |position| Ok(position.length_of(file)?))
     }
 
     /// Encodes a line about a table, after a `schema` line if that is due.

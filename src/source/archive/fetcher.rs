@@ -160,7 +160,7 @@ impl<'a> Fetcher<'a> {
             let trouble = format!(
                 "the source no longer has segment {name}, and the restore command does not give it \
                  ({failure}; its output is in {}). Bring the segment into the archive. If it is \
-                 gone for good, stop walpump, run `walpump remove` and start afresh",
+                 gone for good, stop walpump and run `walpump resync`, which loads every table again",
                 self.restorer.log.display()
             );
             if !self.archive.is_patient && since.elapsed() > STUCK_AFTER {

@@ -50,7 +50,7 @@ fn paste_sql(source: &Source, message: &str) {
 #[track_caller]
 fn backquoted<'a>(message: &'a str, start: &str) -> &'a str {
     let from = message.find(&format!("`{start}")).expect(message) + 1;
-    let ends = ["` ", "`.", "`\n"].iter().filter_map(|end| message[from..].find(end));
+    let ends = ["` ", "`.", "`,", "`\n"].iter().filter_map(|end| message[from..].find(end));
     &message[from..from + ends.min().expect(message)]
 }
 
