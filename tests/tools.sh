@@ -69,6 +69,11 @@ install_repack() {
     install_postgres 15 && { [[ -x $bin/pg_repack ]] || install_debian postgresql-15-repack; }
 }
 
+# One test restores WAL with Debian's pgBackRest, which knows PostgreSQL up to 15.
+install_pgbackrest() {
+    install_postgres 15 && { [[ -x /usr/bin/pgbackrest ]] || install_debian pgbackrest; }
+}
+
 # The tests run pgvector on PostgreSQL 17.
 install_pgvector() {
     local bin

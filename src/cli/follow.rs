@@ -10,6 +10,7 @@ use crate::run::Delivery;
 use crate::selection::Pattern;
 use crate::sink::SinkName;
 use crate::sink::clickhouse::Settings;
+use crate::source::archive::RestoreCommand;
 
 #[derive(clap::Args)]
 pub struct FollowArgs {
@@ -17,6 +18,10 @@ pub struct FollowArgs {
     #[arg(long, value_name = "URL", required_unless_present = "config")]
     #[arg(env = "WALPUMP_SOURCE", hide_env_values = true)]
     source: Option<String>,
+    /// Fetch WAL that the source no longer has with this shell command, like PostgreSQL's
+    /// restore_command: %f is the file's name, and %p is where to put it
+    #[arg(long, value_name = "CMD")]
+    restore_command: Option<String>,
     /// Where changes go: - (JSON lines on stdout), a file, null (decode, then discard), or
     /// ClickHouse as http(s)://user:password@host:port/database. May be repeated
     #[arg(long, default_value = "-", env = "WALPUMP_SINK", hide_env_values = true)]
@@ -66,6 +71,10 @@ pub fn missing(key: &str) -> Error {
 impl FollowArgs {
     pub fn source(&self) -> Result<ConnInfo> {
         ConnInfo::parse(self.source.as_ref().ok_or_else(|| missing("source"))?)
+    }
+
+    pub fn restore_command(&self) -> Option<RestoreCommand> {
+        RestoreCommand::new(self.restore_command.as_ref()?)
     }
 
     pub fn delivery(&self) -> Result<Delivery> {

@@ -77,6 +77,7 @@ impl Args {
             }
             let run = Run {
                 source,
+                restore_command: self.follow.restore_command(),
                 databases: &self.follow.databases(source),
                 shadow_rels: &self.follow.shadow_rel,
                 initial_load: self.follow.loads(),

@@ -9,6 +9,7 @@ use crate::pgwire::ConnInfo;
 use crate::runtime::Stop;
 use crate::selection::Pattern;
 use crate::sink::SinkName;
+use crate::source::archive::RestoreCommand;
 use crate::subscribe::Options;
 use crate::wal::Lsn;
 
@@ -56,6 +57,7 @@ impl Delivery {
 
 pub struct Run<'a> {
     pub source: &'a ConnInfo,
+    pub restore_command: Option<RestoreCommand>,
     pub state: &'a Path,
     pub databases: &'a [String],
     pub shadow_rels: &'a [Pattern],

@@ -40,8 +40,10 @@ pub fn connect<'a>(
 ) -> Result<Stream<'a>> {
     let (origin, positions) = (&shared.setup.origin, &shared.wiring.observed.stream);
     let (start, oldest) = (checkpoint.mark.read_from(), checkpoint.oldest_mark().read_from());
+    *positions.fingerprint() = shared.reached.place().fingerprint;
     let mut stream =
-        Stream::open(run.source, origin.cluster, Some(&origin.slot), positions, start)?;
+        Stream::open(run.source, origin.cluster, Some(&origin.slot), positions, start)?
+            .with_archive(shared.wiring.archive());
     shared.reached.check(&mut stream, origin.cluster)?;
     let Err(error) = stream.keep_wal(oldest) else { return Ok(stream) };
     let mut sinks = checkpoint.subscriptions.iter();
@@ -117,6 +119,7 @@ impl<'scope> Session<'scope> {
             let note = |marks: &[Mark], walked, fingerprint| {
                 marks.iter().for_each(|mark| _ = events.send(Event::Mark(mark.clone())));
                 reached.note(&history, walked, fingerprint);
+                *observed.stream.fingerprint() = reached.place().fingerprint;
             };
             let (take, pass) = (|| chunks.take(), |chunk| chunks.pass(chunk));
             // The feed comes first: a decoder may be waiting for a boundary in the same chunk.

@@ -1,7 +1,10 @@
 //! What the intake shares with the other stages.
 
+use std::sync::{Mutex, MutexGuard};
+
 use crate::runtime::Position;
 use crate::telemetry::Waits;
+use crate::wal::Fingerprint;
 
 #[derive(Default)]
 pub struct StreamPositions {
@@ -20,4 +23,12 @@ pub struct StreamPositions {
     pub slot_waits: Waits,
     /// Open, with the cause, while a segment does not come from the archive.
     pub archive_waits: Waits,
+    fingerprint: Mutex<Fingerprint>,
+}
+
+impl StreamPositions {
+    /// Of the WAL that has been handed on.
+    pub fn fingerprint(&self) -> MutexGuard<'_, Fingerprint> {
+        self.fingerprint.lock().expect("no holder panics")
+    }
 }

@@ -59,7 +59,8 @@ fn read(wiring: &Wiring, from: Mark, own: &Arc<Broadcast>, stop: &Stop) -> Resul
     }
     // What is read a second time counts in no statistics.
     let (unobserved, intake_stop) = (&Observed::default(), &Stop::default());
-    let stream = Stream::open(&live.source, cluster, None, &unobserved.stream, from.read_from())?;
+    let stream = Stream::open(&live.source, cluster, None, &unobserved.stream, from.read_from())?
+        .with_archive(wiring.archive());
     let ((intake, chunks), queue) = (Chunk::ring(CHUNKS), wiring.queue(&from, own, stop));
     let (history, received) = (stream.history.clone(), from.read_from());
     let mut approach = Approach { shared: &wiring.broadcast, received, joined: None, stop };

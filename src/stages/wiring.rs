@@ -17,6 +17,7 @@ use crate::runtime::Stop;
 use crate::shadow::Access;
 use crate::sink::clickhouse::Ownership;
 use crate::sink::{Encoders, Opening, SinkName, SinkState};
+use crate::source::archive::Archive;
 use crate::subscribe::{Copier, SourceCopier, Surroundings};
 use crate::telemetry::SinkProgress;
 use crate::wal::Oid;
@@ -24,6 +25,7 @@ use crate::wal::Oid;
 /// What a run has, and a drain lacks.
 pub struct Live {
     pub source: ConnInfo,
+    pub archive: Option<Arc<Archive>>,
     /// The followed databases, under their present names.
     pub names: Vec<(Oid, String)>,
     /// The databases whose tables need a load when they are first followed.
@@ -49,6 +51,10 @@ pub struct Wiring {
 }
 
 impl Wiring {
+    pub fn archive(&self) -> Option<&Arc<Archive>> {
+        self.live.as_ref()?.archive.as_ref()
+    }
+
     pub fn reorder(&self, start: &Mark) -> Reorder {
         Reorder::new(self.log.header.cluster.major, self.spill_dir.clone(), start.position())
     }

@@ -1,5 +1,6 @@
 //! Nothing is lost and nothing comes twice, whatever dies, stalls, fills up or is promoted.
 
+mod archive;
 mod checkpoints;
 mod crash;
 mod environment;

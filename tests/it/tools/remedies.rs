@@ -10,7 +10,7 @@ use crate::clickhouse::oracle::assert_equal;
 use crate::recovery::small_segments;
 use crate::support::values::FOREIGN_HSTORE;
 use crate::support::{
-    ClickHouse, Follower, Outcome, Scratch, Source, Stop, Walpump, each_major, files_in, newest,
+    ClickHouse, Follower, Outcome, Scratch, Source, Walpump, each_major, files_in, newest,
     stdout_of,
 };
 
@@ -193,7 +193,7 @@ fn a_type_that_cannot_be_printed_or_loaded_goes_on_once_that_is_mended() {
 }
 
 #[test]
-fn wal_that_is_gone_is_copied_back_or_the_state_is_removed() {
+fn wal_that_is_gone_is_restored_or_the_state_is_removed() {
     each_major(|major| {
         let source = small_segments(major).setting("max_slot_wal_keep_size", "1MB").start();
         source.sql("CREATE TABLE t (id int PRIMARY KEY)");
@@ -204,13 +204,15 @@ fn wal_that_is_gone_is_copied_back_or_the_state_is_removed() {
             source.sql(&"INSERT INTO t SELECT count(*) FROM t; SELECT pg_switch_wal();".repeat(6));
             stdout_of(Command::new("cp").arg("-a").arg(wal.join(".")).arg(archive.path()));
             source.sql("CHECKPOINT; CHECKPOINT");
-            stop(&follower, "Stop the source, copy the missing segments back")
+            stop(&follower, "--restore-command 'cp /archive/%f %p'")
         };
         lose_wal();
-        source.stop(Stop::Fast);
+        // A running server refuses what it has removed, with an arbitrary SQLSTATE.
         stdout_of(Command::new("cp").arg("-an").arg(archive.join(".")).arg(&wal));
-        source.start();
-        follower.catch_up();
+        stop(&follower, "--restore-command");
+        let restore = format!("cp {}/%f %p", archive.display());
+        let run = follower.command().args(["--restore-command", &restore]);
+        run.args(["--until-lsn", "current"]).run().succeeds();
         assert_eq!(follower.changes().only(|line| line.op() == "insert").lines.len(), 6);
 
         paste_command(&lose_wal(), "walpump remove");
