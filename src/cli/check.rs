@@ -40,7 +40,7 @@ impl Args {
         let facts = checks::inspect(source, true)?;
         let major = facts.cluster.major;
         print(&format!("ok: PostgreSQL {major}, {source}\n"))?;
-        checks::unlimited_slot(source)?.inspect(|warning| warn(warning));
+        checks::warnings(source)?.into_iter().for_each(warn);
         whole_cluster_warning(source)?.inspect(|warning| warn(warning));
         let exists = |name: &String| facts.databases.iter().any(|(_, existing)| existing == name);
         let (databases, pending): (Vec<_>, Vec<_>) =

@@ -10,6 +10,7 @@ use super::values::unless_empty;
 use crate::error::Result;
 use crate::monitor::status::{Attention, LoadStatus, Reason, SinkStatus, Status, status_of};
 use crate::pgwire::ConnInfo;
+use crate::source::slot_status::StandbyState;
 
 /// Show where a running or stopped walpump is, and what needs attention
 #[derive(clap::Args)]
@@ -74,6 +75,7 @@ fn lines(status: &Status) -> Vec<(&'static str, String)> {
     if !status.running {
         lines.retain(|(label, _)| !["received", "replayed", "holds"].contains(label));
     }
+    lines.extend(status.standby.iter().map(|it| ("standby", standby(it))));
     if status.sinks.len() > 1 {
         lines.extend(status.sinks.iter().map(|it| ("sink", sink(it))));
     }
@@ -87,6 +89,12 @@ fn lines(status: &Status) -> Vec<(&'static str, String)> {
         }),
     ));
     lines
+}
+
+fn standby(StandbyState { replayed, paused, receiving }: &StandbyState) -> String {
+    let paused = if *paused { "; replay is paused" } else { "" };
+    let cut_off = if *receiving { "" } else { "; not connected to a primary" };
+    format!("has replayed {replayed}{paused}{cut_off}")
 }
 
 fn sink(sink: &SinkStatus) -> String {

@@ -31,6 +31,8 @@ pub enum Reply<'a> {
 pub struct Connection {
     wire: Wire,
     parameters: Parameters,
+    /// Its index among those that the connection was opened with.
+    host: usize,
     /// The name under which each text is prepared.
     statements: HashMap<String, String>,
     statements_named: u64,
@@ -55,10 +57,11 @@ impl Connection {
     }
 
     fn open_for(info: &ConnInfo, purpose: Purpose) -> Result<Self, PgError> {
-        let (wire, parameters) = startup::connect(info, purpose)?;
+        let ((wire, parameters), host) = startup::connect(info, purpose)?;
         Ok(Self {
             wire,
             parameters,
+            host,
             statements: HashMap::new(),
             statements_named: 0,
             unconfirmed: VecDeque::new(),
@@ -72,6 +75,11 @@ impl Connection {
     /// A setting that the server reports unasked, such as `server_version`.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.parameters.get(name)
+    }
+
+    /// Narrows `opened_with` to the host that this connection has reached.
+    pub fn server_among(&self, opened_with: &ConnInfo) -> ConnInfo {
+        opened_with.only_host(self.host)
     }
 
     /// From now on, a wait for an answer fails after this long. The connection is then of no use.

@@ -68,7 +68,7 @@ impl ConnInfo {
         let mut info = Self::parse_with(text, &|name| {
             env::var_os(name).map(|value| value.to_string_lossy().into())
         })?;
-        if info.hosts.len() > 1 {
+        if info.has_several_hosts() {
             info.options.entry("target_session_attrs").or_insert("primary".into());
         }
         Ok(info)
@@ -105,6 +105,18 @@ impl ConnInfo {
     pub fn with_database(&self, name: &str) -> Self {
         let mut info = self.clone();
         info.options.insert("dbname", name.into());
+        info
+    }
+
+    pub fn has_several_hosts(&self) -> bool {
+        self.hosts.len() > 1
+    }
+
+    /// Only the host at this index, whether it is a primary or a standby by now.
+    pub(super) fn only_host(&self, index: usize) -> Self {
+        let hosts = vec![self.hosts[index].clone()];
+        let mut info = Self { hosts, last_host: Arc::default(), ..self.clone() };
+        info.options.remove("target_session_attrs");
         info
     }
 

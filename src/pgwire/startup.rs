@@ -62,7 +62,8 @@ impl Parameters {
 
 /// As in libpq, a host that is down or of the wrong kind is passed over, but a refused login is final.
 /// The last good host comes first, or a dead one would cost each of our brief sessions a timeout.
-pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
+/// Returns the host's index too.
+pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<(Session, usize), PgError> {
     let passes = match info.option("target_session_attrs").unwrap_or("any") {
         "prefer-standby" => &["standby", "any"][..],
         kind => &[kind],
@@ -80,7 +81,7 @@ pub fn connect(info: &ConnInfo, purpose: Purpose) -> Result<Session, PgError> {
                 let failure = match (Attempt { info, purpose, host, address }).run() {
                     Ok((wire, parameters)) if parameters.suit(kind) => {
                         info.last_host.store(index, Relaxed);
-                        return Ok((wire, parameters));
+                        return Ok(((wire, parameters), index));
                     }
                     Ok(_) => {
                         io::Error::other(format!("it does not match target_session_attrs={kind}"))

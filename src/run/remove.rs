@@ -95,7 +95,10 @@ impl<'a> Removal<'a> {
         let slot = self.slot.clone().ok_or_else(damaged)?;
         let stored = || ConnInfo::parse(&self.origin.as_ref().ok_or_else(damaged)?.source);
         let system = self.origin.as_ref().map(|origin| origin.cluster.system);
-        slot_status::drop_slot(source.map_or_else(stored, Ok)?, system, slot.clone())
+        let source = source.map_or_else(stored, Ok)?;
+        let is_as_stored =
+            self.origin.as_ref().is_some_and(|it| it.source == source.without_password());
+        slot_status::drop_slot(source, is_as_stored, system, slot.clone())
             .context(|| format!("cannot drop slot {slot}"))?;
         tracing::info!("dropped slot {slot}");
         Ok(())

@@ -194,7 +194,7 @@ fn first_start(
 ) -> Result<Checkpoint> {
     let (source, selection) = (run.source, &delivery.options.selection);
     delivery.sinks().try_for_each(SinkName::check)?;
-    if let Some(warning) = checks::unlimited_slot(source)? {
+    for warning in checks::warnings(source)? {
         tracing::warn!("{warning}");
     }
     let mut databases: Vec<_> = existing.iter().map(|(_, name)| name.clone()).collect();
@@ -226,6 +226,10 @@ fn copy_catalogs(
     let (source, keep_going) = (run.source, || !run.stop.requested());
     let dir = state.path.join(DATA_DIR);
     let backup = datadir::create(&dir, &state.owner, source, run.databases, choice, &keep_going)
+        .and_then(|backup| {
+            datadir::adopt_control_file(&dir, origin.cluster.major, backup.timeline)
+                .map(|()| backup)
+        })
         // Half a copy is of no use, and may have filled the disk.
         .inspect_err(|_| _ = std::fs::remove_dir_all(&dir))?;
     let catalogs = backup.seed.files.iter().copied();

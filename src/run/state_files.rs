@@ -118,8 +118,10 @@ fn give_up(dir: &Path, source: Option<&ConnInfo>) -> Result<()> {
     let Ok(Some(Origin { cluster, slot, source: stored, .. })) = Origin::load(dir) else {
         return Ok(());
     };
-    let drop_on =
-        |server: ConnInfo| slot_status::drop_slot(server, Some(cluster.system), slot.clone());
+    let drop_on = |server: ConnInfo| {
+        let is_as_stored = server.without_password() == stored;
+        slot_status::drop_slot(server, is_as_stored, Some(cluster.system), slot.clone())
+    };
     let mut is_dropped = source.is_some_and(|it| drop_on(it.clone()).is_ok());
     // Two servers of one cluster, such as a primary and its restored copy, each have their own slots.
     let is_elsewhere = source.is_none_or(|it| it.without_password() != stored);

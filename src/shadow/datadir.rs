@@ -5,7 +5,7 @@ mod landing;
 mod wanted;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,16 +14,17 @@ use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 pub use self::landing::Landing;
 use self::wanted::relation_dir;
 use super::{Owner, locales, take_over};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::backup::BaseBackup;
-use crate::source::backup::files::{CONTROL_FILE, FileBackup};
+use crate::source::backup::files::FileBackup;
 use crate::source::backup::grants::whole_cluster_warning;
-use crate::source::checks;
 use crate::source::seed::{self, Seed};
 use crate::source::shadow_relations::ShadowRelationFilter;
+use crate::source::{checks, wal_level};
 use crate::telemetry::log;
-use crate::wal::{Lsn, Oid, Timeline};
+use crate::wal::control::{self, ControlFile};
+use crate::wal::{Lsn, Major, Oid, Timeline};
 
 /// The directories that a server expects to find, if only empty.
 const SKELETON: [&str; 18] = [
@@ -73,6 +74,21 @@ pub fn create(
     let synced = nix::unistd::syncfs(File::open(dir)?).map_err(io::Error::from);
     synced.context(|| format!("cannot sync {}", dir.display()))?;
     Ok(backup)
+}
+
+/// Checks the `wal_level` in a backup's control file, and fits that to the shadow's one `timeline`.
+/// A standby's backup starts at its last restartpoint, and it may have switched timelines since.
+pub fn adopt_control_file(dir: &Path, major: Major, timeline: Timeline) -> Result<()> {
+    let path = dir.join(control::PATH);
+    let mut control = ControlFile::parse(fs::read(&path).context(|| path.display())?)
+        .ok_or_else(|| Error::retry(format!("the backup's {} has a wrong CRC", control::PATH)))?;
+    wal_level::check_backup(&control, major)?;
+    if control.limit_timeline(timeline) {
+        let mut file = File::options().write(true).open(&path).context(|| path.display())?;
+        let written = file.write_all(&control.into_bytes()).and_then(|()| file.sync_all());
+        written.context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
 }
 
 struct Copier<'a> {
@@ -137,7 +153,8 @@ impl Copier<'_> {
             landing.write(name, offset, bytes.len() as u64, bytes)
         })?;
         let ending = backup.finish()?;
-        for (name, bytes) in [(CONTROL_FILE, ending.control_file), ("backup_label", ending.label)] {
+        for (name, bytes) in [(control::PATH, ending.control_file), ("backup_label", ending.label)]
+        {
             landing.write(name, 0, bytes.len() as u64, &*bytes)?;
         }
         Ok(Backup { start, timeline: ending.timeline, end: ending.end, seed })

@@ -1,5 +1,6 @@
 //! Learns what the source is, and reports all that keeps it from serving us, each with its fix.
 
+use super::standby::{self, FLUSHED, is_standby};
 use super::{session, wal_level};
 use crate::error::{Class, Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row, quote_ident};
@@ -46,6 +47,9 @@ pub fn inspect(source: &ConnInfo, needs_slot: bool) -> Result<SourceFacts> {
     let mut sql = session::open_any_version(source).context(|| "cannot connect to the source")?;
     let server = Server::read(session::first(&sql.simple(SERVER)?)?)?;
     let mut problems = server.problems(source.user(), needs_slot);
+    if server.is_standby && Major::from_number(server.version).is_some() {
+        problems.extend(wal_level::problem_of_primary(&mut sql, !needs_slot)?);
+    }
     let replication = Connection::open_replication(source);
     let mut class = Class::Permanent;
     if let Err(error) = &replication {
@@ -82,10 +86,19 @@ fn list_superusers(connection: &mut Connection) -> Result<Vec<String>> {
     Ok(connection.simple(sql)?.iter().map(|row| session::shared_name(row, 0)).collect())
 }
 
+/// One for each setting that lets a run start, and may do harm later.
+pub fn warnings(source: &ConnInfo) -> Result<Vec<&'static str>> {
+    let mut connection = session::open(source)?;
+    let mut warnings = Vec::from_iter(unlimited_slot(&mut connection)?);
+    if is_standby(&connection) {
+        warnings.extend(standby::warnings(&mut connection)?);
+    }
+    Ok(warnings)
+}
+
 /// A warning, if nothing keeps the slot from filling the source's disk.
-pub fn unlimited_slot(source: &ConnInfo) -> Result<Option<&'static str>> {
-    let rows =
-        session::open(source)?.simple("SELECT current_setting('max_slot_wal_keep_size') = '-1'")?;
+fn unlimited_slot(connection: &mut Connection) -> Result<Option<&'static str>> {
+    let rows = connection.simple("SELECT current_setting('max_slot_wal_keep_size') = '-1'")?;
     Ok(session::first(&rows)?.flag(0)?.then_some(
         "max_slot_wal_keep_size is unlimited, so a stopped walpump's slot can fill the source's \
          disk. Set a limit that the disk has room for. With --restore-command it can be small, and \
@@ -115,7 +128,7 @@ pub fn any_database_exists(source: &ConnInfo, names: &[String]) -> Result<bool> 
 
 /// Asks in SQL, as the stream may have the last walsender.
 pub fn flush_position(source: &ConnInfo) -> Result<Lsn> {
-    let rows = session::open(source)?.simple("SELECT pg_current_wal_flush_lsn()")?;
+    let rows = session::open(source)?.simple(&format!("SELECT {FLUSHED}"))?;
     Ok(session::first(&rows)?.get(0)?)
 }
 
@@ -180,10 +193,9 @@ impl Server {
         if !self.standard_blocks {
             problems.push("It was built with blocks other than 8 KiB. Use a stock build.".into());
         }
-        if self.is_standby {
-            problems.push("It is a standby. Point --source at the primary.".into());
+        if !self.is_standby {
+            problems.extend(wal_level::problem(&self.wal_level, !needs_slot));
         }
-        problems.extend(wal_level::problem(&self.wal_level, !needs_slot));
         if !self.may_replicate {
             problems.push(format!(
                 "Role {role} may not read WAL:\n    ALTER ROLE {} REPLICATION;",

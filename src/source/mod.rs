@@ -14,6 +14,7 @@ pub mod shadow_relations;
 pub mod slot;
 mod slot_keeper;
 pub mod slot_status;
+mod standby;
 pub mod stream;
 pub mod tables;
 pub mod wal_level;

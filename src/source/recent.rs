@@ -23,10 +23,12 @@ pub fn tables(source: &ConnInfo) -> Result<Vec<(Oid, String, String)>> {
     session::open(source)?.simple(TABLES)?.iter().map(table).collect()
 }
 
-/// The end of WAL, and how much of it is on disk.
+/// The end of the WAL that queries can see, and how much of that is on disk.
 fn end_of_wal(connection: &mut Connection) -> Result<(Lsn, Lsn)> {
-    let rows =
-        connection.simple("SELECT pg_current_wal_insert_lsn(), pg_current_wal_flush_lsn()")?;
+    const SQL: &str = "
+        SELECT coalesce(replayed, pg_current_wal_insert_lsn()), coalesce(replayed, pg_current_wal_flush_lsn())
+        FROM (SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END) t (replayed)";
+    let rows = connection.simple(SQL)?;
     let row = session::first(&rows)?;
     Ok((row.get(0)?, row.get(1)?))
 }
@@ -86,6 +88,10 @@ pub fn has_commit_after(source: &ConnInfo, cluster: Cluster, position: Lsn) -> R
     }
     let mut connection = Connection::open_replication(source)?;
     let (_, _, flushed) = checks::identify(&mut connection)?;
+    // A standby may be behind what it sent before a restart.
+    if flushed <= position {
+        return Ok(false);
+    }
     let from = page::floor(position);
     connection.send(&format!("START_REPLICATION PHYSICAL {from}"))?;
     session::rows(&mut connection, &|| true)?;

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use super::session::{self, ask, wait_for_transactions};
+use super::session::{self, ask};
 use super::shadow_relations::{self, ShadowRelationFilter, ShadowRelations};
+use super::standby::FLUSHED;
+use super::writers::wait_for_transactions;
 use crate::error::{Context, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError};
 use crate::pump::Keep;
@@ -79,7 +81,7 @@ pub fn read(
         );
     }
     let shadow_relations = shadow_relations::read_after_writers(source, choice, keep_going)?;
-    let flushed = ask(&mut home, "SELECT pg_current_wal_flush_lsn()", keep_going)?;
+    let flushed = ask(&mut home, &format!("SELECT {FLUSHED}"), keep_going)?;
     Ok(Seed {
         files: files.into_iter().collect(),
         shadow_relations,

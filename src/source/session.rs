@@ -1,7 +1,7 @@
 //! Opens our own sessions on the source, and waits for their answers without ignoring a stop.
 
-use std::collections::BTreeSet;
-use std::thread::sleep;
+use std::fmt::Display;
+use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -77,6 +77,18 @@ pub(super) fn first(rows: &[Row]) -> Result<&Row> {
     rows.first().ok_or_else(unexpected_answer)
 }
 
+/// A list with spaces between its items. NULL is an empty one.
+pub(super) fn words<T: FromStr>(row: &Row, column: usize) -> Result<Vec<T>> {
+    let text = row.opt::<String>(column)?.unwrap_or_default();
+    let items = text.split_whitespace().map(str::parse).collect::<Result<_, _>>();
+    items.map_err(|_| unexpected_answer())
+}
+
+/// The text of an array of numbers.
+pub(super) fn array<T: Display>(items: impl Iterator<Item = T>) -> String {
+    format!("{{{}}}", items.map(|item| item.to_string()).collect::<Vec<_>>().join(","))
+}
+
 /// A name from a shared catalog, which keeps each in the encoding of whoever created it.
 pub(super) fn shared_name(row: &Row, column: usize) -> String {
     String::from_utf8_lossy(row.bytes(column).unwrap_or_default()).into_owned()
@@ -93,31 +105,4 @@ pub(super) fn ask(
 ) -> Result<Vec<Row>> {
     connection.send(sql)?;
     rows(connection, keep_going)
-}
-
-/// Waits for the transactions that `sql` lists now, by virtual id and description.
-/// `who` says in the log what they are doing.
-pub(super) fn wait_for_transactions(
-    connection: &mut Connection,
-    sql: &str,
-    who: &str,
-    keep_going: &dyn Fn() -> bool,
-) -> Result<()> {
-    let mut writers = || -> Result<BTreeSet<(String, String)>> {
-        let rows = ask(connection, sql, keep_going)?;
-        rows.iter().map(|row| Ok((row.get(0)?, row.get(1)?))).collect()
-    };
-    let awaited = writers()?;
-    if awaited.is_empty() {
-        return Ok(());
-    }
-    let names: Vec<_> = awaited.iter().map(|(_, name)| name.as_str()).collect();
-    tracing::info!(
-        "waiting for transactions that {who} on the source to end: {}",
-        names.join(", ")
-    );
-    while writers()?.iter().any(|(id, _)| awaited.iter().any(|(awaited, _)| awaited == id)) {
-        sleep(POLL);
-    }
-    Ok(())
 }

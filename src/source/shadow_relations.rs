@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::session::{self, ask, wait_for_transactions};
+use super::session::{self, ask};
+use super::writers::wait_for_transactions;
 use crate::error::{Context, Error, Result};
 use crate::pgwire::{ConnInfo, Connection};
 use crate::wal::{Locator, Oid};

@@ -1,7 +1,7 @@
 //! The physical slot that makes the source keep WAL for us. Connections are for replication.
 
 use super::session;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::failpoint;
 use crate::pgwire::{ConnInfo, Connection, quote_ident};
 use crate::wal::Lsn;
@@ -22,7 +22,7 @@ pub enum Slot {
 pub fn create(connection: &mut Connection, name: &str) -> Result<()> {
     match read(connection, name)? {
         Slot::Keeps { .. } => return Ok(()),
-        Slot::Invalidated => drop(connection, name)?,
+        Slot::Invalidated => _ = drop(connection, name)?,
         Slot::Missing => {}
     }
     let command = format!("CREATE_REPLICATION_SLOT {} PHYSICAL (RESERVE_WAL)", quote_ident(name));
@@ -30,32 +30,31 @@ pub fn create(connection: &mut Connection, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// A slot that a primary lacks is no error, but one that is in use is.
-pub fn drop(connection: &mut Connection, name: &str) -> Result<()> {
+/// Returns whether there was such a slot. One that is in use is an error.
+pub fn drop(connection: &mut Connection, name: &str) -> Result<bool> {
     match connection.simple(&format!("DROP_REPLICATION_SLOT {}", quote_ident(name))) {
-        Err(error) if error.sqlstate() != Some(UNDEFINED_OBJECT) => {
-            Err(error).context(|| format!("cannot drop replication slot {name}"))
-        }
-        Err(_) if connection.parameter("in_hot_standby") == Some("on") => Err(Error::permanent(
-            "this server is a standby, and its primary may have the slot. Point --source at that",
-        )),
-        _ => Ok(()),
+        Err(error) if error.sqlstate() == Some(UNDEFINED_OBJECT) => Ok(false),
+        dropped => dropped.map(|_| true).context(|| format!("cannot drop replication slot {name}")),
     }
 }
 
-/// Lets the source drop WAL before `to`. Nobody may be streaming from the slot.
+/// Lets the source drop WAL before `to`. Nobody may be streaming from the slot. Returns how far it
+/// could be moved: on a standby, no further than replay has come.
 ///
 /// The session is brief because an idle one would hold up a smart shutdown.
-pub fn advance(source: &ConnInfo, name: &str, to: Lsn) -> Result<()> {
-    const ADVANCE: &str = "SELECT pg_replication_slot_advance(slot_name, $2) \
-        FROM pg_replication_slots WHERE slot_name = $1 AND restart_lsn < $2";
+pub fn advance(source: &ConnInfo, name: &str, to: Lsn) -> Result<Lsn> {
+    const ADVANCE: &str = "
+        SELECT target, (SELECT pg_replication_slot_advance(slot_name, target)
+                        FROM pg_replication_slots WHERE slot_name = $1 AND restart_lsn < target)
+        FROM least($2, CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END) target";
     // A session may start in another role, which would not have REPLICATION.
     let moved = session::open(&source.clone().with_setting("role", "none")).and_then(|mut sql| {
         sql.give_up_after(session::GIVE_UP_AFTER);
         sql.query(ADVANCE, &[name, &to.to_string()])
     });
     failpoint::reach("slot advanced");
-    moved.map(|_| ()).context(|| format!("cannot advance replication slot {name}"))
+    let rows = moved.context(|| format!("cannot advance replication slot {name}"))?;
+    Ok(session::first(&rows)?.get(0)?)
 }
 
 pub fn read(connection: &mut Connection, name: &str) -> Result<Slot> {

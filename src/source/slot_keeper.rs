@@ -77,12 +77,12 @@ impl<'a> SlotKeeper<'a> {
     pub fn tend(&mut self, connection: &mut Connection) {
         let (to, _silence) = (self.positions.released.get(), self.positions.silence.begin());
         let moved = self.renew(connection, to).and_then(|()| match self.can_move() {
-            true => slot::advance(self.source, self.name, to),
-            false => Ok(()),
+            true => slot::advance(&connection.server_among(self.source), self.name, to),
+            false => Ok(to),
         });
         match moved {
-            Ok(()) => {
-                self.positions.slot.advance(to);
+            Ok(moved) => {
+                self.positions.slot.advance(moved);
                 self.failure = None;
             }
             Err(error) if self.failure.as_ref().is_some_and(|(last, _)| *last == error) => {}

@@ -14,7 +14,7 @@ use super::archive::{Archive, Restored};
 pub use super::positions::StreamPositions;
 use super::session::{self, GIVE_UP_AFTER, POLL};
 use super::slot_keeper::SlotKeeper;
-use super::{checks, slot, wal_level};
+use super::{checks, slot, standby, wal_level};
 use crate::error::{Context, Error, Result};
 use crate::pgwire::replication::{FromSender, StandbyStatus};
 use crate::pgwire::{ConnInfo, Connection, PgError, Reply, quote_ident};
@@ -56,7 +56,7 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// Connects, and makes sure that this is still our cluster, a primary, and logging rows.
+    /// Connects, and makes sure that this is still our cluster, and logging rows.
     pub fn open(
         source: &'a ConnInfo,
         cluster: Cluster,
@@ -71,9 +71,6 @@ impl<'a> Stream<'a> {
         connection.give_up_after(GIVE_UP_AFTER);
         let (system, timeline, flush) = checks::identify(&mut connection)?;
         checks::same_cluster(cluster.system, system)?;
-        if connection.parameter("in_hot_standby") == Some("on") {
-            return Err(Error::retry("the source is a standby, and has yet to be promoted"));
-        }
         wal_level::check(&mut connection)?;
         let history = history(&mut connection, timeline)?;
         positions.source.advance(flush);
@@ -93,6 +90,10 @@ impl<'a> Stream<'a> {
 
     pub fn with_archive(self, archive: Option<&'a Arc<Archive>>) -> Self {
         Self { archive, ..self }
+    }
+
+    pub fn is_standby(&self) -> bool {
+        standby::is_standby(&self.connection)
     }
 
     /// Makes the slot anew where it is gone, as after a promotion, if WAL can still be had `from` on.
@@ -162,6 +163,8 @@ impl<'a> Stream<'a> {
         self.connection.send(&start)?;
         let error = match self.connection.next_reply() {
             Ok(Reply::CopyStarted) => return Ok(timeline),
+            // It names the next timeline, which a standby has come to since we connected.
+            Ok(Reply::Row(_)) => return Err(left(timeline)),
             Ok(_) => return Err(session::unexpected_answer()),
             Err(error) => error,
         };
@@ -303,7 +306,7 @@ impl<'a> Stream<'a> {
         }
         self.end_stream()?;
         if ended && self.history.timeline_at(self.next) == timeline {
-            return Err(Error::retry(format!("the source has left timeline {timeline}")));
+            return Err(left(timeline));
         }
         Ok(())
     }
@@ -361,6 +364,10 @@ impl<'a> Stream<'a> {
             self.slot.as_ref().map_or("The slot".into(), |slot| format!("Slot {}", slot.name))
         ))
     }
+}
+
+fn left(timeline: Timeline) -> Error {
+    Error::retry(format!("the source has left timeline {timeline}"))
 }
 
 fn history(connection: &mut Connection, timeline: Timeline) -> Result<History> {

@@ -1,9 +1,8 @@
 //! Lists a database's tables, with what would keep each from being followed or loaded.
 
 use std::collections::BTreeMap;
-use std::str::FromStr;
 
-use super::session;
+use super::session::{self, words};
 use crate::catalog::Hierarchy;
 use crate::error::Result;
 use crate::pgwire::{ConnInfo, Connection, Row};
@@ -45,13 +44,6 @@ pub struct Listed {
     pub is_unfollowable: bool,
     /// Its access method, if it is logged and that is not heap.
     pub non_heap_method: Option<String>,
-}
-
-/// A list with spaces between its items. NULL is an empty one.
-fn words<T: FromStr>(row: &Row, column: usize) -> Result<Vec<T>> {
-    let text = row.opt::<String>(column)?.unwrap_or_default();
-    let items = text.split_whitespace().map(str::parse).collect::<Result<_, _>>();
-    items.map_err(|_| session::unexpected_answer())
 }
 
 impl Listed {

@@ -69,9 +69,17 @@ impl Reached {
         _ = self.file.write_all_at(&bytes, 0);
     }
 
-    /// Fails unless the source has all that was handed on.
+    /// Fails unless the source has all that was handed on. A standby may yet get what it lacks.
     pub fn check(&self, stream: &mut Stream<'_>, cluster: Cluster) -> Result<()> {
         let place = *self.place();
+        if stream.is_standby() && place.is_ahead_of(&stream.history, stream.flush) {
+            return Err(Error::retry(format!(
+                "the standby has yet to reach {} on timeline {}, where walpump has been. After a \
+                 restart it must replay the WAL that it has before it can send that again",
+                place.end(),
+                place.timeline
+            )));
+        }
         place.check(&stream.history, stream.flush)?;
         for Landmark { start, end, crc } in place.fingerprint.landmarks() {
             if end > stream.flush {
@@ -87,6 +95,15 @@ impl Reached {
 }
 
 impl Place {
+    fn end(self) -> Lsn {
+        self.fingerprint.landmarks().map(|it| it.end).fold(self.lsn, Lsn::max)
+    }
+
+    /// Whether a server with this WAL could come here by getting more of it.
+    fn is_ahead_of(self, history: &History, flush: Lsn) -> bool {
+        history.newest < self.timeline || history.newest == self.timeline && flush < self.end()
+    }
+
     fn check(self, history: &History, flush: Lsn) -> Result<()> {
         let (Self { timeline, forked_at, lsn, .. }, newest) = (self, history.newest);
         let fault = match history.end_of(timeline) {

@@ -5,7 +5,7 @@ use crossbeam::channel::{Receiver, Sender};
 use crate::error::Result;
 use crate::runtime::Stop;
 use crate::source::reading::{Copied, Selects, Snapshot, SourceTable};
-use crate::wal::{Oid, Xid};
+use crate::wal::{Lsn, Oid, Xid};
 
 pub trait Copier: Send {
     fn start(&mut self, request: CopyRequest) -> CopyJob;
@@ -18,6 +18,8 @@ pub struct CopyRequest {
     pub oids: Vec<Oid>,
     /// Transactions whose commits the subscription has yet to come to.
     pub open: Vec<Xid>,
+    /// The subscription will hear of no commit that ends by this. A standby may have yet to replay it.
+    pub passed: Lsn,
 }
 
 /// In this order. `Ended` may come at any point.

@@ -308,7 +308,7 @@ impl Group {
             stream.output.write(Change::BeginLoad { table, stamp: None, is_requested })?;
         }
         let blocks = sources.iter().map(|source| u64::from(source.blocks)).sum();
-        stream.output.progress.load.update(|load| load.begin(blocks));
+        stream.output.progress.load.begin(blocks);
         (self.copied, self.stage) = (tables, Stage::Copying);
         stream.commit().map(|()| Outcome::Progress)
     }

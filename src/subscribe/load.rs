@@ -50,7 +50,7 @@ impl Loads {
     ) -> Result<bool> {
         if stream.tables.loading.is_empty() {
             self.end_group(stream)?;
-            self.start_group(stream, open);
+            self.start_group(stream, open, delivered);
         }
         let Some(group) = &mut self.group else { return Ok(false) };
         if group.awaits_stream() {
@@ -82,7 +82,12 @@ impl Loads {
         Ok(())
     }
 
-    fn start_group(&mut self, stream: &mut Stream<'_>, open: impl FnOnce() -> Vec<Xid>) {
+    fn start_group(
+        &mut self,
+        stream: &mut Stream<'_>,
+        open: impl FnOnce() -> Vec<Xid>,
+        delivered: Lsn,
+    ) {
         // This comes with every batch, and very many tables may be resting.
         let is_early = self.due.is_some_and(|due| stream.tables.schedule.now < due);
         if !std::mem::take(&mut stream.tables.wants_changed) && is_early {
@@ -117,7 +122,8 @@ impl Loads {
             }
         }
         let (database, oids) = (first.database, ids.iter().map(|id| id.oid).collect());
-        let job = self.copier.start(CopyRequest { database, oids, open: open() });
+        let passed = delivered.max(stream.at.start_of(database).unwrap_or_default());
+        let job = self.copier.start(CopyRequest { database, oids, open: open(), passed });
         let group = Group::new(stream, database, job, Spool::new(self.spool_dir.clone()));
         (self.group, self.cursor, self.due) = (Some(group), Some(first), None);
     }

@@ -15,7 +15,7 @@ use crate::telemetry::SinkProgress;
 use crate::wal::Oid;
 
 const QUEUED_COPIES: usize = 16;
-/// Most writers end sooner than this, and are not worth a message.
+/// Most waits end sooner than this, and are not worth a message.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 /// DDL that is seen in the lock queue twice in a row is let through.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -61,11 +61,13 @@ struct TableCopy {
 
 impl TableCopy {
     fn run(&self) -> Result<()> {
-        let mut reading = Reading::open(&self.source, &self.request.oids)?;
+        let CopyRequest { oids, open, passed, .. } = &self.request;
+        let mut reading =
+            self.wait(|waiting| Reading::open(&self.source, oids, *passed, waiting))?;
         if reading.tables.is_empty() {
             return Ok(());
         }
-        self.wait_out_writers(&mut reading)?;
+        self.wait(|waiting| reading.wait_out_writers(open, waiting))?;
         let (backends, queue, span) =
             (reading.backends.clone(), reading.lock_queue(), Span::current());
         let (read, objection) = std::thread::scope(|scope| {
@@ -85,13 +87,15 @@ impl TableCopy {
         read.map_err(|error| objection.map_or(error, Error::retry))
     }
 
-    fn wait_out_writers(&self, reading: &mut Reading) -> Result<()> {
+    /// Runs `work`, and shows what that says it is waiting for.
+    fn wait<T>(
+        &self,
+        work: impl FnOnce(&mut dyn FnMut(&str) -> Result<()>) -> Result<T>,
+    ) -> Result<T> {
         let (since, mut has_told) = (Instant::now(), false);
-        let waited = reading.wait_out_writers(&self.request.open, |writers| {
+        let waited = work(&mut |what| {
             if since.elapsed() > QUIET_WAIT && !std::mem::replace(&mut has_told, true) {
-                let writers: Vec<_> =
-                    writers.iter().map(|(xid, who)| format!("{xid} ({who})")).collect();
-                let waiting = format!("waiting for transactions to end: {}", writers.join(", "));
+                let waiting = format!("waiting for {what}");
                 info!("the load is {waiting}");
                 self.progress.load.update(|load| load.obstacle = Some(waiting));
             }
@@ -105,7 +109,7 @@ impl TableCopy {
 
     fn read(&self, mut reading: Reading) -> Result<()> {
         reading.lock()?;
-        let snapshot = reading.snapshot()?;
+        let snapshot = self.wait(|waiting| reading.snapshot(waiting))?;
         let (snapshot_end, keep_going) = (snapshot.end, &|| !self.stop.requested());
         self.tell(CopyNews::Snapshot(snapshot, reading.tables.clone()))?;
         let selects = select! {
@@ -143,8 +147,8 @@ impl TableCopy {
                 }
                 None
             });
-            if let Some((pid, table)) = queued.as_ref().filter(|_| queued == earlier) {
-                return Some(format!("the load gave way to process {pid} on {table}"));
+            if let Some((who, table)) = queued.as_ref().filter(|_| queued == earlier) {
+                return Some(format!("the load gave way to {who} on {table}"));
             }
             earlier = queued;
         }

@@ -1,7 +1,7 @@
 //! How far the load is, for `status`, metrics and a progress bar.
 
 use std::fmt::Display;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use indicatif::{HumanCount, ProgressBar};
 use serde::{Deserialize, Serialize};
@@ -25,10 +25,6 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn begin(&mut self, blocks: u64) {
-        (self.bytes_done, self.bytes, self.obstacle) = (0, blocks * PAGE_BYTES as u64, None);
-    }
-
     pub fn copied(&mut self, table: impl Display, rows: u64, blocks: u32) {
         self.table = Some(table.to_string());
         self.rows += rows;
@@ -36,9 +32,18 @@ impl Load {
     }
 }
 
+/// The copies that have begun since one last ended well.
+#[derive(Default)]
+struct Attempts {
+    is_copying: bool,
+    cut_short: u32,
+    last_cause: String,
+}
+
 #[derive(Default)]
 pub struct LoadProgress {
     state: Mutex<(Load, Option<ProgressBar>)>,
+    attempts: Mutex<Attempts>,
     /// Since a load that has begun last got on.
     pub waits: Waits,
 }
@@ -48,7 +53,23 @@ impl LoadProgress {
         self.state.lock().expect("no holder panics").0.clone()
     }
 
+    fn attempts(&self) -> MutexGuard<'_, Attempts> {
+        self.attempts.lock().expect("no holder panics")
+    }
+
+    /// A group's rows are about to be copied.
+    pub fn begin(&self, blocks: u64) {
+        self.attempts().is_copying = true;
+        self.update(|load| {
+            (load.bytes_done, load.bytes, load.obstacle) = (0, blocks * PAGE_BYTES as u64, None)
+        });
+    }
+
     pub fn stuck(&self) -> Option<String> {
+        // Each attempt may be copying rows at full speed, and yet none ends.
+        if let Attempts { cut_short: times @ 2.., last_cause, .. } = &*self.attempts() {
+            return Some(format!("a load has been cut short {times} times in a row: {last_cause}"));
+        }
         let stuck = self.waits.stuck("a load has made no progress")?;
         Some(self.get().obstacle.map_or(stuck.clone(), |obstacle| format!("{stuck}: {obstacle}")))
     }
@@ -67,6 +88,11 @@ impl LoadProgress {
 
     /// The log gets each cause once in a row. A load that keeps starting again shows as stuck.
     pub fn start_again(&self, cause: String) {
+        let mut attempts = self.attempts();
+        if std::mem::take(&mut attempts.is_copying) {
+            (attempts.cut_short, attempts.last_cause) = (attempts.cut_short + 1, cause.clone());
+        }
+        drop(attempts);
         let (load, _) = &mut *self.state.lock().expect("no holder panics");
         if load.obstacle.replace(cause.clone()).is_none_or(|last| last != cause) {
             tracing::warn!("{cause}. The load will start again");
@@ -75,6 +101,7 @@ impl LoadProgress {
 
     /// No table is left, and none is being copied.
     pub fn clear(&self) {
+        *self.attempts() = Attempts::default();
         let (load, bar) = &mut *self.state.lock().expect("no holder panics");
         (load.tables_left, load.table, load.obstacle) = (0, None, None);
         bar.take().inspect(|bar| bar.finish_and_clear());

@@ -32,7 +32,7 @@ impl SinkRows for Replica {
         let mut server = ReadBack::open(&self.url, self.system, state)?;
         // All are looked up first, as partitions share a table that may change under the reading.
         let look_up = |Subject { table, snapshot }: &Subject| {
-            Ok((server.has_moved_on(table, snapshot.end), server.find(table)?))
+            Ok((server.has_moved_on(table, snapshot.position()), server.find(table)?))
         };
         let tables = subjects.iter().map(look_up).collect::<Result<Vec<_>>>()?;
         for (at, (subject, table)) in subjects.iter().zip(tables).enumerate() {

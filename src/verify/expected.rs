@@ -1,6 +1,7 @@
 //! Reads the source's rows into temporary files, and holds a sink's rows against them.
 
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::differences::{Differences, key};
 use super::multimap::{DiskMultimap, MultimapStore};
@@ -11,8 +12,21 @@ use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::rules::Bindings;
 use crate::source::reading::{Copied, Reading, Select};
-use crate::subscribe::{is_same, select_list};
-use crate::wal::Oid;
+use crate::subscribe::{Roster, is_same, select_list};
+use crate::wal::{Lsn, Oid};
+
+const QUIET_WAIT: Duration = Duration::from_secs(5);
+
+/// Says once what is being waited for, if that takes long.
+pub fn log_long_wait() -> impl FnMut(&str) -> Result<()> {
+    let mut since = Some(Instant::now());
+    move |what| {
+        if since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
+            tracing::info!("waiting for {what}");
+        }
+        Ok(())
+    }
+}
 
 pub struct Expected {
     pub subjects: Vec<Subject>,
@@ -20,12 +34,15 @@ pub struct Expected {
     /// The same rows by `ctid`, for a sink that may name them so.
     by_ctid: Vec<Option<DiskMultimap>>,
     store: MultimapStore,
+    /// A standby must have replayed this far, or the sink's loaded rows would be newer than its own.
+    loaded_at: Lsn,
 }
 
 impl Expected {
-    pub fn new() -> Result<Self> {
+    pub fn new(roster: &Roster) -> Result<Self> {
         let (subjects, rows, by_ctid) = Default::default();
-        Ok(Self { subjects, rows, by_ctid, store: MultimapStore::new()? })
+        let loaded_at = roster.loaded_at.values().copied().max().unwrap_or_default();
+        Ok(Self { subjects, rows, by_ctid, store: MultimapStore::new()?, loaded_at })
     }
 
     /// Leaves out the tables that are gone, or no longer what `catalog` says.
@@ -39,7 +56,7 @@ impl Expected {
     ) -> Result<()> {
         while !oids.is_empty() {
             let offered = &oids[..oids.len().min(Reading::MOST_TABLES)];
-            let mut reading = Reading::open(source, offered)?;
+            let mut reading = Reading::open(source, offered, self.loaded_at, log_long_wait())?;
             if !reading.tables.is_empty() {
                 reading.lock()?;
             }
@@ -60,7 +77,7 @@ impl Expected {
         rules: &Bindings,
         sink: &dyn SinkRows,
     ) -> Result<()> {
-        let (snapshot, first) = (Arc::new(reading.snapshot()?), self.subjects.len());
+        let (snapshot, first) = (Arc::new(reading.snapshot(log_long_wait())?), self.subjects.len());
         let mut selects = Vec::new();
         for source in std::mem::take(&mut reading.tables) {
             let table = Arc::new(rules.table(catalog, source.oid)?);
@@ -117,7 +134,7 @@ impl Expected {
         sink: &mut dyn SinkRows,
         state: Option<&[u8]>,
     ) -> Result<Vec<Differences>> {
-        let Self { subjects, rows, by_ctid, store } = self;
+        let Self { subjects, rows, by_ctid, store, .. } = self;
         let mut found: Vec<_> =
             subjects.iter().map(|subject| Differences::new(Arc::clone(&subject.table))).collect();
         sink.read(subjects, state, &mut |at, news| {

@@ -12,7 +12,7 @@ mod subject;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use differences::Differences;
 
@@ -28,13 +28,12 @@ use crate::state::{Checkpoint, Origin};
 use crate::subscribe::{Position, Roster};
 use crate::wal::{Oid, SystemId};
 use clickhouse::Replica;
-use expected::Expected;
+use expected::{Expected, log_long_wait};
 use json_file::JsonFile;
 use subject::SinkRows;
 
 const ROUNDS: usize = 5;
 const POLL: Duration = Duration::from_millis(50);
-const QUIET_WAIT: Duration = Duration::from_secs(5);
 const SKIPPED_ORIGIN: &str = "--skip-origin has left out changes to it, so rows that came with such \
     an origin are expected to differ. A reload would bring them into the sink";
 
@@ -194,7 +193,7 @@ impl<'a> Verify<'a> {
         if started == 0 || started < catalogs.databases.len() {
             return Err(not_started());
         }
-        let (mut expected, mut rules) = (Expected::new()?, roster.rules.clone().unlocked()?);
+        let (mut expected, mut rules) = (Expected::new(roster)?, roster.rules.clone().unlocked()?);
         for (&database, followed) in &catalogs.databases {
             let (catalog, mut oids) = (&followed.catalog, Vec::new());
             let known = &catalog.database.name;
@@ -238,7 +237,9 @@ impl<'a> Verify<'a> {
         if !status::is_running(self.state)? {
             return Ok((self.position()?, false));
         }
-        let (position, mut since) = (recent::flush_all(&self.source)?, Some(Instant::now()));
+        let (position, mut waiting) = (recent::flush_all(&self.source)?, log_long_wait());
+        let what =
+            format!("the sink to reach {position}. `walpump status` shows what walpump is doing");
         loop {
             let is_running = status::is_running(self.state)?;
             let saved = self.position()?;
@@ -246,12 +247,7 @@ impl<'a> Verify<'a> {
             if has_passed || !is_running {
                 return Ok((saved, has_passed));
             }
-            if since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
-                tracing::info!(
-                    "waiting for the sink to reach {position}. `walpump status` shows \
-                     what walpump is doing"
-                );
-            }
+            waiting(&what)?;
             std::thread::sleep(POLL);
         }
     }

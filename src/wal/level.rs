@@ -16,7 +16,12 @@ pub fn is_stated_by(major: Major, kind: Kind) -> bool {
 pub fn below_logical(main: &[u8]) -> Result<Option<&'static str>, Malformed> {
     let mut fields = Fields(main);
     fields.bytes(OFFSET)?;
-    match fields.take::<u32>()? {
+    name_below_logical(fields.0)
+}
+
+/// The same for bytes that start with the level.
+pub(super) fn name_below_logical(level: &[u8]) -> Result<Option<&'static str>, Malformed> {
+    match Fields(level).take::<u32>()? {
         0 => Ok(Some("minimal")),
         1 => Ok(Some("replica")),
         2 => Ok(None),

@@ -1,6 +1,7 @@
 //! The WAL format of PostgreSQL 15 to 18, on 64-bit little-endian hosts. No I/O.
 
 pub mod cluster_records;
+pub mod control;
 pub mod crc;
 mod fingerprint;
 pub mod frame;

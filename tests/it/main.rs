@@ -27,6 +27,7 @@ mod segments;
 mod shadow;
 mod shadow_rels;
 mod source_settings;
+mod standby;
 mod tools;
 mod tuples;
 mod upgrade;

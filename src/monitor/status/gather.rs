@@ -92,6 +92,7 @@ impl Status {
         self.source = Some(source.to_string());
         let slot_status = slot_status::ask(&source, origin.cluster.system, &origin.slot, xid);
         let slot_status = self.note(slot_status.context(|| "cannot ask the source"))?;
+        self.standby = slot_status.standby.clone();
         if slot_status.slot.is_none() {
             self.problems
                 .push(format!("slot {} is missing on the source, or invalidated", origin.slot));

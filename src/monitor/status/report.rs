@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::source::slot_status::StandbyState;
 use crate::state::LastError;
 use crate::telemetry::Load;
 use crate::wal::Xid;
@@ -11,6 +12,8 @@ pub struct Status {
     pub running: bool,
     pub pid: Option<u32>,
     pub source: Option<String>,
+    /// `None` also if the source is a primary.
+    pub standby: Option<StandbyState>,
     pub slot: Option<String>,
     pub positions: Positions,
     pub lag_bytes: Option<usize>,

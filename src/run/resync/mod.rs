@@ -149,6 +149,7 @@ impl Resync<'_> {
             initial_load: false,
             pg_bin: Some(binaries.dir()),
             encoders: Some(0),
+            restore_command: None,
             use_module: self.use_module,
             until: Some(Until::Current),
             stop: self.stop,

@@ -8,6 +8,8 @@ use serde_json::json;
 use crate::error::{Error, Result};
 use crate::pgwire::{ConnInfo, Connection, Reply, Row};
 use crate::source::session;
+use crate::source::standby::RECOVERY_CONFLICT;
+use crate::wal::control::{self, ControlFile};
 use crate::wal::{Lsn, Timeline};
 
 /// A role needs EXECUTE on these.
@@ -19,11 +21,9 @@ pub(super) const FUNCTIONS: [&str; 5] = [
     "pg_read_binary_file(text, bigint, bigint, boolean)",
 ];
 
-pub const CONTROL_FILE: &str = "global/pg_control";
 const PIECE_BYTES: u64 = 256 << 10;
 /// A statement holds a snapshot, and with it vacuum or a standby's replay, so none may take long.
 const PIECES_PER_STATEMENT: usize = 512;
-const RECOVERY_CONFLICT: &str = "40001";
 
 /// The setting is new in version 17.
 const NO_TIME_LIMIT: &str =
@@ -158,18 +158,19 @@ impl<'a> FileBackup<'a> {
     /// The server overwrites this file in place, so a read can be torn, and no WAL mends it.
     fn read_control_file(&mut self) -> Result<Vec<u8>> {
         const ATTEMPTS: usize = 10;
-        let (file, mut content) = (BTreeMap::from([(CONTROL_FILE.into(), 0)]), Vec::new());
+        let (file, mut content) = (BTreeMap::from([(control::PATH.into(), 0)]), Vec::new());
         for _ in 0..ATTEMPTS {
             self.read(&file, |_, _, bytes| {
                 bytes.clone_into(&mut content);
                 Ok(())
             })?;
-            if has_valid_crc(&content) {
+            if ControlFile::parse(content.clone()).is_some() {
                 return Ok(content);
             }
         }
         Err(Error::retry(format!(
-            "the source's {CONTROL_FILE} has a wrong CRC. Check it there with pg_controldata"
+            "the source's {} has a wrong CRC. Check it there with pg_controldata",
+            control::PATH
         )))
     }
 
@@ -207,13 +208,4 @@ impl<'a> FileBackup<'a> {
             }
         }
     }
-}
-
-/// The CRC follows the fields that it covers, whose length differs by major and is under 512 bytes.
-fn has_valid_crc(control_file: &[u8]) -> bool {
-    (256..512).step_by(4).any(|length| {
-        control_file.get(length..length + 4).is_some_and(|stored| {
-            *stored == crc_fast::crc32_iscsi(&control_file[..length]).to_le_bytes()
-        })
-    })
 }

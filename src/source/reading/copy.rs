@@ -87,9 +87,11 @@ impl Reading {
             }
         }
         let blocks: usize = self.tables.iter().map(|table| table.blocks as usize).sum();
+        let most_sessions = if self.exported.is_some() { MOST_SESSIONS } else { 1 };
         let sessions =
-            blocks.div_ceil(PIECE_BLOCKS as usize).min(work.pieces.len()).min(MOST_SESSIONS);
-        let share = format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&self.exported));
+            blocks.div_ceil(PIECE_BLOCKS as usize).min(work.pieces.len()).min(most_sessions);
+        let exported = quote_literal(self.exported.as_deref().unwrap_or_default());
+        let share = format!("{BEGIN}; SET TRANSACTION SNAPSHOT {exported}");
         let help = || {
             // The leader can do it all if the source has no room for more sessions.
             let Ok(mut session) = self.backends.open_reader() else { return Ok(()) };

@@ -4,15 +4,16 @@ mod backends;
 mod copy;
 mod queue;
 mod snapshot;
-
-use std::fmt::Display;
+mod standby_snapshot;
 
 pub use backends::Backends;
 pub use copy::{Copied, Select, Selects};
 pub use queue::LockQueue;
 pub use snapshot::Snapshot;
 
-use super::{recent, session};
+use self::snapshot::BEGIN;
+use super::session::{self, array};
+use super::{recent, standby};
 use crate::error::{Error, Result};
 use crate::pgwire::{ConnInfo, Connection, PgError, Row};
 use crate::wal::{Lsn, Oid, Xid};
@@ -53,7 +54,8 @@ pub struct SourceTable {
     /// Qualified and quoted.
     pub name: String,
     is_view: bool,
-    /// LOCK takes no materialized view, and is not covered by grants on columns.
+    /// Whether the leader can take the lock before its snapshot. LOCK takes no materialized view, and
+    /// is not covered by grants on columns. On a standby, a snapshot can take several transactions.
     may_lock: bool,
     /// Otherwise the table cannot be read in ranges of blocks, and its rows get no tuple ids.
     pub may_read_ctid: bool,
@@ -69,13 +71,11 @@ pub struct Reading {
     pub backends: Backends,
     leader: Connection,
     pub tables: Vec<SourceTable>,
-    exported: String,
+    is_standby: bool,
+    /// The name under which other sessions can share the snapshot, if they can.
+    exported: Option<String>,
     /// Holds the locks that the leader cannot take until it has its snapshot.
     lock_holder: Option<Connection>,
-}
-
-fn array<T: Display>(items: impl Iterator<Item = T>) -> String {
-    format!("{{{}}}", items.map(|item| item.to_string()).collect::<Vec<_>>().join(","))
 }
 
 fn changed() -> Error {
@@ -87,9 +87,19 @@ impl Reading {
     pub const MOST_TABLES: usize = 50;
 
     /// Takes as many of `oids`, from the front, as make a group. Tables that are gone are left out.
-    pub fn open(source: &ConnInfo, oids: &[Oid]) -> Result<Self> {
+    ///
+    /// A standby must first replay WAL `up_to` a position. Here and below, `waiting` is told what is
+    /// being waited for, and may end the wait with an error.
+    pub fn open(
+        source: &ConnInfo,
+        oids: &[Oid],
+        up_to: Lsn,
+        waiting: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Self> {
         let backends = Backends::new(source);
         let mut leader = backends.open_reader()?;
+        standby::wait_for_replay(&mut leader, up_to, waiting)?;
+        let is_standby = standby::is_standby(&leader);
         let (mut tables, mut blocks) = (Vec::new(), 0);
         for row in leader.query(LIST, &[&array(oids.iter())])? {
             blocks += row.get::<u64>(3)?;
@@ -97,7 +107,8 @@ impl Reading {
                 break;
             }
             let (oid, name, is_view) = (row.get(0)?, row.get(1)?, row.flag(2)?);
-            let (may_lock, may_read_ctid) = (!is_view && !row.flag(4)?, row.flag(5)?);
+            let (may_lock, may_read_ctid) =
+                (!(is_standby || is_view || row.flag(4)?), row.flag(5)?);
             tables.push(SourceTable {
                 oid,
                 name,
@@ -107,7 +118,7 @@ impl Reading {
                 ..SourceTable::default()
             });
         }
-        Ok(Self { backends, leader, tables, exported: String::new(), lock_holder: None })
+        Ok(Self { backends, leader, tables, is_standby, exported: None, lock_holder: None })
     }
 
     pub fn lock_queue(&self) -> LockQueue {
@@ -119,12 +130,15 @@ impl Reading {
     }
 
     /// Waits, holding no locks, until every commit to the tables that is in WAL now is visible.
-    /// `open` transactions are known not to have committed. `waiting` may end the wait with an error.
+    /// `open` transactions are known not to have committed. A standby shows commits as it replays them.
     pub fn wait_out_writers(
         &mut self,
         open: &[Xid],
-        mut waiting: impl FnMut(&[(Xid, String)]) -> Result<()>,
+        mut waiting: impl FnMut(&str) -> Result<()>,
     ) -> Result<()> {
+        if self.is_standby {
+            return Ok(());
+        }
         let parameters = [self.oids(), array(open.iter())];
         let mut writers = || -> Result<Vec<(Xid, String)>> {
             let rows = self.leader.query(WRITERS, &[&parameters[0], &parameters[1]])?;
@@ -132,7 +146,8 @@ impl Reading {
         };
         let mut awaited = writers()?;
         while !awaited.is_empty() {
-            waiting(&awaited)?;
+            let names = Vec::from_iter(awaited.iter().map(|(xid, who)| format!("{xid} ({who})")));
+            waiting(&format!("transactions to end: {}", names.join(", ")))?;
             std::thread::sleep(session::POLL / 5);
             let still = writers()?;
             awaited.retain(|(xid, _)| still.iter().any(|(writer, _)| writer == xid));
@@ -163,6 +178,9 @@ impl Reading {
             let holder = self.lock_holder.insert(self.backends.open_reader()?);
             holder.simple(&format!("{BEGIN}; {timeout} {queries}"))?;
         }
+        if self.is_standby {
+            return Ok(());
+        }
         let waiting = if may_wait { "" } else { " NOWAIT" };
         let tables = self.tables.iter().filter(|table| table.may_lock);
         let locks =
@@ -170,10 +188,16 @@ impl Reading {
         self.leader.simple(&format!("{BEGIN}{}", locks.collect::<String>())).map(|_| ())
     }
 
-    pub fn snapshot(&mut self) -> Result<Snapshot> {
+    pub fn snapshot(&mut self, waiting: impl FnMut(&str) -> Result<()>) -> Result<Snapshot> {
         let snapshot;
-        (snapshot, self.exported) =
-            Snapshot::read(session::first(&self.leader.simple(snapshot::TAKE)?)?)?;
+        if self.is_standby {
+            snapshot = standby_snapshot::take(&mut self.leader, waiting)?;
+            self.exported = standby_snapshot::export(&mut self.leader, &snapshot)?;
+        } else {
+            let name;
+            (snapshot, name) = Snapshot::take(&mut self.leader)?;
+            self.exported = Some(name);
+        }
         for table in self.tables.iter().filter(|table| !table.may_lock) {
             let locked = self.leader.simple(&table.locking_query());
             locked.map_err(|error| explain(&table.name, error))?;
@@ -191,6 +215,10 @@ impl Reading {
     /// an asynchronous one is visible before it is on disk. A crash meanwhile ends the session.
     pub fn finish(mut self, snapshot_end: Lsn, keep_going: &dyn Fn() -> bool) -> Result<()> {
         self.leader.simple("COMMIT")?;
+        if self.is_standby {
+            // It replays only what is on disk.
+            return Ok(());
+        }
         recent::wait_for_flush(&mut self.leader, snapshot_end, keep_going)
     }
 }
@@ -208,19 +236,19 @@ impl SourceTable {
         }
         self.file = row.get(1)?;
         self.blocks = if row.flag(3)? { row.get(4)? } else { 0 };
-        let types: String = row.get(5)?;
-        let types = types.split_whitespace().map(str::parse).collect::<Result<_, _>>();
-        self.types = types.map_err(|_| session::unexpected_answer())?;
+        self.types = session::words(row, 5)?;
         Ok(())
     }
 }
-
-const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 
 fn explain(table: &str, error: PgError) -> Error {
     const INSUFFICIENT_PRIVILEGE: &str = "42501";
     const DATA_EXCEPTIONS: &str = "22";
     match error.sqlstate() {
+        Some(standby::RECOVERY_CONFLICT) => Error::retry(format!(
+            "cannot load {table}: {error}. On the standby, set hot_standby_feedback = on, or raise \
+             max_standby_streaming_delay above the time that the reading takes"
+        )),
         Some(INSUFFICIENT_PRIVILEGE) => Error::permanent(format!(
             "cannot load the rows that are there: {error}. The role needs SELECT on each table \
              (GRANT pg_read_all_data TO ...) or on each of its columns that no rule excludes, and \

@@ -1,4 +1,4 @@
-//! Notices when the source's application waits for a reading's locks.
+//! Notices when the source's application, or a standby's replay, waits for a reading's locks.
 
 use super::backends::Backends;
 use crate::error::Result;
@@ -6,7 +6,9 @@ use crate::pgwire::Connection;
 
 /// Only this mode conflicts with a reader's, and all later queries on the table wait behind it.
 const QUEUED: &str = "
-    SELECT pid, relation::regclass FROM pg_locks
+    SELECT CASE WHEN pg_is_in_recovery() THEN 'the standby''s replay' ELSE 'process ' || pid END,
+           relation::regclass
+    FROM pg_locks
     WHERE NOT granted AND mode = 'AccessExclusiveLock' AND relation = ANY ($1::oid[])
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
@@ -23,8 +25,8 @@ impl LockQueue {
         Self { backends, oids, session: None }
     }
 
-    /// A process that waits, and its table.
-    pub fn first(&mut self) -> Result<Option<(u32, String)>> {
+    /// Who waits, and for which table.
+    pub fn first(&mut self) -> Result<Option<(String, String)>> {
         let mut session = self.session.take().map_or_else(|| self.backends.open_watcher(), Ok)?;
         let rows = session.query(QUEUED, &[&self.oids])?;
         self.session = Some(session);

@@ -3,12 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::pgwire::Row;
+use crate::pgwire::Connection;
 use crate::source::session;
 use crate::wal::{Lsn, Xid};
 
+pub(super) const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// The positions are read after the snapshot is taken, which the statement's start does.
-pub(super) const TAKE: &str = "SELECT pg_snapshot_xmax(s)::xid, \
+const TAKE: &str = "SELECT pg_snapshot_xmax(s)::xid, \
     array_to_string(ARRAY(SELECT pg_snapshot_xip(s)::xid), ' '), pg_current_wal_flush_lsn(), \
     pg_current_wal_insert_lsn(), pg_export_snapshot() FROM pg_current_snapshot() s";
 
@@ -23,13 +24,28 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Returns the name under which other sessions can share it, too.
-    pub(super) fn read(row: &Row) -> Result<(Self, String)> {
-        let running: String = row.get(1)?;
-        let running = running.split_whitespace().map(str::parse).collect::<Result<_, _>>();
-        let running = running.map_err(|_| session::unexpected_answer())?;
+    /// Takes the snapshot of a transaction that has just begun on a primary. Returns the name under
+    /// which other sessions can share it, too.
+    pub(super) fn take(leader: &mut Connection) -> Result<(Self, String)> {
+        let rows = leader.simple(TAKE)?;
+        let row = session::first(&rows)?;
+        let running = session::words(row, 1)?;
         let snapshot = Self { xmax: row.get(0)?, running, flushed: row.get(2)?, end: row.get(3)? };
         Ok((snapshot, row.get(4)?))
+    }
+
+    /// `replayed` was read after the snapshot. A commit that starts there may have been visible already.
+    pub(super) fn of_standby(xmax: Xid, running: Vec<Xid>, replayed: Lsn) -> Self {
+        Self { xmax, running, flushed: replayed, end: replayed + 1 }
+    }
+
+    /// How far the source's WAL is known to have reached, which a standby's `end` lies just past.
+    pub fn position(&self) -> Lsn {
+        if self.end == self.flushed + 1 { self.flushed } else { self.end }
+    }
+
+    pub(super) fn has_running(&self) -> bool {
+        !self.running.is_empty()
     }
 
     /// Commit order is not the order in which transactions become visible, so this goes by xid.

@@ -8,48 +8,38 @@ use walpump::wal::Major;
 
 use super::{bulk, deliver, small_segments, with_table};
 use crate::support::{
-    Follower, Source, Stop, Walpump, each_major, newest, pg_bin, stdout_of, wait_until,
+    Follower, Source, SourceBuilder, Stop, Walpump, each_major, newest, pg_bin, stdout_of,
+    wait_until,
 };
 
 fn primary(major: Major) -> Source {
-    with_table(small_segments(major).setting("wal_keep_size", "64MB"))
+    with_table(keeping_wal(major))
 }
 
-/// A server of its own on the data directory that `fill` makes.
-fn copy_of(primary: &Source, fill: impl FnOnce(&Path)) -> Source {
-    let replace = |copy: &Source| {
-        let data = copy.data_dir();
-        let settings = fs::read(data.join("postgresql.conf")).unwrap();
-        fs::remove_dir_all(data).unwrap();
-        fill(data);
-        copy.write_file("postgresql.conf", settings);
-    };
-    small_segments(primary.major()).setting("wal_keep_size", "64MB").before_start(replace).start()
+fn keeping_wal<'a>(major: Major) -> SourceBuilder<'a> {
+    small_segments(major).setting("wal_keep_size", "64MB")
 }
 
 pub fn standby_of(primary: &Source) -> Source {
-    copy_of(primary, |data| {
-        let mut backup = primary.tool("pg_basebackup");
-        stdout_of(backup.args(["--checkpoint=fast", "--no-sync", "-R", "-D"]).arg(data));
-    })
+    keeping_wal(primary.major()).standby_of(primary).start()
 }
 
 /// As from a disk's snapshot: it is not promoted, and so keeps the timeline.
 pub fn restored_from(primary: &Source) -> Source {
-    copy_of(primary, |data| {
+    let copy = |data: &Path| {
         primary.stop(Stop::Fast);
         stdout_of(Command::new("cp").arg("-a").args([primary.data_dir(), data]));
         primary.start();
-    })
+    };
+    keeping_wal(primary.major()).filled_by(copy).start()
 }
 
 pub fn wait_for(standby: &Source, primary: &Source) {
-    let has_all = format!("SELECT pg_last_wal_replay_lsn() >= '{}'", primary.flush_lsn());
-    wait_until("the standby catches up", || standby.sql(&has_all) == "t");
+    standby.wait_for(primary);
 }
 
 pub fn promote(standby: &Source) {
-    assert_eq!(standby.sql("SELECT pg_promote()"), "t");
+    standby.promote();
 }
 
 fn switch_over(primary: &Source, standby: &Source) {

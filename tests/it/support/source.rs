@@ -101,6 +101,24 @@ impl<'a> SourceBuilder<'a> {
         })
     }
 
+    /// Starts on the data directory that `fill` makes, with the settings of this builder.
+    pub fn filled_by(self, fill: impl FnOnce(&Path) + 'a) -> Self {
+        self.before_start(|copy| {
+            let settings = fs::read(copy.data.join("postgresql.conf")).unwrap();
+            fs::remove_dir_all(&copy.data).unwrap();
+            fill(&copy.data);
+            copy.write_file("postgresql.conf", settings);
+        })
+    }
+
+    /// Starts as a standby that streams from `primary`.
+    pub fn standby_of(self, primary: &'a Source) -> Self {
+        self.setting("wal_retrieve_retry_interval", "50ms").filled_by(|data| {
+            let mut backup = primary.tool("pg_basebackup");
+            stdout_of(backup.args(["--checkpoint=fast", "--no-sync", "-R", "-D"]).arg(data));
+        })
+    }
+
     /// Runs `hook` on the configured cluster before its first start.
     pub fn before_start(mut self, hook: impl FnOnce(&Source) + 'a) -> Self {
         self.hooks.push(Box::new(hook));
@@ -247,8 +265,21 @@ impl Source {
         ));
     }
 
+    /// On a standby, how far it has replayed.
     pub fn flush_lsn(&self) -> Lsn {
-        self.sql("SELECT pg_current_wal_flush_lsn()").parse().unwrap()
+        const SQL: &str = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
+            ELSE pg_current_wal_flush_lsn() END";
+        self.sql(SQL).parse().unwrap()
+    }
+
+    /// Waits until this standby has replayed all that `primary` has flushed.
+    pub fn wait_for(&self, primary: &Source) {
+        let flushed = primary.flush_lsn();
+        wait_until("the standby catches up", || self.flush_lsn() >= flushed);
+    }
+
+    pub fn promote(&self) {
+        assert_eq!(self.sql("SELECT pg_promote()"), "t");
     }
 
     /// Starts the server and waits until it accepts connections.

@@ -1,0 +1,97 @@
+//! The run goes on, with no reload, whatever becomes of the standby.
+
+use walpump::wal::Lsn;
+
+use super::*;
+use crate::load::wait_for;
+use crate::support::{Stop, each_major, wait_until};
+use crate::tools::metrics::is_healthy;
+
+/// It fills some segments, so that the checkpoint moves.
+const FILLER: &str = "SELECT pg_logical_emit_message(true, '', repeat('x', 3000000))";
+
+fn slot_position(standby: &Source) -> Lsn {
+    standby.sql("SELECT restart_lsn FROM pg_replication_slots").parse().unwrap()
+}
+
+fn point_at(standby: &Source, primary: &Source) {
+    let host = primary.socket_dir().display();
+    set(standby, "primary_conninfo", &format!("host={host} user=postgres"));
+}
+
+#[test]
+fn a_run_outlives_a_pause_a_delay_a_crash_a_new_primary_and_a_promotion() {
+    each_major(|major| {
+        let (primary, standby) = pair(major, &format!("{T} INSERT INTO t VALUES (0, 'loaded')"));
+        let successor = server(major).standby_of(&primary).start();
+        let follower = loader(&standby);
+        let mut running = follower.command().args(["--metrics", ":0"]).spawn().streaming();
+        wait_for_loads(&follower, &mut running);
+
+        // What is received is delivered, and the slot follows once it is replayed.
+        standby.sql("SELECT pg_wal_replay_pause()");
+        let is_paused = || standby.sql("SELECT pg_get_wal_replay_pause_state()") == "paused";
+        wait_until("replay pauses", is_paused);
+        let paused_at = standby.flush_lsn();
+        primary.sql(&format!("ALTER TABLE t ADD w int DEFAULT 1; {FILLER}"));
+        deliver(&primary, &follower, &mut running, 1);
+        running.wait_until("the slot reaches replay", |_| slot_position(&standby) == paused_at);
+        assert!(is_healthy(&running) && status(&follower)["standby"]["paused"] == true);
+        standby.sql("SELECT pg_wal_replay_resume()");
+        running.wait_until("the slot moves on", |_| slot_position(&standby) > paused_at);
+
+        // After the crash it sends only what it has replayed, which is less than it sent before.
+        set(&standby, "recovery_min_apply_delay", "1h");
+        deliver(&primary, &follower, &mut running, 2);
+        standby.stop(Stop::Immediate);
+        standby.start();
+        running.wait_until("it waits", |it| it.stderr().contains("the standby has yet to reach"));
+        assert!(!is_healthy(&running));
+        set(&standby, "recovery_min_apply_delay", "0");
+        deliver(&primary, &follower, &mut running, 3);
+
+        primary.sql("BEGIN; INSERT INTO t VALUES (4, 'prepared'); PREPARE TRANSACTION 'p'");
+        successor.wait_for(&primary);
+        primary.stop(Stop::Fast);
+        successor.promote();
+        point_at(&standby, &successor);
+        successor.sql("COMMIT PREPARED 'p'; ALTER TABLE t DROP w");
+        deliver(&successor, &follower, &mut running, 5);
+
+        // It is open across the promotion, which rolls it back.
+        let mut lost = successor.session();
+        lost.run("BEGIN; INSERT INTO t VALUES (6, 'lost')");
+        deliver(&successor, &follower, &mut running, 7);
+        successor.stop(Stop::Immediate);
+        standby.promote();
+        deliver(&standby, &follower, &mut running, 6);
+        running.wait_until("it is healthy", is_healthy);
+        assert!(status(&follower)["standby"].is_null());
+        assert_eq!(count_in_sink(&follower, TRUNCATE), 1);
+        crate::load::reload(&follower, "t").succeeds();
+        wait_for(&follower, &mut running, TRUNCATE, 2);
+        finish(&standby, &follower, running);
+    });
+}
+
+#[test]
+fn a_first_start_reaches_across_a_switch_of_timeline_since_the_standbys_last_checkpoint() {
+    each_major(|major| {
+        let (primary, middle) = pair(major, &format!("{T} INSERT INTO t VALUES (1, 'old')"));
+        let standby = server(major).standby_of(&middle).start();
+        // The checkpoint that follows a promotion must not come yet.
+        let checkpointer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'";
+        let _paused = crate::support::Paused::new(&middle.sql(checkpointer));
+        primary.stop(Stop::Immediate);
+        middle.promote();
+        middle.sql("INSERT INTO t VALUES (2, 'new'); CREATE TABLE gone (); DROP TABLE gone");
+        standby.wait_for(&middle);
+        let timelines = "SELECT timeline_id, min_recovery_end_timeline \
+            FROM pg_control_checkpoint(), pg_control_recovery()";
+        assert_eq!(standby.sql(timelines), "1|2");
+        let follower = loader(&standby);
+        follower.catch_up();
+        follower.assert_equals_source();
+        follower.assert_clean_shadow_log();
+    });
+}
