@@ -14,6 +14,7 @@ use crate::run::{home_database, patterns};
 use crate::shadow::{Binaries, Libraries, Module};
 use crate::sink::SinkName;
 use crate::sink::clickhouse::Review;
+use crate::source::archive::trial::{self, Trial};
 use crate::source::backup::grants::whole_cluster_warning;
 use crate::source::checks::{self, SourceFacts};
 use crate::wal::Major;
@@ -58,6 +59,7 @@ impl Args {
                 rules,
                 &SourceScope { source, databases: &databases, has_pending, selection },
             ),
+            self.check_archive(source, &facts),
             self.check_shadow(major).map(|found| libraries = found),
             self.check_shadow_rels(source, &databases),
         ];
@@ -80,6 +82,17 @@ impl Args {
             Some(error) => Err(error),
             None => print("ready for `walpump run`\n"),
         }
+    }
+
+    fn check_archive(&self, source: &ConnInfo, facts: &SourceFacts) -> Result<()> {
+        let Some(command) = self.follow.restore_command() else {
+            return trial::unused_archive(source).map(|warning| warning.into_iter().for_each(warn));
+        };
+        match trial::try_command(source, facts.cluster, &command)? {
+            Trial::Restored(name) => print(&format!("ok: the restore command gives {name}\n"))?,
+            Trial::Inconclusive(why) => warn(format!("the restore command may not work: {why}")),
+        }
+        Ok(())
     }
 
     fn check_shadow_rels(&self, source: &ConnInfo, databases: &[String]) -> Result<()> {

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::Value;
 use walpump::wal::{Lsn, Major, SegmentName, SegmentSize};
 
-use super::failover::{promote, restored_from, standby_of, wait_for};
+use super::failover::{restored_from, standby_of};
 use super::sink::make_pipe;
 use super::{bulk, deliver, small_segments, with_table};
 use crate::support::{
@@ -49,11 +49,15 @@ fn lose_wal(source: &Source) -> String {
     let (lost, newest) = (names.lines().next().unwrap(), names.lines().next_back().unwrap());
     let is_archived = format!("SELECT last_archived_wal >= '{newest}' FROM pg_stat_archiver");
     wait_until("WAL is archived", || source.sql(&is_archived) == "t");
-    wait_until("WAL is removed", || {
-        source.sql("CHECKPOINT");
-        !source.data_dir().join("pg_wal").join(lost).exists()
-    });
+    remove_segment(source, lost);
     lost.into()
+}
+
+fn remove_segment(server: &Source, name: &str) {
+    wait_until("WAL is removed", || {
+        server.sql("CHECKPOINT");
+        !server.data_dir().join("pg_wal").join(name).exists()
+    });
 }
 
 fn restoring(follower: &Follower, command: &str) -> Walpump {
@@ -95,8 +99,8 @@ fn a_promoted_standby_that_has_neither_the_slot_nor_the_wal_is_followed_across_t
 
         first.sql(&format!("{} ALTER TABLE t ADD w int DEFAULT 1", bulk(1, 1500)));
         first.sql("BEGIN; INSERT INTO t VALUES (0, 'prepared'); PREPARE TRANSACTION 'p'");
-        wait_for(&second, &first);
-        promote(&second);
+        second.wait_for(&first);
+        second.promote();
         let forked = second.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
         // The old primary archives a segment of the same number as the first of the new timeline.
         first.sql("INSERT INTO t VALUES (-1, 'stray')");
@@ -125,6 +129,22 @@ fn a_promoted_standby_that_has_neither_the_slot_nor_the_wal_is_followed_across_t
             assert_eq!(asked.matches(name).count(), 1, "{asked}");
         }
     });
+}
+
+#[test]
+fn a_standby_that_has_given_up_its_slot_is_followed_through_the_archive_of_its_primary() {
+    let archive = Scratch::new();
+    let (primary, copy) = (copying_to(newest(), &archive), copy_from(&archive));
+    let standby = standby_of(&primary);
+    let follower = Follower::to_file(&standby).with_load();
+    catch_up(&follower, &copy).succeeds();
+    primary.sql("INSERT INTO t VALUES (1, 'archived')");
+    let lost = lose_wal(&primary);
+    primary.sql("INSERT INTO t VALUES (2, 'streamed')");
+    standby.wait_for(&primary);
+    remove_segment(&standby, &lost);
+    catch_up(&follower, &copy).succeeds().says("is made again").says("from the archive");
+    assert_all_was_streamed(&follower.changes(), &standby);
 }
 
 #[test]
