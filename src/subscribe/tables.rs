@@ -260,7 +260,7 @@ impl Tables {
     /// Whether a load is owed that may yet succeed.
     #[inline]
     pub fn awaits_load(&self, at: &Descriptors) -> bool {
-        self.repair != Repair::Nothing && self.owed.iter().any(|&id| at.is_visible(id))
+        self.repair != Repair::Nothing && self.owed.iter().any(|&id| at.can_load(id))
     }
 
     pub fn forget_snapshots_before(&mut self, lsn: Lsn) {

@@ -42,6 +42,8 @@ const DATABASE: &str = "SELECT oid, datname, dattablespace, getdatabaseencoding(
     FROM pg_database WHERE datname = current_database()";
 const ORIGINS: &str = "SELECT roident, roname, xmin FROM pg_replication_origin ORDER BY roident";
 
+/// More would keep all their rows in memory at once, and could outlast the statement timeout.
+const TABLES_PER_ROUND_TRIP: usize = 200;
 const PG_CATALOG: Oid = Oid(11);
 /// Types below this are compiled into the server.
 const FIRST_UNPINNED: Oid = Oid(10000);
@@ -148,7 +150,13 @@ impl Capture {
             found: BTreeMap::new(),
             unread_missing: Vec::new(),
         };
-        let mut next = self.read_level(wanted, &mut reading)?;
+        let mut pieces = wanted.tables.chunks(TABLES_PER_ROUND_TRIP).map(<[Oid]>::to_vec);
+        let (objects, labels) = (wanted.objects.clone(), wanted.labels.clone());
+        let first = Wanted { tables: pieces.next().unwrap_or_default(), objects, labels };
+        let mut next = self.read_level(&first, &mut reading)?;
+        for tables in pieces {
+            next.extend(self.read_level(&Wanted { tables, ..Wanted::default() }, &mut reading)?);
+        }
         while let Some(objects) = self.still_to_read(next, &mut reading) {
             next = self.read_level(&Wanted { objects, ..Wanted::default() }, &mut reading)?;
         }
