@@ -81,8 +81,8 @@ class Following:
         return cpu_seconds(self.walpump.pid), shadow
 
     def cost_since(self, before: tuple[float, float], count: int) -> Cost:
-        walpump, shadow = ((now - then) * 1e6 / count for now, then in zip(self.cpu(), before))
-        return Cost(walpump, shadow)
+        walpump, shadow = self.cpu()
+        return Cost((walpump - before[0]) * 1e6 / count, (shadow - before[1]) * 1e6 / count)
 
     def statements(self, statements: Iterable[str]) -> Cost:
         """Each is a transaction. The checkpoints that follow count too."""

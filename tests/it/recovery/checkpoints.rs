@@ -5,8 +5,9 @@ use std::os::unix::fs::MetadataExt;
 
 use walpump::state::Checkpoint;
 
+use super::{small_segments, with_table};
 use crate::clickhouse::oracle::assert_equal;
-use crate::support::{ClickHouse, Follower, Running, Source, newest};
+use crate::support::{ClickHouse, Follower, Loss, Power, Running, Source, newest};
 
 const PARTITIONS: usize = 400;
 /// The roster, the rules, the JSON sink and ClickHouse's settings then all have each partition.
@@ -70,4 +71,22 @@ fn a_checkpoint_writes_only_what_has_changed_and_a_restart_has_it_all() {
     assert!(!last.stderr.contains("loading"), "{}", last.stderr);
     assert_eq!(schemas(), announced);
     assert_equal(&source, &server);
+}
+
+#[test]
+fn the_slot_follows_only_what_has_been_appended_durably() {
+    let source = with_table(small_segments(newest()));
+    let follower = Follower::to_file(&source);
+    let power = Power::new(&follower);
+    let mut running = power.run().spawn().streaming();
+    checkpoint_after(&follower, &mut running, "INSERT INTO t VALUES (1)");
+    let passed = source.flush_lsn();
+    source.sql("SELECT pg_switch_wal(); INSERT INTO t VALUES (2); SELECT pg_switch_wal(); INSERT INTO t VALUES (3)");
+    let has_moved = format!("SELECT restart_lsn > '{passed}' FROM pg_replication_slots");
+    running.wait_until("the slot has moved", |_| source.sql(&has_moved) == "t");
+    running.kill();
+    power.cut(Loss::Everything);
+    assert!(Checkpoint::of(&follower.state()).unwrap().oldest_mark().read_from() > passed);
+    follower.catch_up();
+    follower.assert_equals_source();
 }
