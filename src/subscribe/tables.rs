@@ -217,7 +217,7 @@ impl Tables {
         self.set_state(id, Some(TableState::Streaming));
         if let Some(snapshot) = snapshot {
             self.roster.staling_commits.retain(|&(xid, commit)| !snapshot.sees(xid, commit));
-            self.roster.loaded_at.insert(id, snapshot.end);
+            self.roster.loaded_at.insert(id, snapshot.position());
             self.roster.load_snapshots.insert(id, Arc::clone(snapshot));
             self.snapshot_ends.insert((snapshot.end, id));
         }
