@@ -154,3 +154,28 @@ impl State {
         SinkState { tables: notes.clone(), bytes: FORMAT.encode(self) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::wal::Oid;
+
+    #[test]
+    fn the_maps_of_version_2_move_to_the_notes() {
+        let [root, member, left] = [1, 2, 3].map(|oid| TableId { database: Oid(5), oid: Oid(oid) });
+        let [members, leftovers] = [member, left].map(|id| BTreeMap::from([(id, root)]));
+        let bindings = BTreeMap::from([(root, BoundTable::default())]);
+        let old = (7 as Version, 8u64, members, "{}", bindings, leftovers);
+        let bytes = Format { version: 2, ..FORMAT }.encode(&old);
+        let mut saved = SinkState { bytes, ..SinkState::default() };
+        for _ in 0..3 {
+            let mut state = State::read(Some(&saved)).unwrap().unwrap();
+            assert_eq!((state.version, state.loads, state.settings.as_str()), (7, 8, "{}"));
+            assert!(state.members.of(root).eq([member]) && state.leftovers.of(root).eq([left]));
+            assert!(state.bindings.0.keys().eq([&root]));
+            saved = state.save();
+        }
+    }
+}
