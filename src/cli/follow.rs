@@ -58,7 +58,7 @@ pub struct FollowArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum InitialLoad {
+pub enum InitialLoad {
     Copy,
     None,
 }

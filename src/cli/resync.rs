@@ -3,18 +3,12 @@
 use std::path::PathBuf;
 
 use super::confirm::is_confirmed;
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum InitialLoad {
-    Copy,
-    None,
-}
+use super::follow::InitialLoad;
 use super::values::unless_empty;
 use crate::advice::with_state_dir;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
-fn require_stopped(d: &std::path::Path) -> Result<()> {
-    if crate::monitor::status::is_running(d)? { Err(Error::retry("Stop it first")) } else { Ok(()) }
-}
+use crate::run::remove::require_stopped;
 use crate::run::resync::Resync;
 use crate::runtime::Stop;
 use crate::selection::Pattern;

@@ -2,24 +2,21 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::catalog::LOG_FILE;
+use super::state_files::{drop_slot_sql, paths, remove, settle_resync_anyway, stop_shadow};
 use crate::error::{Context, Error, Result};
 use crate::monitor::status;
-use crate::pgwire::{ConnInfo, quote_literal};
-use crate::shadow::{self, DATA_DIR, PORT, SUPPORT_DIRS, WALSENDER_PORT, socket_path};
+use crate::pgwire::ConnInfo;
 use crate::source::{archive, slot_status};
-use crate::state::{
-    CHECKPOINT, LAST_ERROR, ORIGIN, Origin, REACHED, STATUS_SOCKET, has_begun, reload_requests,
-    require_state,
-};
-
-/// The origin comes last, so that an interrupted removal can be repeated.
-const STORED: [&str; 5] = [CHECKPOINT.name, REACHED.name, LOG_FILE, LAST_ERROR.name, ORIGIN.name];
+use crate::state::{ORIGIN, Origin, has_begun, require_state};
 
 fn running(dir: &Path) -> Error {
     Error::retry(format!("walpump is running on {}. Stop it first", dir.display()))
+}
+
+pub fn require_stopped(dir: &Path) -> Result<()> {
+    if status::is_running(dir)? { Err(running(dir)) } else { require_state(dir) }
 }
 
 pub struct Removal<'a> {
@@ -32,10 +29,7 @@ pub struct Removal<'a> {
 impl<'a> Removal<'a> {
     /// Changes nothing, and takes no lock.
     pub fn plan(dir: &'a Path) -> Result<Self> {
-        if status::is_running(dir)? {
-            return Err(running(dir));
-        }
-        require_state(dir)?;
+        require_stopped(dir)?;
         let path = dir.join(ORIGIN.name);
         let origin: Option<Origin> = ORIGIN.load(&path).ok().flatten();
         let slot = origin.as_ref().map(|origin| origin.slot.clone());
@@ -52,9 +46,16 @@ impl<'a> Removal<'a> {
         let lock =
             File::open(self.dir).context(|| format!("cannot open {}", self.dir.display()))?;
         lock.try_lock().map_err(|_| running(self.dir))?;
-        let data_dir = self.dir.join(DATA_DIR);
-        if self.has_begun && data_dir.is_dir() {
-            shadow::take_over(&data_dir)?;
+        // A resync that is finished here leaves another slot.
+        match self.has_begun && settle_resync_anyway(self.dir, source.as_ref())? {
+            true => Self::plan(self.dir)?.run_locked(source, force),
+            false => self.run_locked(source, force),
+        }
+    }
+
+    fn run_locked(&self, source: Option<ConnInfo>, force: bool) -> Result<()> {
+        if self.has_begun {
+            stop_shadow(self.dir)?;
         }
         if self.has_begun
             && let Err(error) = self.drop_slot(source)
@@ -74,7 +75,7 @@ impl<'a> Removal<'a> {
         if self.has_begun {
             archive::clean_up(self.dir);
         }
-        self.paths()?.iter().try_for_each(|path| remove(path))?;
+        paths(self.dir, self.has_begun)?.iter().try_for_each(|path| remove(path))?;
         match fs::remove_dir(self.dir) {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => tracing::info!(
                 "removed the state. {} has other files, which are kept",
@@ -106,31 +107,10 @@ impl<'a> Removal<'a> {
 
     fn sql(&self) -> String {
         match &self.slot {
-            Some(slot) => format!("SELECT pg_drop_replication_slot({});", quote_literal(slot)),
+            Some(slot) => drop_slot_sql(slot),
             None => "SELECT slot_name FROM pg_replication_slots WHERE slot_name ~ '^walpump_' AND NOT active;\n    \
                      SELECT pg_drop_replication_slot('...');  -- the one that no other walpump needs".into(),
         }
-    }
-
-    fn paths(&self) -> Result<Vec<PathBuf>> {
-        let dir = self.dir;
-        let mut paths = vec![dir.join(STATUS_SOCKET)];
-        if self.has_begun {
-            paths.extend(
-                [DATA_DIR, shadow::LOG_FILE].iter().chain(&SUPPORT_DIRS).map(|name| dir.join(name)),
-            );
-            let socket = socket_path(dir, PORT);
-            paths.extend([
-                socket.with_added_extension("lock"),
-                socket,
-                socket_path(dir, WALSENDER_PORT),
-            ]);
-            paths.extend(reload_requests(dir)?.into_iter().map(|(path, _)| path));
-        }
-        for name in STORED.iter().filter(|&&name| self.has_begun || name == LAST_ERROR.name) {
-            paths.extend([dir.join(name).with_added_extension("new"), dir.join(name)]);
-        }
-        Ok(paths)
     }
 }
 
@@ -141,14 +121,4 @@ fn salvage_slot(origin: &Path) -> Option<String> {
         it.strip_prefix(b"walpump_").is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))
     };
     String::from_utf8(bytes.windows(Origin::new_slot_name().len()).find(is_name)?.to_vec()).ok()
-}
-
-/// Links are not followed.
-fn remove(path: &Path) -> Result<()> {
-    let removed = match path.symlink_metadata() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-        _ => fs::remove_file(path),
-    };
-    removed.context(|| format!("cannot remove {}", path.display()))
 }

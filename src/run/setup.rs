@@ -149,7 +149,7 @@ fn open_log(state: &StateDir, checkpoint: &Checkpoint) -> Result<DescriptorLog> 
     if covered < resume {
         return Err(Error::permanent(format!(
             "the descriptor log {} is damaged: it ends at {covered}, before the checkpoint at \
-             {resume}. Restore the state directory, or run `walpump remove` and start afresh",
+             {resume}. Restore the state directory, or run `walpump resync`",
             path.display()
         )));
     }
@@ -180,8 +180,8 @@ fn same_shadow_rels(stored: &[Pattern], given: &[Pattern]) -> Result<()> {
     let first = if stored.is_empty() { "no --shadow-rel".into() } else { listed(stored) };
     Err(Error::usage(format!(
         "shadow relations are chosen at first start, and this state was made with {first}. To go \
-         on with that, leave --shadow-rel out. To change it, run `walpump remove` on the state \
-         directory and start afresh with the new patterns, which loads every table again"
+         on with that, leave --shadow-rel out. To change it, run `walpump resync` with the new \
+         patterns as its --shadow-rel"
     )))
 }
 

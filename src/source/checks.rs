@@ -138,7 +138,8 @@ pub fn same_cluster(ours: SystemId, found: SystemId) -> Result<()> {
     }
     Err(Error::permanent(format!(
         "the source is another cluster: its system identifier is {found}, and this state directory \
-         follows {ours}. Correct --source, or give the new cluster a --state of its own"
+         follows {ours}. Correct --source. If the new cluster replaces the old one, as after \
+         pg_upgrade, run `walpump resync` with the new --source"
     )))
 }
 

@@ -17,6 +17,7 @@ pub mod slot_status;
 mod standby;
 pub mod stream;
 pub mod tables;
+pub mod upgrade;
 pub mod wal_level;
 pub mod writers;
 

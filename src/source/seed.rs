@@ -75,7 +75,7 @@ pub fn read(
     if !unread.is_empty() {
         tracing::warn!(
             "cannot look into these databases, so do not follow them or copies of them \
-             without letting role {} in and starting afresh: {}",
+             without letting role {} in and running `walpump resync`: {}",
             source.user(),
             unread.join(", ")
         );

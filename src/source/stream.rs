@@ -129,8 +129,8 @@ impl<'a> Stream<'a> {
             (place, "Restore that segment from an archive or a replica")
         };
         Error::permanent(format!(
-            "damaged WAL at {record} in {place}: {reason}. {remedy}, or run `walpump remove` and \
-             start afresh"
+            "damaged WAL at {record} in {place}: {reason}. {remedy}, or run `walpump resync`, \
+             which loads every table again"
         ))
     }
 
@@ -359,7 +359,7 @@ impl<'a> Stream<'a> {
             "the source no longer has the WAL from {from} on, which walpump needs to reach {}: {gone}. \
              {} was dropped or invalidated. If an archive has that WAL, start again with its \
              restore_command, as in --restore-command 'cp /archive/%f %p'. Otherwise run \
-             `walpump remove` and start afresh, which loads every table again",
+             `walpump resync`, which loads every table again",
             self.flush,
             self.slot.as_ref().map_or("The slot".into(), |slot| format!("Slot {}", slot.name))
         ))

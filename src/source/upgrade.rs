@@ -14,12 +14,13 @@ pub fn was_upgraded(database: &ConnInfo) -> Result<bool> {
     Ok(!session::open(database)?.simple(SQL)?.is_empty())
 }
 
-/// The transactions that have written in these databases and not ended, each as a clause.
+/// The transactions that have written in these databases and not ended, each as a clause. Those of
+/// autovacuum, which has no user, are left out.
 pub fn open_writers(source: &ConnInfo, databases: &[String]) -> Result<Vec<String>> {
     const SQL: &str = "
         SELECT database, 'transaction ' || transaction || ' is prepared' FROM pg_prepared_xacts
         UNION ALL SELECT datname, 'transaction ' || backend_xid || ' is open in process ' || pid
-        FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND datname IS NOT NULL";
+        FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND usename IS NOT NULL AND datname IS NOT NULL";
     let rows = session::open(source)?.simple(SQL)?;
     let followed = rows.iter().filter(|row| databases.contains(&session::shared_name(row, 0)));
     followed.map(|row| Ok(row.get(1)?)).collect()

@@ -8,7 +8,7 @@ use crate::wal::control::{self, ControlFile};
 
 /// What to do once a state directory's source has run below `logical`.
 pub const REMEDY: &str = "The changes made meanwhile are not in WAL. See that the source runs with \
-    wal_level = logical, then run `walpump remove` and start afresh, which loads every table again";
+    wal_level = logical, then run `walpump resync`, which loads every table again";
 
 /// What is wrong with a level, if anything. `was_followed`: an earlier run found it `logical`.
 pub(super) fn problem(level: &str, was_followed: bool) -> Option<String> {

@@ -123,7 +123,7 @@ impl Place {
         Error::permanent(format!(
             "the source has diverged: walpump has followed timeline {timeline} to {lsn}, but \
              {fault}. The sink may hold changes that this server never had. Point --source at a \
-             server that has them, or run `walpump remove` and start afresh, which loads every \
+             server that has them, or run `walpump resync`, which loads every \
              table again"
         ))
     }

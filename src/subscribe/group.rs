@@ -278,7 +278,7 @@ impl Group {
                 false if is_past && at.blindness(database).is_none() => {
                     Err(Error::permanent(format!(
                         "cannot load {table}: its file or column types on the source are not those in \
-                     the descriptor log. Run `walpump remove` and start afresh"
+                     the descriptor log. Run `walpump resync`"
                     )))
                 }
                 false => return Ok(Outcome::Retry(changed())),

@@ -199,7 +199,7 @@ fn a_choice_that_cannot_be_kept_is_refused() {
     run("public.*").exits_with(2).says("public.scratch, which is unlogged");
     assert_eq!(source.sql("SELECT count(*) FROM pg_replication_slots"), "0");
     run("public.t").succeeds();
-    run("public.t*").exits_with(2).says("--shadow-rel public.t.").says("walpump remove");
+    run("public.t*").exits_with(2).says("--shadow-rel public.t.").says("walpump resync");
     run("public.t").succeeds();
 }
 

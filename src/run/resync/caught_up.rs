@@ -1,11 +1,10 @@
 //! Looks for signs that the sinks lack changes, which a resync without loads would lose for good.
 
 use super::old_state::OldState;
-use super::upgrade;
 use crate::error::{Class, Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::source::stream::Stream;
-use crate::source::{recent, slot_status};
+use crate::source::{recent, slot_status, upgrade};
 use crate::state::{LastError, Reached, StateDir, reload_requests};
 use crate::wal::{Lsn, SystemId, Xid};
 

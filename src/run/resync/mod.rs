@@ -30,15 +30,7 @@ use crate::selection::{Pattern, Selection};
 use crate::shadow::{Binaries, DATA_DIR};
 use crate::sink::{Handover, SinkName};
 use crate::source::checks::{self, SourceFacts};
-use crate::source::tables;
-#[path = "../../source/upgrade.rs"]
-mod upgrade;
-mod session {
-    pub use crate::source::tables::open_for_descriptors as open;
-    pub fn shared_name(r: &crate::pgwire::Row, i: usize) -> String {
-        r.get(i).unwrap()
-    }
-}
+use crate::source::{tables, upgrade};
 use crate::state::{Checkpoint, StateDir};
 use crate::subscribe::{Options, Position};
 use crate::telemetry::RowSkip;

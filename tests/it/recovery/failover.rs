@@ -130,7 +130,7 @@ fn a_fork_behind_what_was_emitted_is_refused_even_after_a_kill() {
     fs::write(&checkpoint, stale).unwrap();
 
     let (emitted, follower) = (follower.changes(), follower.with_url(second.url()));
-    follower.command().run().exits_with(3).says("diverged").says("walpump remove");
+    follower.command().run().exits_with(3).says("diverged").says("walpump resync");
     assert_eq!(follower.changes(), emitted);
     assert_eq!(second.sql("SELECT count(*) FROM pg_replication_slots"), "0");
 

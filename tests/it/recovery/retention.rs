@@ -75,7 +75,7 @@ fn wal_that_is_gone_is_refused_and_the_sink_stays_as_it_was() {
                 .run()
                 .exits_with(3)
                 .says("no longer has the WAL")
-                .says("walpump remove");
+                .says("walpump resync");
             assert_eq!(follower.changes(), emitted);
         };
         refuses();

@@ -138,3 +138,17 @@ fn oids_carry_rules_through_renames_that_were_never_seen_and_a_killed_resync_lea
     pump.tool("remove").arg("--yes").run().succeeds();
     assert_eq!((source.sql(SLOTS).as_str(), pump.follower.state().exists()), ("0", false));
 }
+
+#[test]
+fn a_database_that_was_made_again_is_matched_by_name() {
+    let source = Source::new(newest());
+    source.sql("CREATE TABLE t AS SELECT 1 AS n");
+    let pump = Pump::new(&source, None, "");
+    pump.catch_up(&source);
+    source.sql_in("postgres", "DROP DATABASE app; CREATE DATABASE app");
+    source.sql("CREATE TABLE t AS SELECT 2 AS n");
+    let stopped = pump.run(&source).arg("--until-lsn=current").run().exits_with(3);
+    paste_command(&stopped.stderr, "walpump resync");
+    pump.catch_up(&source);
+    pump.follower.assert_equals_source();
+}

@@ -14,7 +14,7 @@ use crate::support::{
 };
 
 const T: &str = "CREATE TABLE t (id int PRIMARY KEY, a text, b text);";
-const AFRESH: &str = "` and start afresh";
+const RESYNC: &str = "run `walpump resync --state ";
 
 fn keeping_wal(major: Major) -> Source {
     Source::builder(major).setting("wal_keep_size", "1GB").start()
@@ -65,8 +65,8 @@ fn until_current(follower: &Follower) -> Outcome {
     follower.command().option("--until-lsn", "current").run()
 }
 
-fn start_afresh(follower: &Follower) {
-    Walpump::new("remove").option("--state", follower.state()).arg("--yes").run().succeeds();
+fn resync(follower: &Follower) {
+    Walpump::new("resync").option("--state", follower.state()).arg("--yes").run().succeeds();
     follower.catch_up();
 }
 
@@ -86,12 +86,12 @@ fn a_lowered_wal_level_stops_runs_and_drains_at_its_record() {
             "INSERT INTO t VALUES (2, 'a', 'b');
              ALTER TABLE t RENAME a TO c; ALTER TABLE t RENAME b TO a; ALTER TABLE t RENAME c TO b",
         );
-        until_current(&follower).exits_with(3).says("SET wal_level = logical").says(AFRESH);
+        until_current(&follower).exits_with(3).says("SET wal_level = logical").says(RESYNC);
         restart_at(&source, "logical");
         source.sql("INSERT INTO t VALUES (3, 'b', 'a')");
         let streamed = || follower.changes().only(|line| !line["xid"].is_null()).row_summaries();
         for _ in 0..2 {
-            until_current(&follower).exits_with(3).says("wal_level is replica at 0/").says(AFRESH);
+            until_current(&follower).exits_with(3).says("wal_level is replica at 0/").says(RESYNC);
             assert_eq!(streamed(), ["insert t 1,a,b"]);
         }
         let drained = drain(&source, "", &log_of(&follower)).exits_with(3).says("is replica at 0/");
@@ -103,7 +103,7 @@ fn a_lowered_wal_level_stops_runs_and_drains_at_its_record() {
         drain(&source, &deletes, &ahead).exits_with(3).says("the commit at").says("below logical");
         drain(&source, &inserts, &ahead).exits_with(3).says("public.t but has no row");
 
-        start_afresh(&follower);
+        resync(&follower);
         source.sql("INSERT INTO t VALUES (4, 'b', 'a')");
         follower.catch_up();
         follower.assert_equals_source();
@@ -119,10 +119,10 @@ fn a_run_stops_when_it_reconnects_to_a_lowered_source_and_clickhouse_recovers() 
     follower.catch_up();
     let running = follower.spawn();
     restart_at(&source, "replica");
-    running.wait().exits_with(3).says("SET wal_level = logical").says(AFRESH);
+    running.wait().exits_with(3).says("SET wal_level = logical").says(RESYNC);
     source.sql("DELETE FROM t WHERE id = 1; INSERT INTO t VALUES (3)");
     restart_at(&source, "logical");
-    start_afresh(&follower);
+    resync(&follower);
     server.allow_reloads("public.t", 1);
     oracle::assert_equal(&source, &server);
 }
@@ -143,8 +143,8 @@ fn a_run_that_outlasts_a_minimal_wal_level_stops_at_its_record() {
     source.start();
     source.sql("INSERT INTO t VALUES (1); ALTER SYSTEM RESET max_wal_senders");
     restart_at(&source, "logical");
-    running.wait().exits_with(3).says("wal_level is minimal").says(AFRESH);
-    start_afresh(&follower);
+    running.wait().exits_with(3).says("wal_level is minimal").says(RESYNC);
+    resync(&follower);
     follower.assert_equals_source();
 }
 

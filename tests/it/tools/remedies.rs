@@ -145,12 +145,14 @@ fn a_table_that_was_changed_in_clickhouse_is_reloaded() {
 }
 
 #[test]
-fn a_damaged_state_is_restored_or_removed() {
+fn a_damaged_state_is_restored_resynced_or_removed() {
     let source = Source::new(newest());
     source.sql("CREATE TABLE t (id int PRIMARY KEY)");
     let follower = Follower::to_file(&source).with_load();
     follower.catch_up();
-    for (file, damaged_at) in [("checkpoint", 0), ("checkpoint", 40), ("descriptors.log", 40)] {
+    for (file, damaged_at) in
+        [("checkpoint", 0), ("checkpoint", 40), ("descriptors.log", 0), ("descriptors.log", 40)]
+    {
         let path = follower.state().join(file);
         let damage = || {
             source.sql("INSERT INTO t SELECT count(*) FROM t");
@@ -162,7 +164,8 @@ fn a_damaged_state_is_restored_or_removed() {
         };
         fs::write(&path, damage().0).unwrap();
         follower.catch_up();
-        paste_command(&damage().1, "walpump remove");
+        let remedy = if file == "checkpoint" { "walpump remove" } else { "walpump resync" };
+        paste_command(&damage().1, remedy);
         follower.catch_up();
         follower.assert_equals_source();
     }
@@ -193,7 +196,7 @@ fn a_type_that_cannot_be_printed_or_loaded_goes_on_once_that_is_mended() {
 }
 
 #[test]
-fn wal_that_is_gone_is_restored_or_the_state_is_removed() {
+fn wal_that_is_gone_is_restored_or_the_state_is_resynced() {
     each_major(|major| {
         let source = small_segments(major).setting("max_slot_wal_keep_size", "1MB").start();
         source.sql("CREATE TABLE t (id int PRIMARY KEY)");
@@ -215,7 +218,7 @@ fn wal_that_is_gone_is_restored_or_the_state_is_removed() {
         run.args(["--until-lsn", "current"]).run().succeeds();
         assert_eq!(follower.changes().only(|line| line.op() == "insert").lines.len(), 6);
 
-        paste_command(&lose_wal(), "walpump remove");
+        paste_command(&lose_wal(), "walpump resync");
         follower.catch_up();
         follower.assert_equals_source();
     });
@@ -248,7 +251,7 @@ fn a_drain_goes_on_once_its_segments_are_as_advised() {
         (first, Some(&first_bytes[..30]), "good copy"),
         (third, Some(&third_bytes[..30]), "good copy"),
         (second, None, "Restore"),
-        (log, spoiled, "restore"),
+        (log, spoiled, "Restore"),
     ] {
         let intact = fs::read(file).unwrap();
         contents.map_or_else(|| fs::remove_file(file), |bytes| fs::write(file, bytes)).unwrap();
