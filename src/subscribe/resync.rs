@@ -55,8 +55,6 @@ impl Roster {
             let now = new_id.and_then(|it| Shape::of(&pairs.new[&it.database], it));
             let file = |relation: Option<&Relation>| Some(relation?.file?.file);
             let fault = match now {
-                _ if self.state(id).is_some_and(|it| it.failure().is_some()) => "is suspended",
-                _ if self.state(id) != Some(&TableState::Streaming) => "is owed a load",
                 None => "is gone from the source",
                 Some(now) if now.names != before.names => "has another name or root on the source",
                 Some(now) if now != before => "has other columns or another key on the source",

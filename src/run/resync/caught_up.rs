@@ -69,6 +69,10 @@ fn in_state(old: &OldState, state: &StateDir, reached: &Reached) -> Result<Vec<S
                 "the sink {name} is at {delivered}, but WAL was received to {received}"
             ));
         }
+        for (id, state) in &resume.roster.unsynced {
+            let fault = if state.failure().is_some() { "is suspended" } else { "is owed a load" };
+            reasons.push(format!("{} {fault} in the sink {name}", old.table_name(*id)));
+        }
         if let Some(xid) = resume.oldest_open {
             reasons.push(format!(
                 "transaction {xid} was open or prepared when the sink {name} stopped"

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use tracing::warn;
 
-use crate::catalog::{Catalog, Catalogs, Database, Entry, LOG_FILE, LogContents};
+use crate::catalog::{Catalog, Catalogs, Database, Entry, Hierarchy, LOG_FILE, LogContents};
+use crate::decode::TableId;
 use crate::error::{Error, Result};
 use crate::pgwire::ConnInfo;
 use crate::selection::Counterparts;
@@ -50,6 +51,14 @@ impl OldState {
             }
         };
         Ok(Self { latest: catalogs_at(&entries, Lsn::MAX), origin, checkpoint, entries })
+    }
+
+    pub fn table_name(&self, id: TableId) -> String {
+        let name = self.latest.databases.get(&id.database).and_then(|it| it.catalog.name(id.oid));
+        name.map_or_else(
+            || format!("table {}", id.oid),
+            |(schema, name)| format!("{schema}.{name}"),
+        )
     }
 
     /// For each followed database that the source still has, by its old OID: its OID and name now.

@@ -33,9 +33,21 @@ fn keeping_the_rows_is_refused_until_the_sinks_equal_the_source() {
     pump.tool("reload").arg("public.t").run().succeeds();
     refused(&source, "is prepared").says("was open or prepared when").says("a reload has been");
     source.sql("COMMIT PREPARED 'open'");
-    pump.run(&source).env("WALPUMP_FAILPOINT", "rows loaded:1").run();
-    refused(&source, "the sink ").says("but WAL was received to");
+    let mut blocker = source.session();
+    blocker.run("BEGIN; LOCK t");
+    let mut running = pump.run(&source).spawn().streaming();
+    pump.follower.wait_for_replay(&mut running);
+    running.terminate().succeeds();
+    blocker.run("ROLLBACK");
+    let checkpoint = pump.follower.state().join("checkpoint");
+    let earlier = fs::read(&checkpoint).unwrap();
+    source.sql("INSERT INTO t VALUES (4); DELETE FROM t WHERE id = 4");
     pump.catch_up(&source);
+    let latest = fs::read(&checkpoint).unwrap();
+    // As if it had been killed before its next checkpoint.
+    fs::write(&checkpoint, earlier).unwrap();
+    refused(&other, "but WAL was received to").says("is owed a load");
+    fs::write(&checkpoint, latest).unwrap();
     refused(&other, "public.t has other columns").says("public.more is new");
     assert_eq!([source.sql(SLOTS), other.sql(SLOTS)], ["1", "0"]);
 
@@ -105,8 +117,9 @@ fn a_released_state_goes_on_with_a_source_that_was_restored_from_a_backup() {
         "UPDATE t SET n = 2; UPDATE p SET n = 2; UPDATE keyless SET n = 2;
          CREATE TABLE two PARTITION OF p FOR VALUES IN (2); INSERT INTO p VALUES (2, 2)",
     );
-    assert_eq!(loaded(&follower.catch_up()), [""; 0]);
-    server.allow_reloads("public.*", 1);
+    // A keyless table of 0.1.0 is sorted by tuple id only from its first update on.
+    assert_eq!(loaded(&follower.catch_up()), ["keyless"]);
+    server.allow_reloads("public.*", 2);
     oracle::assert_equal(&source, &server);
 }
 
