@@ -54,15 +54,12 @@ fn the_runbook_works_as_typed_with_and_without_loads() {
         assert!(output.status.success(), "{printed}");
         printed
     };
-    for round in 0..2 {
-        if round == 1 {
-            write_rows(&old, 3);
-        }
-        [loading, keeping].iter().for_each(|pump| _ = follow(pump, catch_up, "", &old));
-        let release = Walpump::released(releases().next().unwrap(), "run");
-        let release = release.args(["--config", &released.config, "--until-lsn=current"]);
-        release.option("--pg-bin", pg_bin(old.major())).run().succeeds();
-    }
+    [loading, keeping].iter().for_each(|pump| _ = pump.catch_up(&old));
+    write_rows(&old, 3);
+    [loading, keeping].iter().for_each(|pump| _ = follow(pump, catch_up, "", &old));
+    let release = Walpump::released(releases().next().unwrap(), "run");
+    let release = release.args(["--config", &released.config, "--until-lsn=current"]);
+    release.option("--pg-bin", pg_bin(old.major())).run().succeeds();
     old.stop(Stop::Fast);
 
     let mut builder = Source::builder(newest()).own_system_id();
