@@ -52,9 +52,8 @@ pub fn connect<'a>(
             stream.keep_wal(start)?;
             Err(Error::permanent(format!(
                 "the source no longer has the WAL from {oldest} on, which the sink {name} needs. It has \
-                 what the sinks that kept up need. If an archive has the rest, give \
-                 --restore-command. Otherwise start once without that sink, and then add it again, \
-                 which loads it afresh"
+                 what the sinks that kept up need. Start once without that sink, and then add it \
+                 again, which loads it afresh. Or, if an archive has that WAL, give --restore-command"
             )))
         }
         _ => Err(error),

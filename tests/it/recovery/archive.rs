@@ -81,9 +81,10 @@ fn check(source: &Source) -> Walpump {
 
 #[track_caller]
 fn assert_all_was_streamed(changes: &Changes, source: &Source) {
-    changes.replay().assert_equals(source, "app", |_| true);
-    assert_eq!(changes.only(|line| line.op() == "load").lines, []);
+    // This comes first, as the comparison writes WAL on the source.
     assert_eq!(source.sql(SLOT_IS_SOUND), "t");
+    assert_eq!(changes.only(|line| line.op() == "load").lines, []);
+    changes.replay().assert_equals(source, "app", |_| true);
 }
 
 #[test]
