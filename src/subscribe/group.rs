@@ -170,7 +170,10 @@ impl Group {
                     info!(table, "{table} was altered during its load, which will start again");
                     stream.tables.leave_load(id);
                 }
-                self.is_interrupted |= stream.tables.loading.is_empty();
+                if stream.tables.loading.is_empty() {
+                    self.is_interrupted = true;
+                    stream.output.progress.load.cut_short("its tables were altered meanwhile");
+                }
             }
         }
         Ok(Outcome::Idle)

@@ -86,13 +86,17 @@ impl LoadProgress {
         }
     }
 
-    /// The log gets each cause once in a row. A load that keeps starting again shows as stuck.
-    pub fn start_again(&self, cause: String) {
+    /// Counts the attempt as lost, if it had begun to copy.
+    pub fn cut_short(&self, cause: &str) {
         let mut attempts = self.attempts();
         if std::mem::take(&mut attempts.is_copying) {
-            (attempts.cut_short, attempts.last_cause) = (attempts.cut_short + 1, cause.clone());
+            (attempts.cut_short, attempts.last_cause) = (attempts.cut_short + 1, cause.into());
         }
-        drop(attempts);
+    }
+
+    /// The log gets each cause once in a row. A load that keeps starting again shows as stuck.
+    pub fn start_again(&self, cause: String) {
+        self.cut_short(&cause);
         let (load, _) = &mut *self.state.lock().expect("no holder panics");
         if load.obstacle.replace(cause.clone()).is_none_or(|last| last != cause) {
             tracing::warn!("{cause}. The load will start again");

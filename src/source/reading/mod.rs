@@ -214,11 +214,12 @@ impl Reading {
     /// Lets go of the tables, then waits until no crash can undo a commit that the snapshot saw:
     /// an asynchronous one is visible before it is on disk. A crash meanwhile ends the session.
     pub fn finish(mut self, snapshot_end: Lsn, keep_going: &dyn Fn() -> bool) -> Result<()> {
-        self.leader.simple("COMMIT")?;
+        let ended = self.leader.simple("COMMIT");
+        // A standby replays only what is on disk. All rows are out, so a conflict now costs nothing.
         if self.is_standby {
-            // It replays only what is on disk.
             return Ok(());
         }
+        ended?;
         recent::wait_for_flush(&mut self.leader, snapshot_end, keep_going)
     }
 }

@@ -3,6 +3,7 @@
 use super::*;
 use crate::load::reload;
 use crate::load::writers::while_running;
+use crate::recovery::sink::make_pipe;
 use crate::support::newest;
 use crate::tools::metrics::{get, is_healthy};
 
@@ -39,4 +40,19 @@ fn a_load_that_replay_keeps_cancelling_is_unhealthy_and_either_advised_setting_c
         }
     });
     finish(&primary, &follower, running);
+}
+
+#[test]
+fn a_load_gives_way_when_replay_waits_for_its_lock() {
+    let large = "INSERT INTO t SELECT g, repeat('x', 500) FROM generate_series(1, 40000) g";
+    let (primary, standby) = pair(newest(), &format!("{T} {large}"));
+    set(&standby, "max_standby_streaming_delay", "-1");
+    let follower = loader(&standby);
+    let _unread = make_pipe(&follower);
+    let mut running = follower.command().arg("--no-module").spawn();
+    let copies = "SELECT count(*) FROM pg_stat_progress_copy";
+    running.wait_until("the load copies", |_| standby.sql(copies) != "0");
+    primary.sql("ALTER TABLE t ADD w int");
+    standby.wait_for(&primary);
+    running.kill().says("gave way to the standby's replay on public.t");
 }

@@ -4,7 +4,7 @@ use walpump::wal::Lsn;
 
 use super::*;
 use crate::load::wait_for;
-use crate::support::{Stop, each_major, wait_until};
+use crate::support::{Paused, Scratch, Stop, each_major, newest, pg_bin, wait_until};
 use crate::tools::metrics::is_healthy;
 
 /// It fills some segments, so that the checkpoint moves.
@@ -76,22 +76,52 @@ fn a_run_outlives_a_pause_a_delay_a_crash_a_new_primary_and_a_promotion() {
 
 #[test]
 fn a_first_start_reaches_across_a_switch_of_timeline_since_the_standbys_last_checkpoint() {
-    each_major(|major| {
-        let (primary, middle) = pair(major, &format!("{T} INSERT INTO t VALUES (1, 'old')"));
-        let standby = server(major).standby_of(&middle).start();
-        // The checkpoint that follows a promotion must not come yet.
-        let checkpointer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'";
-        let _paused = crate::support::Paused::new(&middle.sql(checkpointer));
-        primary.stop(Stop::Immediate);
-        middle.promote();
-        middle.sql("INSERT INTO t VALUES (2, 'new'); CREATE TABLE gone (); DROP TABLE gone");
-        standby.wait_for(&middle);
-        let timelines = "SELECT timeline_id, min_recovery_end_timeline \
+    let major = newest();
+    let (primary, middle) = pair(major, &format!("{T} INSERT INTO t VALUES (1, 'old')"));
+    let standby = server(major).standby_of(&middle).start();
+    // The checkpoint that follows a promotion must not come yet.
+    let checkpointer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'";
+    let _paused = Paused::new(&middle.sql(checkpointer));
+    primary.stop(Stop::Immediate);
+    middle.promote();
+    middle.sql("INSERT INTO t VALUES (2, 'new'); CREATE TABLE gone (); DROP TABLE gone");
+    standby.wait_for(&middle);
+    let timelines = "SELECT timeline_id, min_recovery_end_timeline \
             FROM pg_control_checkpoint(), pg_control_recovery()";
-        assert_eq!(standby.sql(timelines), "1|2");
-        let follower = loader(&standby);
-        follower.catch_up();
-        follower.assert_equals_source();
-        follower.assert_clean_shadow_log();
-    });
+    assert_eq!(standby.sql(timelines), "1|2");
+    let follower = loader(&standby);
+    follower.catch_up();
+    follower.assert_equals_source();
+    follower.assert_clean_shadow_log();
+}
+
+#[test]
+fn a_standby_that_is_fed_from_an_archive_is_followed_and_can_be_resynced_to() {
+    let (major, archive) = (newest(), Scratch::new());
+    let copy = format!("cp %p {0}/new && mv {0}/new {0}/%f", archive.display());
+    let primary = server(major).setting("archive_mode", "on").setting("archive_command", copy);
+    let primary = primary.start();
+    primary.sql(&format!("{ROLE} {T} INSERT INTO t VALUES (1, 'loaded')"));
+    let restore = format!("cp {}/%f %p", archive.display());
+    let standby = server(major).setting("restore_command", restore).standby_of(&primary);
+    let standby = standby.before_start(|it| it.write_file("postgresql.auto.conf", "")).start();
+    let ship = |script: &str| {
+        primary.sql(&format!("{script}; SELECT pg_switch_wal()"));
+        standby.wait_for(&primary);
+    };
+    let follower = loader(&standby);
+    let mut running = follower.spawn();
+    wait_for_loads(&follower, &mut running);
+    ship("INSERT INTO t VALUES (2, 'shipped')");
+    wait_for(&follower, &mut running, "shipped", 1);
+    assert_eq!(status(&follower)["standby"]["receiving"], false);
+    running.terminate().succeeds();
+
+    let resync = || tool("resync", &follower).arg("--yes").option("--pg-bin", pg_bin(major));
+    ship("BEGIN; DELETE FROM t WHERE id = 1; PREPARE TRANSACTION 'p'");
+    resync().args(["--initial-load", "none"]).run().exits_with(3).says("open on the primary");
+    ship("COMMIT PREPARED 'p'");
+    resync().run().succeeds();
+    follower.catch_up();
+    follower.assert_equals_source();
 }

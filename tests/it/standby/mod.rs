@@ -10,7 +10,7 @@ use std::fs;
 use walpump::wal::Major;
 
 use crate::recovery::small_segments;
-use crate::support::{Follower, Running, Source, SourceBuilder, Walpump};
+use crate::support::{Follower, Running, Source, SourceBuilder, Walpump, wait_until};
 
 /// The least that a load needs. The oracles log in as `postgres`.
 const ROLE: &str = "CREATE ROLE cdc LOGIN REPLICATION IN ROLE pg_read_all_data;";
@@ -48,7 +48,7 @@ fn status(follower: &Follower) -> serde_json::Value {
 /// Changes a setting, and waits until sessions have it.
 fn set(server: &Source, name: &str, value: &str) {
     server.sql(&format!("ALTER SYSTEM SET {name} = '{value}'; SELECT pg_reload_conf()"));
-    crate::support::wait_until(name, || server.sql(&format!("SHOW {name}")) == value);
+    wait_until(name, || server.sql(&format!("SHOW {name}")) == value);
 }
 
 fn count_in_sink(follower: &Follower, text: &str) -> usize {
