@@ -9,7 +9,7 @@ use super::rules::bind_rules;
 use super::statistics::find_empty_files;
 use super::{money, patterns};
 use crate::catalog::{DescriptorLog, Followed, LOG_FILE, LogHeader};
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::pgwire::Connection;
 use crate::pump::{Keep, Mark, Tracker};
 use crate::selection::Pattern;
@@ -52,7 +52,14 @@ pub fn set_up(
     if let Some(checkpoint) = &checkpoint {
         same_shadow_rels(&checkpoint.shadow_rels, run.shadow_rels)?;
     }
-    let facts = checks::inspect(run.source, known.is_none())?;
+    let facts = checks::inspect(run.source, known.is_none()).map_err(|error| {
+        // An upgraded cluster's low wal_level says nothing of what the old one has logged.
+        let followed =
+            known.as_ref().filter(|_| checkpoint.is_some() && error.class() == Class::Permanent);
+        followed
+            .and_then(|it| checks::other_cluster(run.source, it.cluster.system))
+            .unwrap_or(error)
+    })?;
     if let Some(known) = known.as_ref().filter(|_| checkpoint.is_some()) {
         checks::same_cluster(known.cluster.system, facts.cluster.system)?;
     }

@@ -132,6 +132,12 @@ pub fn flush_position(source: &ConnInfo) -> Result<Lsn> {
     Ok(session::first(&rows)?.get(0)?)
 }
 
+/// The error of [`same_cluster`], if the source answers as another one.
+pub fn other_cluster(source: &ConnInfo, ours: SystemId) -> Option<Error> {
+    let (found, ..) = identify(&mut Connection::open_replication(source).ok()?).ok()?;
+    same_cluster(ours, found).err()
+}
+
 pub fn same_cluster(ours: SystemId, found: SystemId) -> Result<()> {
     if ours == found {
         return Ok(());

@@ -68,11 +68,16 @@ fn keeping_the_rows_is_refused_until_the_sinks_equal_the_source() {
     assert_eq!(source.sql(SLOTS), "1");
 
     // A later error does not hide that the stream has a hole.
-    source.sql("ALTER SYSTEM SET wal_level = replica");
-    source.restart();
+    let restart_at = |source: &Source, level| {
+        source.sql(&format!("ALTER SYSTEM SET wal_level = {level}"));
+        source.restart();
+    };
+    restart_at(&source, "replica");
     pump.run(&source).run().exits_with(3);
     source.stop(Stop::Fast);
+    restart_at(&other, "replica");
     pump.run(&other).run().exits_with(3).says("another cluster");
+    restart_at(&other, "logical");
     refused(&other, "wal_level is replica");
 }
 
