@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use walpump::wal::Major;
+
 use crate::support::{
     FLUSH, Follower, Hold, Relay, Running, Scratch, Source, Walpump, each_major, files_below,
-    newest, pg_bin, wait_until,
+    majors, newest, pg_bin, wait_until,
 };
 
 /// `cdc` may read single files, and `plain` may not.
@@ -18,9 +20,9 @@ const WHOLE_CLUSTER: &str = "base backup of the whole cluster";
 const MIB: usize = 1 << 20;
 
 /// Once the backup has begun, and before anything is known of rewritten catalogs.
-const BEGUN: Hold = Hold::Request("pg_locks");
+const BEGUN: Hold = Hold::Request("pg_relation_filenode(c.oid) file");
 
-/// A point after which this role still has most of the files to read. Each comes after the last.
+/// The next point at which this role's first start is in the middle of the files.
 fn while_reading(role: &str, relay: &Relay) -> Hold {
     match role {
         "plain" => Hold::AfterBytes(relay.answer_bytes() + 8 * MIB),
@@ -45,10 +47,10 @@ fn start_to(hold: Hold, relay: &Relay, mut command: Walpump) -> Running {
     running
 }
 
-fn prepare_for_changes(primary: &Source, outside: &Path) {
+fn prepare_for_changes(primary: &Source, tablespace: &Path) {
     primary.sql(&format!(
         "{ROLES}
-         CREATE TABLESPACE outside LOCATION '{}';
+         SET allow_in_place_tablespaces = on; CREATE TABLESPACE outside LOCATION '{}';
          CREATE TABLE secrets (id int PRIMARY KEY, v text); INSERT INTO secrets VALUES (1, 'classified');
          CREATE TABLE rates (id int PRIMARY KEY, v text) TABLESPACE outside;
          INSERT INTO rates SELECT n, repeat('r', 500) FROM generate_series(1, 3000) n;
@@ -59,8 +61,8 @@ fn prepare_for_changes(primary: &Source, outside: &Path) {
          BEGIN; INSERT INTO prepared VALUES (0); PREPARE TRANSACTION 'early';
          CREATE DATABASE doomed STRATEGY file_copy;
          \\connect template1
-         VACUUM FULL pg_attribute, pg_namespace",
-        outside.display()
+         VACUUM FULL pg_attribute, pg_namespace; {FLUSH}",
+        tablespace.display()
     ));
 }
 
@@ -69,7 +71,7 @@ const CHANGES: [&str; 3] = [
     "VACUUM FULL pg_class, pg_depend; REINDEX TABLE pg_type; REINDEX INDEX pg_index_indexrelid_index;
      ALTER TABLE secrets ADD early int DEFAULT 1; CREATE DATABASE early STRATEGY wal_log",
     "VACUUM FULL pg_proc, pg_depend, pg_authid; REINDEX TABLE pg_attribute; REINDEX TABLE pg_constraint;
-     COMMIT PREPARED 'early';
+     SELECT 'COMMIT PREPARED ''early''' FROM pg_prepared_xacts \\gexec
      DELETE FROM pg_collation WHERE collname LIKE 'filler%'; DELETE FROM rates WHERE id > 10;
      VACUUM pg_collation, rates;
      CREATE DATABASE copied STRATEGY file_copy TABLESPACE outside",
@@ -79,15 +81,32 @@ const CHANGES: [&str; 3] = [
      VACUUM FULL pg_class, pg_database, pg_index; CREATE DATABASE late STRATEGY wal_log; CHECKPOINT",
 ];
 
-/// `source` is `primary`, or its standby. `settle` waits until it has what the primary has.
-fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: impl Fn()) {
-    let relay = Relay::new(source);
+fn start_amid_changes(major: Major, role: &str, from_standby: bool) {
+    let (primary, outside) = (&Source::new(major), Scratch::new());
+    let standby = from_standby.then(|| {
+        Source::builder(major)
+            .setting("allow_in_place_tablespaces", "on")
+            .standby_of(primary)
+            .start()
+    });
+    // A standby on the same host cannot share a tablespace's directory.
+    prepare_for_changes(primary, if from_standby { Path::new("") } else { &outside });
+    if from_standby {
+        // There the first start waits for every open transaction.
+        primary.sql("COMMIT PREPARED 'early'");
+    }
+    let settle = || standby.iter().for_each(|standby| standby.wait_for(primary));
+    settle();
+    let relay = Relay::new(standby.as_ref().unwrap_or(primary));
     let follower = Follower::to_file(primary).with_load().with_url(relay.url_as(role));
     let command = follower.command().args(["--shadow-rel", "public.rates", "--no-module"]);
     let mut dropping = primary.session();
     let change = |script: &str| {
         primary.sql(&format!("{script}; {FLUSH}"));
-        settle();
+        // Replay of a database's copy waits for a walsender that is held up.
+        if role != "plain" {
+            settle();
+        }
     };
     let mut running = start_to(BEGUN, &relay, command);
     change(CHANGES[0]);
@@ -96,7 +115,7 @@ fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: imp
     assert_eq!(primary.sql("SELECT pg_relation_size('rates')"), "8192", "it has not shrunk");
     run_to(while_reading(role, &relay), &relay, &mut running);
     change(CHANGES[2]);
-    // This waits for a walsender that is held up.
+    // DROP DATABASE waits for a walsender that is held up.
     dropping.start("DROP DATABASE doomed");
     if role == "plain" {
         relay.release();
@@ -108,6 +127,7 @@ fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: imp
     let mut running = running.streaming();
     assert_eq!(running.stderr().contains(WHOLE_CLUSTER), role == "plain");
     change("INSERT INTO grown30 VALUES (1, 'new'); INSERT INTO prepared VALUES (1)");
+    settle();
     follower.wait_for_replay(&mut running);
     for database in ["app", "early", "copied", "late"] {
         follower.assert_equal_catalog(database);
@@ -123,22 +143,51 @@ fn start_amid_changes(primary: &Source, source: &Source, role: &str, settle: imp
     follower.assert_state_lacks("classified");
 }
 
-fn start_from_a_primary_amid_changes(role: &str) {
-    each_major(|major| {
-        let (primary, outside) = (Source::new(major), Scratch::new());
-        prepare_for_changes(&primary, &outside);
-        start_amid_changes(&primary, &primary, role, || ());
-    });
-}
-
 #[test]
 fn files_are_read_amid_ddl_rewrites_and_new_databases() {
-    start_from_a_primary_amid_changes("cdc");
+    each_major(|major| start_amid_changes(major, "cdc", false));
 }
 
 #[test]
 fn a_base_backup_is_taken_amid_ddl_rewrites_and_new_databases() {
-    start_from_a_primary_amid_changes("plain");
+    each_major(|major| start_amid_changes(major, "plain", false));
+}
+
+#[test]
+fn both_ways_work_from_a_standby_amid_the_same_changes() {
+    start_amid_changes(majors()[0], "cdc", true);
+    start_amid_changes(newest(), "plain", true);
+}
+
+#[test]
+fn reading_files_outlasts_a_recovery_conflict_but_not_a_promotion() {
+    let primary = Source::new(newest());
+    primary.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let standby = Source::builder(newest()).setting("max_standby_streaming_delay", 0);
+    let standby =
+        standby.setting("log_recovery_conflict_waits", "on").setting("deadlock_timeout", 10);
+    let standby = standby.standby_of(&primary).start();
+    let relay = Relay::new(&standby);
+    let held_follower = || {
+        let follower = Follower::new(&primary, "null").with_url(relay.url());
+        let hold = Hold::AfterBytes(relay.answer_bytes() + MIB);
+        (start_to(hold, &relay, follower.command().arg("--no-module")), follower)
+    };
+    let (running, follower) = held_follower();
+    primary.sql(&format!("DELETE FROM t; VACUUM t; {FLUSH}"));
+    wait_until("replay conflicts", || standby.log().contains("recovery still waiting"));
+    relay.release();
+    let mut running = running.streaming();
+    assert!(standby.log().contains("canceling statement due to conflict with recovery"));
+    follower.wait_for_replay(&mut running);
+    follower.assert_equal_catalog("app");
+    running.terminate().succeeds();
+
+    let (running, follower) = held_follower();
+    standby.promote();
+    relay.release();
+    running.wait().exits_with(1).says("promoted during online backup");
+    assert!(!follower.shadow_dir().exists());
 }
 
 #[test]
