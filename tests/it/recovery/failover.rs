@@ -34,18 +34,10 @@ pub fn restored_from(primary: &Source) -> Source {
     keeping_wal(primary.major()).filled_by(copy).start()
 }
 
-pub fn wait_for(standby: &Source, primary: &Source) {
-    standby.wait_for(primary);
-}
-
-pub fn promote(standby: &Source) {
-    standby.promote();
-}
-
 fn switch_over(primary: &Source, standby: &Source) {
-    wait_for(standby, primary);
+    standby.wait_for(primary);
     primary.stop(Stop::Fast);
-    promote(standby);
+    standby.promote();
 }
 
 fn any_of(servers: &[&Source]) -> String {
@@ -118,8 +110,8 @@ fn a_fork_behind_what_was_emitted_is_refused_even_after_a_kill() {
     let second = standby_of(&first);
     let follower = Follower::to_file(&first);
     let mut running = follower.spawn();
-    wait_for(&second, &first);
-    promote(&second);
+    second.wait_for(&first);
+    second.promote();
     second.sql("INSERT INTO t SELECT generate_series(10, 1000)");
     // The checkpoint of a walpump that is killed at once is from before the fork.
     let checkpoint = follower.state().join("checkpoint");
@@ -145,7 +137,7 @@ fn a_running_walpump_refuses_a_host_that_was_promoted_too_early() {
     let second = standby_of(&first);
     let follower = Follower::to_file(&first).with_url(any_of(&[&first, &second]));
     let mut running = follower.spawn();
-    promote(&second);
+    second.promote();
     deliver(&first, &follower, &mut running, 1);
     first.stop(Stop::Immediate);
     running.wait().exits_with(3).says("diverged");
@@ -157,8 +149,8 @@ fn another_timeline_of_the_same_number_is_refused() {
     let (early, late) = (standby_of(&first), standby_of(&first));
     let follower = Follower::to_file(&first);
     follower.catch_up();
-    wait_for(&early, &first);
-    promote(&early);
+    early.wait_for(&first);
+    early.promote();
     first.sql("INSERT INTO t VALUES (1)");
     switch_over(&first, &late);
     early.sql("INSERT INTO t SELECT generate_series(10, 50000)");

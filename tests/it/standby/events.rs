@@ -8,7 +8,8 @@ use crate::support::{Paused, Scratch, Stop, each_major, newest, pg_bin, wait_unt
 use crate::tools::metrics::is_healthy;
 
 /// It fills some segments, so that the checkpoint moves.
-const FILLER: &str = "SELECT pg_logical_emit_message(true, '', repeat('x', 3000000))";
+const FILLER: &str =
+    "SELECT pg_logical_emit_message(true, '', repeat('x', 100000)) FROM generate_series(1, 30)";
 
 fn slot_position(standby: &Source) -> Lsn {
     standby.sql("SELECT restart_lsn FROM pg_replication_slots").parse().unwrap()
@@ -124,4 +125,19 @@ fn a_standby_that_is_fed_from_an_archive_is_followed_and_can_be_resynced_to() {
     resync().run().succeeds();
     follower.catch_up();
     follower.assert_equals_source();
+}
+
+#[test]
+fn the_slot_is_moved_on_the_server_that_streams_when_a_preferred_host_is_back() {
+    let (primary, standby) = pair(newest(), T);
+    let [first, second] = [&standby, &primary].map(|it| it.socket_dir().display());
+    let url =
+        format!("host={first},{second} user=cdc dbname=app target_session_attrs=prefer-standby");
+    standby.stop(Stop::Fast);
+    let follower = Follower::new(&primary, "null").with_url(url);
+    let mut running = follower.command().arg("--no-module").spawn().streaming();
+    standby.start();
+    let before = primary.flush_lsn();
+    primary.sql(FILLER);
+    running.wait_until("the slot moves", |_| slot_position(&primary) > before);
 }
